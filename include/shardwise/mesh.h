@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace shardwise {
+
+// A grid of devices with named axes. A cheap value: it starts no thread and allocates no device
+// memory. A device's *position* is its row-major place in the grid, which is its index in devices().
+//
+//   Mesh mesh({{"data", 2}, {"model", 3}});   // position 4 has the coordinate (1, 1)
+class Mesh {
+ public:
+  struct Axis {
+    std::string name;
+    int64_t size = 1;
+    bool operator==(const Axis&) const = default;
+  };
+
+  // The part [begin, end) of one axis.
+  struct AxisRange {
+    std::string name;
+    int64_t begin = 0;
+    int64_t end = 0;
+  };
+
+  // No axes, and device 0 alone.
+  Mesh();
+
+  // `devices` are distinct ids in row-major order; the default is 0, 1, 2, ...
+  explicit Mesh(std::vector<Axis> axes, std::optional<std::vector<int>> devices = std::nullopt);
+
+  const std::vector<Axis>& shape() const;
+  int size() const;
+  const std::vector<int>& devices() const;
+
+  // The index of the axis of that name; ShardingError if there is none.
+  int axis_index(const std::string& name) const;
+
+  std::vector<int> coordinate(int position) const;
+  std::vector<std::vector<int>> coordinates() const;
+
+  // The same axes over fewer devices. Axes that are not named stay whole.
+  Mesh submesh(const std::vector<AxisRange>& ranges) const;
+
+  // The same devices, in the same order, under other axes.
+  Mesh reshape(std::vector<Axis> axes) const;
+
+  // Whether one Program can span both meshes: the same devices in the same order.
+  bool has_same_devices(const Mesh& other) const;
+
+  uint64_t hash() const;
+  std::string to_string() const;
+  bool operator==(const Mesh& other) const;
+
+ private:
+  struct Data;
+  std::shared_ptr<const Data> data_;
+};
+
+// How many devices the hardware suggests. Any mesh runs on the CPU, whatever this says.
+int device_count();
+
+}  // namespace shardwise

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "backends/cpu/kernels/kernel.h"
+
+// The kernel of each instruction. registry.cpp maps ops to these.
+namespace shardwise::cpu {
+
+KernelPtr bind_kernel(const Binding& binding);  // any Kernel or Loop instruction
+
+// Whether the composite has a kernel here, or is an op of the fused loops.
+bool has_kernel(const ir::Graph& graph, const ir::Node& node);
+
+KernelPtr bind_loop(const Binding& binding);
+
+KernelPtr bind_iota(const Binding& binding);
+KernelPtr bind_update_slice(const Binding& binding);
+KernelPtr bind_gather(const Binding& binding);
+KernelPtr bind_scatter(const Binding& binding);
+KernelPtr bind_cumulative(const Binding& binding);
+KernelPtr bind_sort(const Binding& binding);  // and top_k
+
+KernelPtr bind_dot(const Binding& binding);
+KernelPtr bind_conv(const Binding& binding);  // and its two gradients
+
+// float32 only, over the last axis; each also takes its op's gradient.
+KernelPtr bind_softmax(const Binding& binding);
+KernelPtr bind_cross_entropy(const Binding& binding);
+KernelPtr bind_norm(const Binding& binding);  // layer_norm and rms_norm
+KernelPtr bind_attention(const Binding& binding);
+
+}  // namespace shardwise::cpu

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "base/hash.h"
+#include "ir/graph.h"
+#include "program/program.h"
+#include "program/target.h"
+#include "shardwise/sharding.h"
+
+namespace shardwise::compiler {
+
+struct Input {
+  // Where the input is, or must go. The compiler chooses if there is none, and fills in `any`
+  // dimensions.
+  std::optional<Sharding> sharding;
+
+  // A small host value that travels with the others in one block, whole on every device.
+  bool packed = false;
+};
+
+struct Request {
+  ir::Graph graph;
+  std::vector<Input> inputs;  // one per input of the graph
+
+  // The devices. Every sharding in the inputs and the graph has these, in this order. An output has
+  // a chosen layout if it is the result of `constrain` or `shard_like`.
+  Mesh mesh;
+};
+
+// Pure: touches no device, thread or tensor.
+Program compile(const Request& request, const Target& target);
+
+// All that changes what compile returns, sources aside.
+Digest cache_key(const Request& request, const Target& target);
+
+}  // namespace shardwise::compiler

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "mesh/box.h"
+#include "shardwise/mesh.h"
+
+namespace shardwise {
+
+// A set of a mesh's axes: bit i stands for axis i.
+using AxisSet = uint32_t;
+
+// The product of the sizes of these axes.
+int64_t part_count(const Mesh& mesh, const std::vector<int>& axes);
+std::vector<int> axes_in(AxisSet set);
+
+// How one dimension is spread: mesh axes (the first is major), and the range that each combination
+// of their coordinates holds. Immutable and cheap to copy.
+//
+// The parts of a tensor that users see tile the dimension in order. Inside a Program, what an op
+// reads may overlap (a halo), leave gaps (a slice) or run backwards (a flip).
+class Cuts {
+ public:
+  Cuts(std::vector<int> axes, std::vector<Range> parts);
+
+  static Cuts whole(int64_t length);
+  static Cuts of_sizes(std::vector<int> axes, const Ints& sizes);
+
+  // Blocks of ceil(length / parts): 5 over 4 is 2, 2, 1, 0.
+  static Cuts even(const Mesh& mesh, std::vector<int> axes, int64_t length);
+
+  const std::vector<int>& axes() const { return data_->axes; }
+  AxisSet axis_set() const { return data_->axis_set; }
+  const std::vector<Range>& parts() const { return data_->parts; }
+  bool is_split() const { return data_->parts.size() > 1; }
+  int64_t largest_part() const { return data_->largest_part; }
+  Ints sizes() const;
+
+  // Which part the device at `position` holds.
+  int64_t part_at(const Mesh& mesh, int position) const;
+
+  uint64_t hash() const { return data_->hash; }
+  bool operator==(const Cuts& other) const;
+
+ private:
+  struct Data {
+    std::vector<int> axes;
+    std::vector<Range> parts;
+    AxisSet axis_set = 0;
+    int64_t largest_part = 0;
+    uint64_t hash = 0;
+  };
+  std::shared_ptr<const Data> data_;
+};
+
+// Which box each device of a mesh holds. No axis cuts two dimensions; devices that differ only in
+// axes that cut none hold the same box.
+struct Layout {
+  Mesh mesh;
+  std::vector<Cuts> dims;
+
+  static Layout replicated(const Mesh& mesh, const Shape& shape);
+
+  Box box(int position) const;
+  int64_t element_count(int position) const;
+  AxisSet axis_set() const;
+
+  // The same boxes, without mention of axes of size one.
+  Layout without_unit_axes() const;
+
+  uint64_t hash() const;
+  bool operator==(const Layout&) const = default;
+};
+
+struct LayoutHash {
+  size_t operator()(const Layout& layout) const { return layout.hash(); }
+};
+
+// Whether every device holds under `outer` all that it holds under `inner`. Their meshes have the
+// same devices.
+bool covers(const Layout& outer, const Layout& inner);
+
+// "<x, _, x*y(3,0,1,1)>": sizes are shown unless they are the even ones, and ranges, as in
+// "x(0:4,2:6)", if the parts do not tile the dimension.
+std::string to_string(const Layout& layout, const Shape& shape);
+
+}  // namespace shardwise

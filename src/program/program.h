@@ -1,0 +1,114 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ir/graph.h"
+#include "mesh/exchange.h"
+#include "mesh/layout.h"
+
+namespace shardwise {
+
+// One step, which every device takes on its own boxes. Operands may have any strides (zero and
+// negative too); results are dense and row-major. Views, parameters and constants take no step.
+struct Instruction {
+  enum class Kind : uint8_t {
+    // One node that has a kernel of its own. If its op is kInPlace, result 0 may be the very memory
+    // of operand 0, which is then dense. No other result overlaps an operand.
+    Kernel,
+    // Elementwise nodes over one box, in order, the last of which may be a `reduce` of that box.
+    // Values that are not among `results` never reach memory. A result that is not reduced may be
+    // the very memory of a dense operand with elements of the same size.
+    Loop,
+    // The two halves of an `exchange` node; both list its operand and result. From the start, other
+    // devices may read the operand. The wait ends when the result is whole and nobody reads this
+    // device's operand or result any more.
+    ExchangeStart,
+    ExchangeWait,
+  };
+
+  Kind kind = Kind::Kernel;
+  std::vector<ir::NodeId> nodes;
+  ir::Values operands;  // a Kernel's are its node's; a Loop's are distinct
+  ir::Values results;
+};
+
+// Where a value that is not a view lives.
+struct Storage {
+  enum class Kind : uint8_t {
+    None,       // a view, or a value that stays inside a loop
+    Input,      // the device's shard of input `index`
+    Output,     // the device's shard of output `index`
+    Packed,     // at byte `index` of the packed inputs, which all devices read
+    Constant,   // at byte `index` of Program::constants, which all devices read
+    Temporary,  // in the device's arena, at DeviceClass::offsets[index]
+  };
+
+  Kind kind = Kind::None;
+  int64_t index = 0;
+};
+
+// Devices whose boxes all have the same extents, and which therefore share one memory plan.
+struct DeviceClass {
+  std::vector<int64_t> offsets;
+  int64_t arena_bytes = 0;
+};
+
+// A compiled graph for one ordered list of devices. Plain data.
+struct Program {
+  struct Port {
+    TensorType type;
+    Layout layout;  // tiles the tensor in order; exactly the one asked for, if one was
+    std::optional<int64_t> packed_offset;  // for an input that travels with the packed ones
+  };
+
+  Mesh mesh;        // the devices; values may lie on other meshes over the same devices
+  ir::Graph graph;  // partitioned
+  std::vector<Port> inputs;
+  std::vector<Port> outputs;  // each has memory of its own, which the Program fills
+  int64_t packed_bytes = 0;
+
+  std::vector<Instruction> instructions;
+  std::vector<Storage> storage;  // by value
+  std::vector<std::byte> constants;
+  std::vector<DeviceClass> classes;
+  std::vector<int> class_of;  // by position in the mesh
+};
+
+// One device's share of a value.
+struct LocalView {
+  DType dtype = DType::Float32;
+  Shape shape;   // of the whole tensor
+  Box box;       // what the device holds of it; may be empty
+  Ints strides;  // in elements
+
+  // The first element of the box is `offset` bytes into a block: the shard of input or output
+  // `index`, the packed inputs, the constants, or the arena.
+  Storage::Kind block = Storage::Kind::None;
+  int64_t index = 0;
+  int64_t offset = 0;
+};
+
+// Where the device at `position` finds an operand or result of an instruction, through any views.
+LocalView locate(const Program& program, ir::ValueId value, int position);
+
+// What an `exchange` node does.
+Exchange exchange_of(const ir::Graph& graph, const ir::Node& node);
+
+// A node that met a bad index, or the `parameter` node of an input that had already failed.
+struct Fault {
+  ir::NodeId node = 0;
+  std::string message;
+};
+
+// For each output, the message of a fault that it depends on, if there is one.
+std::vector<std::optional<std::string>> spread_faults(const Program& program,
+                                                      const std::vector<Fault>& faults);
+
+// The instructions and their memory, for reading.
+std::string to_string(const Program& program);
+
+}  // namespace shardwise

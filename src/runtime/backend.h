@@ -1,0 +1,79 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <vector>
+
+#include "program/program.h"
+#include "program/target.h"
+#include "runtime/host_source.h"
+
+namespace shardwise {
+
+// A finished tensor on devices, or one that work in the queue will finish. Queued work holds a
+// reference to each array that it uses.
+class Array {
+ public:
+  virtual ~Array() = default;
+
+  virtual const TensorType& type() const = 0;
+  virtual const Layout& layout() const = 0;
+
+  // Whether the work that writes it has ended, well or badly.
+  virtual bool is_done() const = 0;
+  virtual bool has_failed() const = 0;
+
+  // Blocks until it is done, and throws its failure: IndexError if it depends on a bad index.
+  virtual void wait() const = 0;
+};
+
+using ArrayPtr = std::shared_ptr<Array>;
+
+// A Program, bound to a backend's kernels.
+class Executable {
+ public:
+  virtual ~Executable() = default;
+  virtual const Program& program() const = 0;
+};
+
+// Runs work in the order in which it was given, from any thread. What does not fit in the machine
+// is refused with MemoryLimitError by the call that asks for it. In a forked child of a process
+// that had used devices, every call but target() throws StateError.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // Starts nothing.
+  virtual const Target& target() const = 0;
+
+  // Gives each device its box. The source has been read when this returns, and its errors thrown.
+  virtual ArrayPtr upload(const HostSource& source, const Layout& layout) = 0;
+
+  // The same into an array that exists, once earlier work on it has ended. Clears a failure.
+  virtual void upload_into(const HostSource& source, const ArrayPtr& destination) = 0;
+
+  // Waits, then writes `box` of the array to `out`, where the box's first element goes.
+  virtual void download(const ArrayPtr& array, const Box& box, std::byte* out,
+                        const Ints& byte_strides) = 0;
+
+  // Waits, then writes what the device at `position` itself holds, dense.
+  virtual void download_shard(const ArrayPtr& array, int position, std::byte* out) = 0;
+
+  // Queues a copy to any layout on any mesh. A failure travels with the value.
+  virtual ArrayPtr transfer(const ArrayPtr& source, const Layout& layout) = 0;
+  virtual void transfer_into(const ArrayPtr& source, const ArrayPtr& destination) = 0;
+
+  // Cheap: kernels are bound at the first launch.
+  virtual std::shared_ptr<Executable> load(std::shared_ptr<const Program> program) = 0;
+
+  // Queues a run and returns its outputs. `inputs` has an entry for each of the Program's: an array
+  // with the same boxes on the same devices or, for one that lies in `packed`, null.
+  virtual std::vector<ArrayPtr> launch(const std::shared_ptr<Executable>& executable,
+                                       std::vector<ArrayPtr> inputs,
+                                       std::vector<std::byte> packed) = 0;
+
+  // Blocks until the queue is empty.
+  virtual void drain() = 0;
+};
+
+}  // namespace shardwise

@@ -1,0 +1,13 @@
+find_package(GTest REQUIRED)
+
+# One program per layer, from the folder of that name. It links that layer and those under it.
+get_property(layers GLOBAL PROPERTY SHARDWISE_LAYERS)
+foreach(layer IN LISTS layers)
+  string(REPLACE "_layer" "" name ${layer})
+  file(GLOB sources CONFIGURE_DEPENDS ${name}/*.cpp)
+  if(sources)
+    add_executable(${name}_test ${sources})
+    target_link_libraries(${name}_test PRIVATE ${layer} GTest::gtest_main GTest::gmock)
+    add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
+  endif()
+endforeach()
