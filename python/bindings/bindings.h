@@ -1,0 +1,85 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+
+#include <optional>
+
+#include "shardwise/tensor.h"
+
+// What the files of the `_core` module share.
+namespace shardwise::python {
+
+namespace nb = nanobind;
+
+void bind_errors(nb::module_& module);
+void bind_meshes(nb::module_& module);
+nb::class_<Tensor> bind_tensor(nb::module_& module);
+void bind_placement(nb::module_& module);
+void bind_trees(nb::module_& module);
+void bind_transforms(nb::module_& module);
+void bind_ops(nb::module_& module, nb::class_<Tensor>& tensor);
+void bind_files(nb::module_& module);
+
+// A Tensor as it is; anything else as asarray takes it: a NumPy array or scalar, nested lists, a
+// DLPack or buffer object, or a Python number. DTypeError for what holds no numbers.
+Tensor to_tensor(nb::handle object);
+
+// For a Python bool, int or float, and nothing else: a NumPy scalar has a dtype of its own.
+// ShapeError for an int that does not fit in 64 bits.
+std::optional<Scalar> to_scalar(nb::handle object);
+
+// Whatever numpy.dtype accepts, None aside. DTypeError for one that tensors cannot have.
+DType to_dtype(nb::handle object);
+
+// The numpy.dtype, which lives as long as the process.
+nb::handle numpy_dtype(DType dtype);
+
+}  // namespace shardwise::python
+
+namespace nanobind::detail {
+
+// These accept any object and convert it only when the call is made, where they may throw, so that
+// a wrong dtype is a DTypeError. They therefore cannot choose between overloads, or be elements of
+// a container: call to_dtype for that.
+template <>
+struct type_caster<shardwise::DType> {
+  using Value = shardwise::DType;
+  static constexpr auto Name = io_name("numpy.typing.DTypeLike", "numpy.dtype[typing.Any]");
+  template <class T>
+  using Cast = Value;
+  template <class T>
+  static constexpr bool can_cast() {
+    return true;
+  }
+
+  bool from_python(handle source, uint32_t /*flags*/, cleanup_list* /*cleanup*/) noexcept {
+    object = source;
+    return true;
+  }
+  explicit operator Value() const { return shardwise::python::to_dtype(object); }
+
+  static handle from_cpp(Value dtype, rv_policy /*policy*/, cleanup_list* /*cleanup*/) noexcept {
+    return shardwise::python::numpy_dtype(dtype).inc_ref();
+  }
+
+  handle object;
+};
+
+template <>
+struct type_caster<std::optional<shardwise::DType>> : type_caster<shardwise::DType> {
+  using Value = std::optional<shardwise::DType>;
+  static constexpr auto Name = optional_name(type_caster<shardwise::DType>::Name);
+  template <class T>
+  using Cast = Value;
+
+  explicit operator Value() const {
+    return object.is_none() ? Value() : shardwise::python::to_dtype(object);
+  }
+
+  static handle from_cpp(Value dtype, rv_policy /*policy*/, cleanup_list* /*cleanup*/) noexcept {
+    return dtype ? shardwise::python::numpy_dtype(*dtype).inc_ref() : none().release();
+  }
+};
+
+}  // namespace nanobind::detail
