@@ -17,6 +17,11 @@ using AxisSet = uint32_t;
 int64_t part_count(const Mesh& mesh, const std::vector<int>& axes);
 std::vector<int> axes_in(AxisSet set);
 
+// The coordinates of `position` along `axes` as one row-major number; and the position that differs
+// from it only along those axes, and has the number `part`.
+int64_t part_at(const Mesh& mesh, const std::vector<int>& axes, int position);
+int position_with_part(const Mesh& mesh, const std::vector<int>& axes, int position, int64_t part);
+
 // How one dimension is spread: mesh axes (the first is major), and the range that each combination
 // of their coordinates holds. Immutable and cheap to copy.
 //
@@ -38,6 +43,7 @@ class Cuts {
   bool is_split() const { return data_->parts.size() > 1; }
   int64_t largest_part() const { return data_->largest_part; }
   Ints sizes() const;
+  bool tiles(int64_t length) const;
 
   // Which part the device at `position` holds.
   int64_t part_at(const Mesh& mesh, int position) const;

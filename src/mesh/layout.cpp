@@ -1,0 +1,190 @@
+#include "mesh/layout.h"
+
+#include <fmt/format.h>
+
+#include "base/hash.h"
+
+namespace shardwise {
+namespace {
+
+int64_t axis_stride(const Mesh& mesh, int axis) {
+  int64_t stride = 1;
+  for (size_t later = axis + 1; later < mesh.shape().size(); ++later) {
+    stride *= mesh.shape()[later].size;
+  }
+  return stride;
+}
+
+}  // namespace
+
+int64_t part_count(const Mesh& mesh, const std::vector<int>& axes) {
+  int64_t count = 1;
+  for (int axis : axes) count *= mesh.shape()[axis].size;
+  return count;
+}
+
+std::vector<int> axes_in(AxisSet set) {
+  std::vector<int> axes;
+  for (int axis = 0; set != 0; ++axis, set >>= 1) {
+    if (set & 1U) axes.push_back(axis);
+  }
+  return axes;
+}
+
+int64_t part_at(const Mesh& mesh, const std::vector<int>& axes, int position) {
+  int64_t part = 0;
+  for (int axis : axes) {
+    const int64_t size = mesh.shape()[axis].size;
+    part = part * size + position / axis_stride(mesh, axis) % size;
+  }
+  return part;
+}
+
+int position_with_part(const Mesh& mesh, const std::vector<int>& axes, int position, int64_t part) {
+  int64_t moved = position;
+  for (size_t i = axes.size(); i-- > 0;) {
+    const int64_t size = mesh.shape()[axes[i]].size;
+    const int64_t stride = axis_stride(mesh, axes[i]);
+    moved += (part % size - position / stride % size) * stride;
+    part /= size;
+  }
+  return static_cast<int>(moved);
+}
+
+Cuts::Cuts(std::vector<int> axes, std::vector<Range> parts) {
+  Data data{std::move(axes), std::move(parts)};
+  for (int axis : data.axes) {
+    data.axis_set |= AxisSet{1} << axis;
+    data.hash = hash_combine(data.hash, axis + 1);
+  }
+  for (const Range& part : data.parts) {
+    data.largest_part = std::max(data.largest_part, part.size());
+    data.hash = hash_combine(hash_combine(data.hash, part.begin), part.end);
+  }
+  data_ = std::make_shared<const Data>(std::move(data));
+}
+
+Cuts Cuts::whole(int64_t length) { return Cuts({}, {Range{0, length}}); }
+
+Cuts Cuts::of_sizes(std::vector<int> axes, const Ints& sizes) {
+  std::vector<Range> parts;
+  parts.reserve(sizes.size());
+  int64_t begin = 0;
+  for (int64_t size : sizes) {
+    parts.push_back({begin, begin + size});
+    begin += size;
+  }
+  return {std::move(axes), std::move(parts)};
+}
+
+Cuts Cuts::even(const Mesh& mesh, std::vector<int> axes, int64_t length) {
+  Ints sizes(part_count(mesh, axes));
+  const int64_t block = ceil_div(length, static_cast<int64_t>(sizes.size()));
+  for (int64_t& size : sizes) {
+    size = std::min(block, length);
+    length -= size;
+  }
+  return of_sizes(std::move(axes), sizes);
+}
+
+Ints Cuts::sizes() const { return extents(parts()); }
+
+int64_t Cuts::part_at(const Mesh& mesh, int position) const {
+  return shardwise::part_at(mesh, axes(), position);
+}
+
+bool Cuts::tiles(int64_t length) const {
+  int64_t next = 0;
+  for (const Range& part : parts()) {
+    if (part.begin != next) return false;
+    next = part.end;
+  }
+  return next == length;
+}
+
+bool Cuts::operator==(const Cuts& other) const {
+  return data_ == other.data_ ||
+         (hash() == other.hash() && axes() == other.axes() && parts() == other.parts());
+}
+
+Layout Layout::replicated(const Mesh& mesh, const Shape& shape) {
+  Layout layout{mesh, {}};
+  layout.dims.reserve(shape.size());
+  for (int64_t length : shape) layout.dims.push_back(Cuts::whole(length));
+  return layout;
+}
+
+Box Layout::box(int position) const {
+  Box box;
+  box.reserve(dims.size());
+  for (const Cuts& cuts : dims) box.push_back(cuts.parts()[cuts.part_at(mesh, position)]);
+  return box;
+}
+
+int64_t Layout::element_count(int position) const {
+  int64_t count = 1;
+  for (const Cuts& cuts : dims) count *= cuts.parts()[cuts.part_at(mesh, position)].size();
+  return count;
+}
+
+AxisSet Layout::axis_set() const {
+  AxisSet set = 0;
+  for (const Cuts& cuts : dims) set |= cuts.axis_set();
+  return set;
+}
+
+Layout Layout::without_unit_axes() const {
+  Layout layout = *this;
+  for (Cuts& cuts : layout.dims) {
+    std::vector<int> axes = cuts.axes();
+    const auto is_unit = [&](int axis) { return mesh.shape()[axis].size == 1; };
+    if (std::erase_if(axes, is_unit) > 0) cuts = Cuts(std::move(axes), cuts.parts());
+  }
+  return layout;
+}
+
+uint64_t Layout::hash() const {
+  uint64_t hash = mesh.hash();
+  for (const Cuts& cuts : dims) hash = hash_combine(hash, cuts.hash());
+  return hash;
+}
+
+bool covers(const Layout& outer, const Layout& inner) {
+  for (int position = 0; position < inner.mesh.size(); ++position) {
+    if (inner.element_count(position) == 0) continue;
+    for (size_t dim = 0; dim < inner.dims.size(); ++dim) {
+      const Cuts& held = outer.dims[dim];
+      const Cuts& needed = inner.dims[dim];
+      if (!held.parts()[held.part_at(outer.mesh, position)].contains(
+              needed.parts()[needed.part_at(inner.mesh, position)])) {
+        return false;
+      }
+    }
+  }
+  return true;
+}
+
+std::string to_string(const Layout& layout, const Shape& shape) {
+  std::vector<std::string> entries;
+  for (size_t dim = 0; dim < layout.dims.size(); ++dim) {
+    const Cuts& cuts = layout.dims[dim];
+    std::string entry;
+    for (int axis : cuts.axes()) {
+      entry += (entry.empty() ? "" : "*") + layout.mesh.shape()[axis].name;
+    }
+    if (entry.empty()) entry = "_";
+    if (!cuts.tiles(shape[dim])) {
+      std::vector<std::string> ranges;
+      for (const Range& part : cuts.parts()) {
+        ranges.push_back(fmt::format("{}:{}", part.begin, part.end));
+      }
+      entry += fmt::format("({})", fmt::join(ranges, ","));
+    } else if (cuts != Cuts::even(layout.mesh, cuts.axes(), shape[dim])) {
+      entry += fmt::format("({})", fmt::join(cuts.sizes(), ","));
+    }
+    entries.push_back(std::move(entry));
+  }
+  return fmt::format("<{}>", fmt::join(entries, ", "));
+}
+
+}  // namespace shardwise

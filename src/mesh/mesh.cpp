@@ -1,0 +1,176 @@
+#include "shardwise/mesh.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "base/error.h"
+#include "base/hash.h"
+
+namespace shardwise {
+namespace {
+
+constexpr size_t kMaxAxes = 30;
+constexpr int kMaxDevices = 1 << 20;
+
+std::string describe(const std::vector<Mesh::Axis>& axes) {
+  std::vector<std::string> entries;
+  entries.reserve(axes.size());
+  for (const Mesh::Axis& axis : axes) {
+    entries.push_back(fmt::format("\"{}\": {}", axis.name, axis.size));
+  }
+  return fmt::format("{{{}}}", fmt::join(entries, ", "));
+}
+
+int checked_size(const std::vector<Mesh::Axis>& axes) {
+  if (axes.size() > kMaxAxes) {
+    fail<ShardingError>("Mesh: there are {} axes. Use at most {}.", axes.size(), kMaxAxes);
+  }
+  int64_t size = 1;
+  for (auto axis = axes.begin(); axis != axes.end(); ++axis) {
+    const auto has_its_name = [&](const Mesh::Axis& other) { return other.name == axis->name; };
+    if (axis->name.empty() || std::any_of(axes.begin(), axis, has_its_name)) {
+      fail<ShardingError>("Mesh: {} has an empty or repeated axis name. Give each axis its own.",
+                          describe(axes));
+    }
+    if (axis->size < 1) {
+      fail<ShardingError>("Mesh: axis \"{}\" has size {}. Give each axis a size of 1 or more.",
+                          axis->name, axis->size);
+    }
+    if (axis->size > kMaxDevices / size) {
+      fail<ShardingError>("Mesh: {} has more than {} devices. Use smaller axes.", describe(axes),
+                          kMaxDevices);
+    }
+    size *= axis->size;
+  }
+  return static_cast<int>(size);
+}
+
+void check_devices(const std::vector<Mesh::Axis>& axes, int size, std::vector<int> devices) {
+  if (devices.size() != size) {
+    fail<ShardingError>("Mesh: {} has room for {} devices, but there are {}. Make the two agree.",
+                        describe(axes), size, devices.size());
+  }
+  std::sort(devices.begin(), devices.end());
+  if (devices.front() < 0 || devices.back() >= kMaxDevices) {
+    fail<ShardingError>("Mesh: there is no device {}. Use ids from 0 to {}.",
+                        devices.front() < 0 ? devices.front() : devices.back(), kMaxDevices - 1);
+  }
+  if (auto twin = std::adjacent_find(devices.begin(), devices.end()); twin != devices.end()) {
+    fail<ShardingError>("Mesh: device {} is listed twice. List each device once.", *twin);
+  }
+}
+
+}  // namespace
+
+struct Mesh::Data {
+  std::vector<Axis> axes;
+  std::vector<int> devices;
+  uint64_t devices_hash = 0;
+  uint64_t hash = 0;
+};
+
+Mesh::Mesh() {
+  static const Mesh& single = *new Mesh(std::vector<Axis>{});  // outlives threads at exit
+  data_ = single.data_;
+}
+
+Mesh::Mesh(std::vector<Axis> axes, std::optional<std::vector<int>> devices) {
+  const int size = checked_size(axes);
+  Data data;
+  if (devices) {
+    check_devices(axes, size, *devices);
+    data.devices = std::move(*devices);
+  } else {
+    data.devices.resize(size);
+    std::iota(data.devices.begin(), data.devices.end(), 0);
+  }
+  Hasher hasher;
+  for (int device : data.devices) hasher.add(device);
+  data.devices_hash = hasher.hash();
+  for (const Axis& axis : axes) hasher.add(axis.name).add(axis.size);
+  data.hash = hasher.hash();
+  data.axes = std::move(axes);
+  data_ = std::make_shared<const Data>(std::move(data));
+}
+
+const std::vector<Mesh::Axis>& Mesh::shape() const { return data_->axes; }
+int Mesh::size() const { return static_cast<int>(data_->devices.size()); }
+const std::vector<int>& Mesh::devices() const { return data_->devices; }
+uint64_t Mesh::hash() const { return data_->hash; }
+
+int Mesh::axis_index(const std::string& name) const {
+  for (size_t axis = 0; axis < shape().size(); ++axis) {
+    if (shape()[axis].name == name) return static_cast<int>(axis);
+  }
+  fail<ShardingError>("the mesh {} has no axis \"{}\". Use one of its own.", describe(shape()),
+                      name);
+}
+
+std::vector<int> Mesh::coordinate(int position) const {
+  std::vector<int> result(shape().size());
+  for (size_t axis = result.size(); axis-- > 0;) {
+    result[axis] = static_cast<int>(position % shape()[axis].size);
+    position = static_cast<int>(position / shape()[axis].size);
+  }
+  return result;
+}
+
+std::vector<std::vector<int>> Mesh::coordinates() const {
+  std::vector<std::vector<int>> result(size());
+  for (int position = 0; position < size(); ++position) result[position] = coordinate(position);
+  return result;
+}
+
+Mesh Mesh::submesh(const std::vector<AxisRange>& ranges) const {
+  std::vector<Axis> axes = shape();
+  std::vector<int64_t> begins(axes.size());
+  for (const AxisRange& range : ranges) {
+    const int axis = axis_index(range.name);
+    if (range.begin < 0 || range.begin >= range.end || range.end > shape()[axis].size) {
+      fail<ShardingError>(
+          "submesh: {}:{} is no part of axis \"{}\", of size {}. Give a range inside it that is "
+          "not empty.",
+          range.begin, range.end, range.name, shape()[axis].size);
+    }
+    begins[axis] = range.begin;
+    axes[axis].size = range.end - range.begin;
+  }
+  std::vector<int> chosen;
+  for (const std::vector<int>& inner : Mesh(axes).coordinates()) {
+    int64_t position = 0;
+    for (size_t axis = 0; axis < axes.size(); ++axis) {
+      position = position * shape()[axis].size + begins[axis] + inner[axis];
+    }
+    chosen.push_back(devices()[position]);
+  }
+  return Mesh(std::move(axes), std::move(chosen));
+}
+
+Mesh Mesh::reshape(std::vector<Axis> axes) const {
+  if (const int wanted = checked_size(axes); wanted != size()) {
+    fail<ShardingError>(
+        "reshape: the mesh {} has {} devices, but {} has {}. Keep the number, or take a submesh.",
+        describe(shape()), size(), describe(axes), wanted);
+  }
+  return Mesh(std::move(axes), devices());
+}
+
+bool Mesh::has_same_devices(const Mesh& other) const {
+  return data_ == other.data_ ||
+         (data_->devices_hash == other.data_->devices_hash && devices() == other.devices());
+}
+
+bool Mesh::operator==(const Mesh& other) const {
+  return data_ == other.data_ || (shape() == other.shape() && has_same_devices(other));
+}
+
+std::string Mesh::to_string() const {
+  const bool is_default =
+      devices().back() == size() - 1 && std::is_sorted(devices().begin(), devices().end());
+  if (is_default) return fmt::format("Mesh({})", describe(shape()));
+  return fmt::format("Mesh({}, devices=[{}])", describe(shape()), fmt::join(devices(), ", "));
+}
+
+}  // namespace shardwise
