@@ -1,0 +1,20 @@
+#pragma once
+
+// What fork and exit mean for a process whose devices are threads.
+namespace shardwise {
+
+// StateError in a forked child of a process that had used devices.
+void check_not_forked();
+
+// The same, and notes that this process uses them.
+void begin_device_use();
+
+// In such a child no worker exists and any lock may be held for ever, so nothing may be touched.
+bool devices_lost_in_fork();
+
+// Has `stop` called at exit, perhaps twice, but not in such a child. If the main thread loaded this
+// library or calls this, `stop` precedes all static destructors, which running kernels depend on.
+// There is room for one function.
+void stop_at_exit(void (*stop)());
+
+}  // namespace shardwise

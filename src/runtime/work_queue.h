@@ -1,0 +1,73 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "runtime/notifier.h"
+
+namespace shardwise {
+
+// The end of a job, as its place in a queue, counted from 1. Event 0 has always happened.
+using Event = int64_t;
+
+class Job {
+ public:
+  // Runs before the job's event happens, so what the job holds is free by then.
+  virtual ~Job() = default;
+
+  // Called once the job has its place, before it or any later job can start.
+  virtual void on_queued(Event /*end*/) noexcept {}
+
+  virtual void run() noexcept = 0;
+};
+
+// Runs jobs one at a time, in the order in which any threads gave them. Its thread starts with the
+// first job that needs it.
+class WorkQueue {
+ public:
+  static constexpr int kMaxOutstanding = 32;
+
+  WorkQueue() = default;
+  ~WorkQueue();  // finishes all jobs
+
+  // Blocks only while kMaxOutstanding jobs are unfinished. A `brief` job is one that takes less
+  // time than waking a thread; if the queue is idle, the calling thread runs it.
+  void submit(std::unique_ptr<Job> job, bool brief);
+
+  // If the queue is idle, has its thread call `work`, waits, and throws what that threw. The wait
+  // cannot be interrupted, so `work` may use the caller's memory.
+  bool run_if_idle(const std::function<void()>& work);
+
+  bool has_happened(Event event) const { return finished_ >= event; }
+  void wait(Event event);
+  void drain() { wait(issued_); }
+
+  // Drains, asking jobs to cut their work short. Cannot be interrupted.
+  void abandon();
+  const std::atomic<bool>& is_abandoning() const { return abandoning_; }
+
+ private:
+  bool is_idle() const { return finished_ == issued_; }
+  Event push(std::unique_ptr<Job> job, std::unique_lock<std::mutex> lock);
+  void run_next(std::unique_ptr<Job> job);
+  void serve();
+
+  std::mutex mutex_;  // for jobs_, thread_, and changes to issued_ and front_
+  std::deque<std::unique_ptr<Job>> jobs_;
+  std::thread thread_;
+
+  std::atomic<Event> issued_ = 0;
+  std::atomic<Event> front_ = 0;  // of jobs_; 0 if that is empty
+  std::atomic<Event> finished_ = 0;
+  std::atomic<bool> abandoning_ = false;
+  std::atomic<bool> stopping_ = false;
+  Notifier has_work_;
+  Notifier has_finished_;
+};
+
+}  // namespace shardwise
