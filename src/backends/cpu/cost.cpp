@@ -1,0 +1,65 @@
+#include "backends/cpu/cost.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "ir/op.h"
+
+namespace shardwise::cpu {
+namespace {
+
+// In nanoseconds.
+constexpr double kPerStep = 60;
+constexpr double kPerByte = 0.1;
+constexpr double kPerStreamedElement = 0.25;
+constexpr double kPerLoopOperation = 0.1;
+constexpr double kPerKernelElement = 1;
+constexpr double kPerHeavyOperation = 0.005;
+
+double largest_box(const ir::Graph& graph, ir::ValueId value) {
+  double elements = 1;
+  for (const Cuts& cuts : graph.layout(value).dims) elements *= cuts.largest_part();
+  return elements;
+}
+
+}  // namespace
+
+double estimated_nanoseconds(const ir::Graph& graph, const Instruction& instruction) {
+  double total = 0;
+  double largest = 0;
+  for (const ir::Values* values : {&instruction.operands, &instruction.results}) {
+    for (ir::ValueId value : *values) {
+      const double elements = largest_box(graph, value);
+      total += elements;
+      largest = std::max(largest, elements);
+    }
+  }
+  const double streaming = kPerStep + kPerStreamedElement * total;
+  switch (instruction.kind) {
+    case Instruction::Kind::ExchangeStart:
+      return 0;
+    case Instruction::Kind::ExchangeWait:
+      return streaming;
+    case Instruction::Kind::Loop:
+      return streaming + kPerLoopOperation * largest * instruction.nodes.size();
+    case Instruction::Kind::Kernel:
+      break;
+  }
+  // The work of a square matmul grows as its elements to the power 1.5.
+  const bool is_heavy = graph.node(instruction.nodes.back()).op->has(ir::kHeavy);
+  return streaming + total * (is_heavy ? kPerHeavyOperation * std::sqrt(total) : kPerKernelElement);
+}
+
+double estimated_nanoseconds(const Program& program) {
+  double total = 0;
+  for (const Instruction& instruction : program.instructions) {
+    total += estimated_nanoseconds(program.graph, instruction);
+  }
+  return total * program.mesh.size();
+}
+
+double copy_nanoseconds(int64_t bytes, int devices) {
+  return kPerStep * devices + kPerByte * static_cast<double>(bytes);
+}
+
+}  // namespace shardwise::cpu

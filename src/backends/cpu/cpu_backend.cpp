@@ -1,0 +1,184 @@
+#include "backends/cpu/cpu_backend.h"
+
+#include <new>
+#include <utility>
+
+#include "backends/cpu/engine.h"
+#include "backends/cpu/host_copy.h"
+#include "backends/cpu/jobs.h"
+#include "backends/cpu/room.h"
+#include "base/error.h"
+#include "runtime/counters.h"
+#include "runtime/process.h"
+
+namespace shardwise::cpu {
+namespace {
+
+bool has_same_boxes(const Layout& a, const Layout& b) {
+  return a == b || (a.mesh.has_same_devices(b.mesh) && covers(a, b) && covers(b, a));
+}
+
+// Kernels trust their addresses, so a mismatch must not get as far as them.
+void check_inputs(const Program& program, const std::vector<ArrayPtr>& inputs,
+                  const std::vector<std::byte>& packed) {
+  ensure(inputs.size() == program.inputs.size(), "a launch has the wrong number of inputs");
+  ensure(packed.size() >= program.packed_bytes, "a launch lacks packed inputs");
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Program::Port& port = program.inputs[i];
+    ensure(port.packed_offset || (inputs[i] && inputs[i]->type() == port.type &&
+                                  has_same_boxes(inputs[i]->layout(), port.layout)),
+           "an input is not laid out as its Program expects");
+  }
+}
+
+class CpuBackend final : public Backend {
+ public:
+  explicit CpuBackend(const Settings& settings) : engine_(settings) {}
+
+  const Target& target() const override { return target_; }
+
+  ArrayPtr upload(const HostSource& source, const Layout& layout) override {
+    begin_device_use();
+    ArrayPtr array = new_array("upload", source.type(), layout);
+    write(source, array);
+    return array;
+  }
+
+  void upload_into(const HostSource& source, const ArrayPtr& destination) override {
+    begin_device_use();
+    ensure(source.type() == destination->type(), "an upload changes its destination's type");
+    CpuArray& array = as_cpu(destination);
+    array.wait_until_unused();
+    try {
+      write(source, destination);
+    } catch (...) {
+      array.set_failure(std::current_exception());  // it may be half written
+      throw;
+    }
+    array.set_failure(nullptr);
+  }
+
+  void download(const ArrayPtr& array, const Box& box, std::byte* out,
+                const Ints& byte_strides) override {
+    array->wait();
+    const int64_t bytes = element_count(box) * size_of(array->type().dtype);
+    const Download copy(as_cpu(array), box, out, byte_strides);
+    share_copy(bytes, [&](int part, int parts) { copy.run(part, parts); });
+    counters().bytes_downloaded += bytes;
+  }
+
+  void download_shard(const ArrayPtr& array, int position, std::byte* out) override {
+    array->wait();
+    ensure(position >= 0 && position < array->layout().mesh.size(), "a shard is outside its mesh");
+    const std::byte* shard = as_cpu(array).shard(position);
+    const int64_t bytes = as_cpu(array).shard_bytes(position);
+    const StridedCopy copy({1}, {1}, {bytes}, 1);
+    share_copy(bytes, [&](int part, int parts) { copy.run(out, shard, part, parts); });
+    counters().bytes_downloaded += bytes;
+  }
+
+  ArrayPtr transfer(const ArrayPtr& source, const Layout& layout) override {
+    begin_device_use();
+    ArrayPtr destination = new_array("transfer", source->type(), layout);
+    submit_transfer(engine_, source, destination);
+    return destination;
+  }
+
+  void transfer_into(const ArrayPtr& source, const ArrayPtr& destination) override {
+    begin_device_use();
+    ensure(source->type() == destination->type(), "a transfer changes its destination's type");
+    if (source != destination) submit_transfer(engine_, source, destination);
+  }
+
+  std::shared_ptr<Executable> load(std::shared_ptr<const Program> program) override {
+    check_not_forked();
+    return std::make_shared<CpuExecutable>(std::move(program), engine_);
+  }
+
+  std::vector<ArrayPtr> launch(const std::shared_ptr<Executable>& loaded,
+                               std::vector<ArrayPtr> inputs,
+                               std::vector<std::byte> packed) override {
+    begin_device_use();
+    auto executable = std::static_pointer_cast<CpuExecutable>(loaded);
+    const Program& program = executable->program();
+    check_inputs(program, inputs, packed);
+    check_room(program, executable->needed_bytes, engine_.allocator, engine_.queue);
+
+    std::vector<ArrayPtr> outputs;
+    outputs.reserve(program.outputs.size());
+    for (const Program::Port& port : program.outputs) {
+      outputs.push_back(
+          std::make_shared<CpuArray>(port.type, port.layout, engine_.allocator, engine_.queue));
+    }
+    submit_launch(engine_, std::move(executable), std::move(inputs), std::move(packed), outputs);
+    ++counters().executions;
+    if (program.packed_bytes > 0) count_upload(program.packed_bytes);
+    return outputs;
+  }
+
+  void drain() override {
+    check_not_forked();
+    engine_.queue.drain();
+  }
+
+  void abandon() { engine_.queue.abandon(); }
+
+ private:
+  static void count_upload(int64_t bytes) {
+    ++counters().uploads;
+    counters().bytes_uploaded += bytes;
+  }
+
+  ArrayPtr new_array(std::string_view op, const TensorType& type, const Layout& layout) {
+    check_room(op, type, layout, engine_.allocator, engine_.queue);
+    return std::make_shared<CpuArray>(type, layout, engine_.allocator, engine_.queue);
+  }
+
+  // No queued job uses `destination`.
+  void write(const HostSource& source, const ArrayPtr& destination) {
+    CpuArray& array = as_cpu(destination);
+    try {
+      array.allocate();
+    } catch (const std::bad_alloc&) {
+      throw out_of_memory("upload", {&destination, 1}, engine_.allocator);
+    }
+    const Upload copy(source, array);
+    share_copy(array.bytes(), [&](int part, int parts) { copy.run(part, parts); });
+    count_upload(array.bytes());
+  }
+
+  // A copy to or from the host never waits behind the queue: it uses the workers if it is large and
+  // they are free, and otherwise the calling thread.
+  template <class Copy>
+  void share_copy(int64_t bytes, const Copy& copy) {
+    const auto on_all_workers = [&] {
+      const int parts = static_cast<int>(engine_.pool.cores().size());
+      engine_.pool.run([&](int core) { copy(core, parts); });
+    };
+    if (engine_.is_brief(copy_nanoseconds(bytes, 1)) ||
+        !engine_.queue.run_if_idle(on_all_workers)) {
+      copy(0, 1);
+    }
+  }
+
+  Target target_{.name = "cpu", .has_kernel = has_kernel};
+  Engine engine_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(const Settings& settings) {
+  return std::make_unique<CpuBackend>(settings);
+}
+
+Backend& backend() {
+  // Never destroyed, since arrays may be until the very end.
+  static CpuBackend* const instance = [] {
+    auto* created = new CpuBackend(Settings{});
+    stop_at_exit([] { static_cast<CpuBackend&>(backend()).abandon(); });
+    return created;
+  }();
+  return *instance;
+}
+
+}  // namespace shardwise::cpu

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "backends/cpu/engine.h"
+
+// The work that goes through the queue. Whatever goes wrong in it fails the arrays that it writes.
+namespace shardwise::cpu {
+
+struct CpuExecutable final : Executable {
+  CpuExecutable(std::shared_ptr<const Program> program, const Engine& engine);
+  const Program& program() const override { return *source; }
+
+  std::shared_ptr<const Program> source;
+  bool is_brief = false;
+  int64_t needed_bytes = 0;  // outputs and arenas, over all devices
+
+  // For the running job alone.
+  std::vector<Allocation> arenas;  // by position; they have blocks only during a run
+  std::unique_ptr<Script> script;  // bound by the first run
+};
+
+void submit_launch(Engine& engine, std::shared_ptr<CpuExecutable> executable,
+                   std::vector<ArrayPtr> inputs, std::vector<std::byte> packed,
+                   std::vector<ArrayPtr> outputs);
+
+void submit_transfer(Engine& engine, const ArrayPtr& source, const ArrayPtr& destination);
+
+}  // namespace shardwise::cpu

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <deque>
+#include <vector>
+
+#include "backends/cpu/cost.h"
+#include "backends/cpu/division.h"
+#include "backends/cpu/task.h"
+#include "backends/cpu/workers.h"
+
+namespace shardwise::cpu {
+
+// A Program, bound: the steps that all crews take in order, each with its own tasks.
+//
+// A crew finishes a step for all its devices before it takes the next, and waits only for signals
+// of earlier steps, so any number of devices runs on any number of threads. An exchange is
+//
+//   start:  signal
+//   wait:   await the sources, pull, signal; the same for a second phase; await the readers
+//
+// where signals and waits are left out if there is only one crew.
+struct Script {
+  struct Step {
+    bool is_shared = false;  // by all threads of a crew; otherwise its first works alone
+    bool is_work = false;    // not a signal or a wait, so it may be skipped when stopping
+    std::vector<std::vector<TaskPtr>> tasks;  // by crew
+  };
+
+  Division division;
+  std::deque<Crew> crews;
+  std::deque<Shards> exchanged;  // what the pulls read
+  std::vector<Step> steps;
+
+  int64_t scratch_bytes = 0;
+  int64_t shared_scratch_bytes = 0;
+  int64_t bytes_exchanged = 0;  // in one run
+};
+
+using KernelBinder = KernelPtr (*)(const Binding& binding);
+
+// Binds on the workers, each for its own devices, in time linear in the Program.
+std::unique_ptr<Script> bind_script(const Program& program, Workers& workers, KernelBinder binder,
+                                    const Thresholds& thresholds);
+
+}  // namespace shardwise::cpu

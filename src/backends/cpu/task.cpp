@@ -1,0 +1,98 @@
+#include "backends/cpu/task.h"
+
+#include <tuple>
+#include <utility>
+
+namespace shardwise::cpu {
+namespace {
+
+template <class Action>
+TaskPtr task_of(Action action) {
+  class ActionTask final : public Task {
+   public:
+    explicit ActionTask(Action action) : action_(std::move(action)) {}
+    void run(Worker& worker) const override { action_(worker); }
+
+   private:
+    Action action_;
+  };
+  return std::make_unique<ActionTask>(std::move(action));
+}
+
+class KernelTask final : public Task {
+ public:
+  KernelTask(KernelPtr kernel, const Binding& binding, int position)
+      : kernel_(std::move(kernel)),
+        operand_count_(binding.operands.size()),
+        node_(binding.instruction.nodes.back()),
+        position_(position) {
+    addresses_.reserve(binding.operands.size() + binding.results.size());
+    for (const LocalView& view : binding.operands) addresses_.push_back(Address::of(view));
+    for (const LocalView& view : binding.results) addresses_.push_back(Address::of(view));
+  }
+
+  void run(Worker& worker) const override {
+    if (worker.pointers.size() < addresses_.size()) worker.pointers.resize(addresses_.size());
+    std::byte** pointers = worker.pointers.data();
+    for (size_t i = 0; i < addresses_.size(); ++i) {
+      pointers[i] = worker.frame->at(addresses_[i], position_);
+    }
+    worker.node = node_;
+    kernel_->run({.operands = {pointers, operand_count_},
+                  .results = {pointers + operand_count_, addresses_.size() - operand_count_},
+                  .thread = worker.thread,
+                  .team = worker,
+                  .scratch = worker.scratch.data(),
+                  .shared_scratch = worker.crew->shared_scratch});
+  }
+
+ private:
+  KernelPtr kernel_;
+  std::vector<Address> addresses_;  // operands, then results
+  size_t operand_count_;
+  ir::NodeId node_;
+  int position_;
+};
+
+}  // namespace
+
+void Crew::meet() {
+  const auto sample = [&] { is_stopping = stop_request->load(std::memory_order_relaxed); };
+  size == 1 ? sample() : barrier.meet(size, sample);
+}
+
+void Worker::barrier() {
+  if (threads > 1) crew->meet();
+}
+
+void Worker::report_bad_index(int64_t index, int64_t length) {
+  if (bad_indices.empty() || bad_indices.back().node != node) {
+    bad_indices.push_back({node, index, length});
+  }
+  BadIndex& smallest = bad_indices.back();
+  if (std::tie(index, length) < std::tie(smallest.index, smallest.length)) {
+    smallest = {node, index, length};
+  }
+}
+
+TaskPtr kernel_task(KernelPtr kernel, const Binding& binding, int position) {
+  return std::make_unique<KernelTask>(std::move(kernel), binding, position);
+}
+
+TaskPtr pull_task(Pull pull) {
+  return task_of([pull = std::move(pull)](Worker& worker) {
+    pull.run(*worker.frame, worker.thread, worker.threads, worker.terms);
+  });
+}
+
+TaskPtr signal_task(int64_t count) {
+  return task_of([count](Worker& worker) { worker.crew->progress.set(count); });
+}
+
+TaskPtr await_task(std::vector<Progress*> others, int64_t count) {
+  return task_of([others = std::move(others), count](Worker&) {
+    for (Progress* other : others) other->wait_for(count);
+  });
+}
+
+}  // namespace shardwise::cpu

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <atomic>
+#include <exception>
+#include <memory>
+#include <vector>
+
+#include "backends/cpu/frame.h"
+#include "backends/cpu/kernels/kernel.h"
+#include "backends/cpu/pull.h"
+#include "backends/cpu/sync.h"
+#include "runtime/faults.h"
+
+namespace shardwise::cpu {
+
+// What the threads of one crew share while they run.
+struct Crew {
+  int size = 1;
+  Barrier barrier;
+  Progress progress;  // through the signals of exchanges, for other crews
+  std::byte* shared_scratch = nullptr;
+
+  // All threads must skip a kernel or none, so the request to stop is sampled only when they meet.
+  const std::atomic<bool>* stop_request = nullptr;
+  bool is_stopping = false;
+
+  void meet();
+};
+
+// What one core needs to run tasks. It outlives runs, so that they allocate nothing.
+class alignas(kFalseSharingBytes) Worker final : public Team {
+ public:
+  const Frame* frame = nullptr;
+  Crew* crew = nullptr;
+  int thread = 0;
+  int threads = 1;      // that share the running task
+  ir::NodeId node = 0;  // of the running kernel
+
+  HostBlock scratch;
+  HostBlock shared_scratch;  // used if it is the first of its crew
+  std::vector<std::byte*> pointers;
+  Pull::Terms terms;
+
+  // What went wrong in this run.
+  std::vector<BadIndex> bad_indices;  // the smallest of each node
+  std::exception_ptr failure;
+
+  void barrier() override;
+  void report_bad_index(int64_t index, int64_t length) override;
+};
+
+// The least that a crew does: one device's kernel or pull, or one signal or wait.
+class Task {
+ public:
+  virtual ~Task() = default;
+  virtual void run(Worker& worker) const = 0;
+};
+
+using TaskPtr = std::unique_ptr<Task>;
+
+TaskPtr kernel_task(KernelPtr kernel, const Binding& binding, int position);
+TaskPtr pull_task(Pull pull);
+
+// Raises the crew's progress to `count`, and waits until that of others has reached it.
+TaskPtr signal_task(int64_t count);
+TaskPtr await_task(std::vector<Progress*> others, int64_t count);
+
+}  // namespace shardwise::cpu

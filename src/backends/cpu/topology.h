@@ -1,0 +1,21 @@
+#pragma once
+
+#include <vector>
+
+namespace shardwise::cpu {
+
+// A physical core, which gets one worker.
+struct Core {
+  int numa_node = 0;
+  std::vector<int> cpus;  // its hardware threads, as the system numbers them; none: run anywhere
+};
+
+// The cores inside the process's affinity mask, those of a NUMA node side by side; at least one.
+// Under a control group's quota there are no more than it pays for, and they run anywhere, since
+// other groups would choose the same ones.
+const std::vector<Core>& machine_cores();
+
+// Does nothing where the system forbids it.
+void pin_this_thread(const Core& core);
+
+}  // namespace shardwise::cpu
