@@ -1,0 +1,48 @@
+# One build folder serves the package, the C++ tests and clang-tidy, so C++ is compiled once.
+export BUILD ?= build/package
+export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell scripts/job_count.sh)
+BIN := .venv/bin
+
+.PHONY: setup demo test lint format bench clean
+.NOTPARALLEL:
+
+setup:
+	@scripts/setup.sh
+
+# make demo TEXT=book.txt
+demo: export DEMO_TEXT := $(value TEXT)
+demo: setup
+	@$(BIN)/python -m shardwise._demo $${DEMO_TEXT:+--text="$$DEMO_TEXT"} $(FLAGS)
+
+test:
+	@scripts/setup.sh test
+	cmake --build $(BUILD)
+	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+	$(BIN)/python -m pytest $(FLAGS)
+
+lint:
+	@scripts/setup.sh lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	cp $(BUILD)/python/_core.pyi python/shardwise/
+	$(BIN)/mypy
+	$(call each_cpp_file,\( -name '*.cpp' -o -name '*.h' \),-n 32 clang-format --dry-run -Werror)
+	$(call each_cpp_file,-name '*.cpp',-n 1 clang-tidy -p $(BUILD) --quiet)
+
+format:
+	@scripts/setup.sh lint
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(call each_cpp_file,\( -name '*.cpp' -o -name '*.h' \),-n 32 clang-format -i)
+
+# make bench FLAGS=--help
+bench:
+	@scripts/setup.sh bench
+	@$(BIN)/python benchmarks/run.py $(FLAGS)
+
+clean:
+	rm -rf build dist .venv .*_cache .hypothesis python/shardwise/_core.*
+
+# $(1) selects files for find, and $(2) is what xargs runs on them, in parallel.
+each_cpp_file = find include src python/bindings tests/cpp examples benchmarks $(1) -print0 \
+	| xargs -0 -P $(CMAKE_BUILD_PARALLEL_LEVEL) $(2)
