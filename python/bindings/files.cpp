@@ -9,9 +9,8 @@
 #include <filesystem>
 #include <optional>
 
+#include "bindings.h"
 #include "shardwise/io.h"
-
-namespace nb = nanobind;
 
 namespace shardwise::python {
 namespace {
