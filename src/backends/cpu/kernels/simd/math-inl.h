@@ -39,8 +39,8 @@ inline constexpr float kLog2E = 1.442695F;
 inline constexpr float kRounder = 0x1.8p23F;
 
 // first + x * (rest[0] + x * (...))
-template <class D, class V, class... Floats>
-HWY_INLINE V Polynomial(D d, [[maybe_unused]] V x, float first, Floats... rest) {
+template <class D, class V, class T, class... Rest>
+HWY_INLINE V Polynomial(D d, [[maybe_unused]] V x, T first, Rest... rest) {
   if constexpr (sizeof...(rest) == 0) {
     return hn::Set(d, first);
   } else {

@@ -1,0 +1,388 @@
+// The fused-loop evaluator. Binding cuts the box into tiles that fit the first-level cache
+// (tiling.h) and turns the nodes into precompiled steps over such tiles (routine.h). Each thread
+// then takes a run of consecutive tiles.
+
+#include <hwy/cache_control.h>
+
+#include <algorithm>
+#include <cstring>
+#include <memory>
+#include <optional>
+
+#include "backends/cpu/kernels/kernels.h"
+#include "backends/cpu/kernels/loop/feed.h"
+#include "backends/cpu/kernels/loop/reduction.h"
+#include "backends/cpu/kernels/loop/routine.h"
+#include "backends/cpu/kernels/loop/tiling.h"
+#include "base/dtype.h"
+#include "ir/ops.h"
+#include "runtime/strided_copy.h"
+
+namespace shardwise::cpu {
+namespace {
+
+using Access = Tiling::Access;
+
+// Elements times nodes. With less than this each, threads lose more by sharing data than they gain.
+constexpr int64_t kWorkPerThread = 32768;
+
+// A smaller stream is probably in the second-level cache.
+constexpr int64_t kPrefetchedBytes = int64_t{512} << 10;
+
+int worker_count(const Binding& binding, int64_t most) {
+  const int64_t grain = kWorkPerThread / static_cast<int64_t>(binding.instruction.nodes.size() + 1);
+  const int64_t wanted = element_count(binding.operands.front().box) / grain;
+  return static_cast<int>(std::clamp<int64_t>(std::min(wanted, most), 1, binding.threads));
+}
+
+// Over an empty box: fills the reduced result, if there is one, with the reducer's identity.
+class EmptyLoop : public Kernel {
+ public:
+  explicit EmptyLoop(const Binding& binding) : result_(reduced_result(binding)) {
+    if (result_ < 0) return;
+    const LocalView& view = binding.results[result_];
+    identity_ = identity_bits(binding.node().attrs.get<Reducer>("reducer"), view.dtype);
+    fill_ = StridedCopy({size_of(view.dtype)}, {0}, {element_count(view.box)}, size_of(view.dtype));
+  }
+
+  void run(const Call& call) const override {
+    if (result_ < 0 || call.thread != 0) return;
+    fill_.run(call.results[result_], reinterpret_cast<const std::byte*>(&identity_));
+  }
+
+ private:
+  int result_;
+  uint64_t identity_ = 0;
+  StridedCopy fill_;
+};
+
+// A lone `copy`.
+class CopyLoop : public Kernel {
+ public:
+  explicit CopyLoop(const Binding& binding) : workers_(worker_count(binding, binding.threads)) {
+    const LocalView& from = binding.operands.front();
+    const int64_t size = size_of(from.dtype);
+    const Shape shape = extents(from.box);
+    Ints strides = from.strides;
+    for (int64_t& stride : strides) stride *= size;
+    copy_ = StridedCopy(dense_strides(shape, size), strides, shape, size);
+  }
+
+  void run(const Call& call) const override {
+    if (call.thread >= workers_ || call.results[0] == call.operands[0]) return;
+    copy_.run(call.results[0], call.operands[0], call.thread, workers_);
+  }
+
+ private:
+  int workers_;
+  StridedCopy copy_;
+};
+
+class TiledLoop : public Kernel {
+ public:
+  explicit TiledLoop(const Binding& binding);
+
+  void run(const Call& call) const override;
+  int64_t scratch_bytes() const override { return scratch_bytes_; }
+  int64_t shared_scratch_bytes() const override {
+    return shares_groups() ? workers_ * reduction_->partial_bytes() : 0;
+  }
+
+ private:
+  class Walk;
+
+  struct UniformOperand {
+    size_t stream;
+    StepFn splat;
+    int64_t buffer;  // like the offsets below, in bytes from the start of the scratch
+  };
+
+  struct FedOperand {
+    size_t stream;
+    Feed feed;
+    int64_t buffer;
+  };
+
+  // A cache line of a stream, to ask for while the tile before its own is computed.
+  struct Lines {
+    uint32_t stream;
+    uint32_t first;
+    uint32_t count;
+  };
+
+  int64_t reserve(int64_t bytes) {
+    return std::exchange(scratch_bytes_, scratch_bytes_ + round_up(bytes, kCacheLine));
+  }
+  bool moves(size_t stream) const;
+  void plan_prefetches(const Binding& binding);
+  bool shares_groups() const { return workers_ > 1 && group_tiles_ > 1; }
+  Range tiles_of(int worker) const { return fair_share({0, tiles_}, worker, workers_); }
+  void run_reduction(const Call& call) const;
+
+  Tiling tiling_;
+  Routine routine_;
+  size_t streams_;
+  int64_t tiles_;
+  int64_t group_tiles_;
+  std::array<int64_t, 2> tile_elements_;  // of a whole tile and a short one
+  int workers_;
+
+  std::vector<size_t> moving_;           // the streams that differ from tile to tile
+  std::vector<size_t> dense_;            // those that steps use where they lie
+  std::vector<UniformOperand> uniform_;  // the ones that move come first
+  size_t moving_uniform_ = 0;
+  std::vector<FedOperand> fed_;
+  std::vector<Lines> prefetches_;
+  std::vector<uint32_t> prefetch_ends_;  // by step: where its share of `prefetches_` ends
+
+  std::optional<Reduction> reduction_;
+  size_t reduced_stream_ = 0;
+
+  int64_t scratch_bytes_ = 0;
+  int64_t pointers_offset_ = 0;
+  int64_t contents_offset_ = 0;
+  int64_t registers_offset_ = 0;
+  int64_t reduction_offset_ = 0;
+};
+
+// One thread's way through consecutive tiles.
+class TiledLoop::Walk {
+ public:
+  Walk(const TiledLoop& loop, const Call& call, int64_t first_tile)
+      : loop_(loop),
+        levels_(loop.tiling_.levels),
+        scratch_(call.scratch),
+        positions_(reinterpret_cast<std::byte**>(scratch_ + loop.pointers_offset_)),
+        splatted_(positions_ + loop.streams_),
+        slots_(splatted_ + loop.uniform_.size()),
+        contents_(reinterpret_cast<Feed::Contents*>(scratch_ + loop.contents_offset_)) {
+    std::byte** position = positions_;
+    for (const std::byte* operand : call.operands) *position++ = const_cast<std::byte*>(operand);
+    for (std::byte* result : call.results) *position++ = result;
+    for (size_t level = levels_.size(); level-- > 0;) {
+      indices_[level] = 0;
+      if (first_tile == 0) continue;
+      move(level, first_tile % levels_[level].extent);
+      first_tile /= levels_[level].extent;
+    }
+    std::byte** slot = slots_ + loop.streams_;
+    for (const int64_t offset : loop.routine_.register_offsets) {
+      *slot++ = scratch_ + loop.registers_offset_ + offset;
+    }
+    std::fill_n(splatted_, loop.uniform_.size(), nullptr);
+    std::uninitialized_default_construct_n(contents_, loop.fed_.size());
+    refresh_uniform(loop.uniform_.size());
+  }
+
+  // Computes the next tile, and says whether it was a short one.
+  bool compute_tile() {
+    const size_t split = loop_.tiling_.split_level;
+    const bool is_short = indices_[split] + 1 == levels_[split].extent;
+    refresh_uniform(loop_.moving_uniform_);
+    for (const size_t stream : loop_.dense_) slots_[stream] = positions_[stream];
+    for (size_t i = 0; i < loop_.fed_.size(); ++i) {
+      const FedOperand& fed = loop_.fed_[i];
+      slots_[fed.stream] = fed.feed.fetch(positions_[fed.stream], indices_[levels_.size() - 1],
+                                          is_short, scratch_ + fed.buffer, contents_[i]);
+    }
+    advance();
+
+    const int64_t count = loop_.tile_elements_[is_short];
+    const std::vector<Step>& steps = loop_.routine_.steps;
+    size_t prefetched = 0;
+    for (size_t i = 0; i < loop_.prefetch_ends_.size(); ++i) {
+      for (; prefetched < loop_.prefetch_ends_[i]; ++prefetched) {
+        prefetch(loop_.prefetches_[prefetched]);
+      }
+      if (i < steps.size()) steps[i].run(slots_, count);
+    }
+    return is_short;
+  }
+
+  // Of the tile last computed.
+  std::byte* slot(size_t i) const { return slots_[i]; }
+
+ private:
+  void move(size_t level, int64_t distance) {
+    indices_[level] += distance;
+    const int64_t* strides = levels_[level].strides.data();
+    for (const size_t stream : loop_.moving_) positions_[stream] += distance * strides[stream];
+  }
+
+  // The first tile follows the last.
+  void advance() {
+    for (size_t level = levels_.size(); level-- > 0;) {
+      if (indices_[level] + 1 < levels_[level].extent) return move(level, 1);
+      move(level, -indices_[level]);
+    }
+  }
+
+  // Looks at the first `count` uniform operands.
+  void refresh_uniform(size_t count) {
+    bool changed = false;
+    for (size_t i = 0; i < count; ++i) {
+      const UniformOperand& operand = loop_.uniform_[i];
+      if (splatted_[i] == positions_[operand.stream]) continue;
+      splatted_[i] = positions_[operand.stream];
+      slots_[operand.stream] = scratch_ + operand.buffer;
+      operand.splat({slots_[operand.stream], {splatted_[i]}});
+      changed = true;
+    }
+    if (!changed) return;
+    const int64_t elements = std::min(kChunk, loop_.tile_elements_[0]);
+    for (const Step& step : loop_.routine_.uniform_steps) step.run(slots_, elements);
+  }
+
+  void prefetch(const Lines& lines) const {
+    const std::byte* first = positions_[lines.stream] + lines.first * kCacheLine;
+    for (uint32_t i = 0; i < lines.count; ++i) hwy::Prefetch(first + i * kCacheLine);
+  }
+
+  const TiledLoop& loop_;
+  const std::vector<Tiling::Dim>& levels_;
+  std::byte* scratch_;
+  std::byte** positions_;  // by stream: the next tile
+  std::byte** splatted_;   // by uniform operand: the element that its buffer repeats
+  std::byte** slots_;
+  Feed::Contents* contents_;
+  std::array<int64_t, kMaxRank> indices_;  // of the next tile
+};
+
+TiledLoop::TiledLoop(const Binding& binding)
+    : tiling_(choose_tiling(binding)),
+      routine_(compile_routine(binding, tiling_)),
+      streams_(binding.operands.size() + binding.results.size()),
+      tiles_(tiling_.tile_count()),
+      group_tiles_(tiling_.tiles_per_group()),
+      tile_elements_{tiling_.tile_elements(false), tiling_.tile_elements(true)},
+      workers_(worker_count(binding, tiles_)) {
+  for (size_t stream = 0; stream < streams_; ++stream) {
+    if (moves(stream)) moving_.push_back(stream);
+    if (stream >= binding.operands.size() || tiling_.access[stream] == Access::Dense) {
+      dense_.push_back(stream);
+      continue;
+    }
+    const int64_t size = size_of(binding.operands[stream].dtype);
+    if (tiling_.access[stream] == Access::Uniform) {
+      const auto place = moves(stream) ? uniform_.begin() + moving_uniform_++ : uniform_.end();
+      uniform_.insert(place, {stream, splat_step(size), reserve(kChunk * size)});
+    } else {
+      Feed feed(tiling_, stream, size);
+      const int64_t buffer = reserve(feed.buffer_bytes());
+      fed_.push_back({stream, std::move(feed), buffer});
+    }
+  }
+  const size_t pointers = 2 * streams_ + uniform_.size() + routine_.register_offsets.size();
+  pointers_offset_ = reserve(pointers * sizeof(std::byte*));
+  contents_offset_ = reserve(fed_.size() * sizeof(Feed::Contents));
+  registers_offset_ = reserve(routine_.register_bytes);
+  if (const int result = reduced_result(binding); result >= 0) {
+    reduced_stream_ = binding.operands.size() + result;
+    reduction_.emplace(binding.node().attrs.get<Reducer>("reducer"), binding.results[result].dtype,
+                       tiling_);
+    reduction_offset_ = reserve(reduction_->scratch_bytes());
+  }
+  plan_prefetches(binding);
+}
+
+bool TiledLoop::moves(size_t stream) const {
+  return std::any_of(tiling_.levels.begin(), tiling_.levels.end(), [&](const Tiling::Dim& level) {
+    return level.extent > 1 && level.strides[stream] != 0;
+  });
+}
+
+// Each step reads only some streams, so memory would idle during the others. Instead, every step
+// first asks for an equal share of the next tile.
+void TiledLoop::plan_prefetches(const Binding& binding) {
+  const size_t operands = binding.operands.size();
+  std::vector<Lines> wanted;
+  int64_t total = 0;
+  for (const size_t stream : dense_) {
+    const bool is_result = stream >= operands;
+    if (is_result && (stream == reduced_stream_ || routine_.streamed[stream - operands])) continue;
+    const LocalView& view =
+        is_result ? binding.results[stream - operands] : binding.operands[stream];
+    const int64_t tile_bytes = tile_elements_[0] * size_of(view.dtype);
+    int64_t bytes = tile_bytes;
+    for (const Tiling::Dim& level : tiling_.levels) {
+      if (level.strides[stream] != 0) bytes *= level.extent;
+    }
+    if (bytes < kPrefetchedBytes) continue;
+    wanted.push_back({static_cast<uint32_t>(stream), 0,
+                      static_cast<uint32_t>(ceil_div(tile_bytes, kCacheLine))});
+    total += wanted.back().count;
+  }
+
+  const auto shares = static_cast<int64_t>(std::max<size_t>(routine_.steps.size(), 1));
+  auto rest = wanted.begin();
+  for (int64_t share = 0; share < shares; ++share) {
+    for (int64_t lines = fair_share({0, total}, share, shares).size(); lines > 0;) {
+      const auto count = static_cast<uint32_t>(std::min<int64_t>(lines, rest->count));
+      prefetches_.push_back({rest->stream, rest->first, count});
+      lines -= count;
+      rest->first += count;
+      rest->count -= count;
+      if (rest->count == 0) ++rest;
+    }
+    prefetch_ends_.push_back(prefetches_.size());
+  }
+}
+
+void TiledLoop::run(const Call& call) const {
+  if (call.thread >= workers_) {
+    if (shares_groups()) call.team.barrier();
+    return;
+  }
+  if (reduction_) {
+    run_reduction(call);
+  } else {
+    const Range tiles = tiles_of(call.thread);
+    Walk walk(*this, call, tiles.begin);
+    for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) walk.compute_tile();
+  }
+  if (contains(routine_.streamed, true)) hwy::FlushStream();
+}
+
+// A group belongs to the thread that has its first tile. Later threads that start inside the group
+// hand their part of it over, and the owner adds those in order.
+void TiledLoop::run_reduction(const Call& call) const {
+  const Range tiles = tiles_of(call.thread);
+  const auto partial_of = [&](int worker) {
+    return call.shared_scratch + worker * reduction_->partial_bytes();
+  };
+  Walk walk(*this, call, tiles.begin);
+  Reduction::Total total(*reduction_, call.scratch + reduction_offset_);
+  Range group = {0, tiles.begin - tiles.begin % group_tiles_};
+  for (int64_t tile = tiles.begin; tile < tiles.end;) {
+    group = {group.end, group.end + group_tiles_};
+    for (; tile < std::min(group.end, tiles.end); ++tile) {
+      const bool is_short = walk.compute_tile();
+      total.add_tile(walk.slot(routine_.reduced_slot), is_short);
+    }
+    if (group.begin < tiles.begin) {
+      total.store_partial(partial_of(call.thread));
+    } else if (group.end <= tiles.end) {
+      total.store_result(walk.slot(reduced_stream_));
+    }
+  }
+  if (!shares_groups()) return;
+  call.team.barrier();
+  if (group.begin < tiles.begin || group.end <= tiles.end) return;
+  for (int next = call.thread + 1; next < workers_ && tiles_of(next).begin < group.end; ++next) {
+    total.add_partial(partial_of(next));
+  }
+  total.store_result(walk.slot(reduced_stream_));
+}
+
+}  // namespace
+
+KernelPtr bind_loop(const Binding& binding) {
+  if (element_count(binding.operands.front().box) == 0) return std::make_unique<EmptyLoop>(binding);
+  if (binding.instruction.nodes.size() == 1 && binding.node().is(ir::ops::copy) &&
+      binding.results.size() == 1) {
+    return std::make_unique<CopyLoop>(binding);
+  }
+  return std::make_unique<TiledLoop>(binding);
+}
+
+}  // namespace shardwise::cpu

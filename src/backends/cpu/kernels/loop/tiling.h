@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "backends/cpu/kernels/kernel.h"
+
+namespace shardwise::cpu {
+
+// How a loop walks its box. A stream is an operand or, after those, a result.
+//
+// A tile is the last few dimensions whole, and a piece of the one before them, so it is dense in
+// every result. The levels count through the tiles; those that are reduced come last.
+//
+//   (1000, 10):  tiles of (96, 10), the last (40, 10); one level of 11
+//   (8, 3000):   tiles of (1024), the last (952);      levels of 8 and 3
+struct Tiling {
+  struct Dim {
+    int64_t extent = 1;
+    bool reduced = false;
+    Ints strides;  // by stream, in bytes
+  };
+
+  // How the elements of a stream lie within a tile.
+  enum class Access : uint8_t {
+    Dense,
+    Uniform,     // all in one place
+    Strided,     // anyhow
+    Transposed,  // anyhow, but next to those of the tiles that follow on the last level
+  };
+
+  std::vector<Dim> tile;       // at least one
+  std::vector<Dim> levels;     // at least one
+  size_t split_level = 0;      // the one whose last tile may be short
+  int64_t short_extent = 1;    // of that tile, in place of tile[0].extent
+  std::vector<Access> access;  // by operand
+
+  Shape tile_shape(bool is_short) const;
+  int64_t tile_elements(bool is_short) const;
+  int64_t tile_count() const;
+
+  // How many tiles in a row go into the same elements of the reduced result.
+  int64_t tiles_per_group() const;
+};
+
+// For a Loop instruction whose box is not empty.
+Tiling choose_tiling(const Binding& binding);
+
+// The index, among the results, of the reduced one; or -1.
+int reduced_result(const Binding& binding);
+
+}  // namespace shardwise::cpu
