@@ -1,0 +1,101 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "backends/cpu/kernels/attention/problem.h"
+#include "backends/cpu/kernels/attention/scores.h"
+#include "backends/cpu/kernels/linalg/onednn.h"
+
+// What the forward and backward kernels share. Both go through the scores a tile at a time, so
+// their scratch does not grow with the sequence. A *band* of query blocks is packed once and stays
+// in the cache while each block of keys is packed and meets all of them. Blocks are padded to one
+// size, so that oneDNN generates code for each product only once.
+namespace shardwise::cpu::attention {
+
+struct Tiling {
+  // `copies` is how many arrays with a row of q's or v's width the kernel keeps per query.
+  Tiling(const Problem& problem, int64_t copies);
+
+  // The sides of tiles, padded.
+  int64_t queries;
+  int64_t keys;
+  int64_t width;
+  int64_t value_width;
+
+  int64_t query_blocks;
+  int64_t band_blocks;
+
+  Range queries_of(const Problem& problem, int64_t block) const {
+    return intersect({block * queries, (block + 1) * queries}, {0, problem.queries()});
+  }
+};
+
+// Lays out a thread's scratch. Without any memory, it only measures.
+class TileArena {
+ public:
+  explicit TileArena(std::byte* scratch = nullptr) : scratch_(scratch) {}
+
+  // The first of `count` tiles that follow each other.
+  Tile take(int64_t rows, int64_t columns, int64_t count = 1);
+
+  std::byte* rest() const { return scratch_ + bytes_; }
+  int64_t bytes() const { return bytes_; }
+
+ private:
+  std::byte* scratch_;
+  int64_t bytes_ = 0;
+};
+
+inline Tile nth(Tile first, int64_t n) {
+  return {first.data + n * first.size(), first.rows, first.columns};
+}
+
+void fill(Tile tile, float value);
+
+// Copies some rows of a matrix to a tile, as its rows or as its columns, and pads it with zeros.
+void load_rows(const float* in, const Matrix& matrix, Range rows, Tile tile);
+void load_as_columns(const float* in, const Matrix& matrix, Range rows, Tile tile);
+
+// The inverses, into a dense matrix with rows of `width`.
+void store_rows(Tile tile, float* out, int64_t width, Range rows);
+void store_from_columns(Tile tile, float* out, int64_t width, Range rows);
+
+// c = a b, or c += a b, on tiles of these sizes. For one thread at a time.
+class TileProduct {
+ public:
+  TileProduct(int64_t m, int64_t k, int64_t n, bool accumulate);
+
+  int64_t scratch_bytes() const { return primitive_ ? primitive_->scratch_bytes() : 0; }
+  void run(Tile a, Tile b, Tile c, std::byte* scratch) const;
+
+ private:
+  Product product_;
+  bool accumulate_;
+  onednn::PrimitivePtr primitive_;
+};
+
+// Computes tiles of scaled and masked scores. For one thread at a time.
+class Scorer {
+ public:
+  struct Tiles {
+    Tile k;  // keys by width
+    Tile q;  // width by queries, scaled
+    Tile mask;
+    Tile scores;
+  };
+
+  explicit Scorer(const Tiling& tiling);
+
+  int64_t scratch_bytes() const { return product_.scratch_bytes(); }
+
+  // Returns false, with nothing computed, if none of the queries sees any of the keys.
+  bool run(const Problem& problem, const Head& head, Range queries, Range keys, const Tiles& tiles,
+           std::byte* scratch) const;
+
+ private:
+  const ScoreMath& math_ = score_math();
+  TileProduct product_;
+};
+
+}  // namespace shardwise::cpu::attention

@@ -1,0 +1,73 @@
+#include <array>
+
+#include "backends/cpu/kernels/kernels.h"
+#include "base/error.h"
+#include "ir/ops.h"
+
+namespace shardwise::cpu {
+namespace {
+
+namespace ops = ir::ops;
+
+struct Entry {
+  const ir::Op* op;
+  KernelPtr (*bind)(const Binding&);
+};
+
+constexpr std::array kKernels = {
+    Entry{&ops::iota, bind_iota},
+    Entry{&ops::update_slice, bind_update_slice},
+    Entry{&ops::gather, bind_gather},
+    Entry{&ops::scatter, bind_scatter},
+    Entry{&ops::cumulative, bind_cumulative},
+    Entry{&ops::sort, bind_sort},
+    Entry{&ops::top_k, bind_sort},
+    Entry{&ops::dot, bind_dot},
+    Entry{&ops::conv, bind_conv},
+    Entry{&ops::conv_input_grad, bind_conv},
+    Entry{&ops::conv_weight_grad, bind_conv},
+    Entry{&ops::softmax, bind_softmax},
+    Entry{&ops::softmax_grad, bind_softmax},
+    Entry{&ops::cross_entropy, bind_cross_entropy},
+    Entry{&ops::cross_entropy_grad, bind_cross_entropy},
+    Entry{&ops::layer_norm, bind_norm},
+    Entry{&ops::layer_norm_grad, bind_norm},
+    Entry{&ops::rms_norm, bind_norm},
+    Entry{&ops::rms_norm_grad, bind_norm},
+    Entry{&ops::attention, bind_attention},
+    Entry{&ops::attention_grad, bind_attention},
+};
+
+constexpr std::array kLoopComposites = {&ops::gelu, &ops::gelu_tanh, &ops::gelu_grad,
+                                        &ops::gelu_tanh_grad};
+
+const Entry* find_entry(const ir::Node& node) {
+  for (const Entry& entry : kKernels) {
+    if (entry.op == node.op) return &entry;
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+KernelPtr bind_kernel(const Binding& binding) {
+  if (binding.instruction.kind == Instruction::Kind::Loop) return bind_loop(binding);
+  const Entry* entry = find_entry(binding.node());
+  if (entry == nullptr) {
+    fail<Error>("{}: the CPU backend has no kernel for this op. This is a bug in Shardwise.",
+                binding.node().op->name);
+  }
+  return entry->bind(binding);
+}
+
+bool has_kernel(const ir::Graph& graph, const ir::Node& node) {
+  if (node.operands.empty()) return find_entry(node) != nullptr;
+  const TensorType& first = graph.type(node.operands.front());
+  if (node.op->decompose != nullptr && first.dtype != DType::Float32) return false;
+  if (node.is(ops::softmax) || node.is(ops::softmax_grad)) {
+    return node.attrs.integer("axis") == first.rank() - 1;
+  }
+  return contains(kLoopComposites, node.op) || find_entry(node) != nullptr;
+}
+
+}  // namespace shardwise::cpu
