@@ -1,0 +1,42 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "base/dtype.h"
+#include "shardwise/ops.h"
+
+namespace shardwise {
+
+// The dtype of an op on both, or nothing for uint64 with a signed integer.
+std::optional<DType> try_promote(DType a, DType b);
+
+// The same, with a DTypeError in place of nothing.
+DType promote(DType a, DType b);
+
+// The dtype of an op on a tensor of `dtype` and a number: `dtype`, unless the number is of a
+// higher kind (bool, then integer, then float).
+DType promote(DType dtype, const Scalar& number);
+
+// Whether it is a number, or a weak scalar: a Python float that a jitted function was given.
+bool is_number(const Operand& operand);
+
+DType common_dtype(const Operand& a, const Operand& b);
+DType common_dtype(const std::vector<Tensor>& tensors);
+
+// A tensor's own, and for a number bool, int64 (uint64 if it needs that) or float32.
+DType dtype_of(const Operand& operand);
+
+// The dtype of a function with real results, such as exp.
+constexpr DType floating(DType dtype) { return is_float(dtype) ? dtype : DType::Float32; }
+
+// In a type that holds both int64 and uint64.
+__int128 exact_integer(const Scalar& integer);
+
+// Whether `number`, truncated, is in the range of an integer dtype. Other dtypes take any number.
+bool fits(const Scalar& number, DType dtype);
+
+// `operand` as a tensor of `dtype`, in its own shape. ShapeError for a number that does not fit.
+Tensor typed(const Operand& operand, DType dtype);
+
+}  // namespace shardwise
