@@ -57,6 +57,9 @@ struct Shard {
 
 enum class TensorState { Placeholder, Pending, Ready, Donated, Failed };
 
+// As in Python: "pending", "ready".
+std::string_view name_of(TensorState state);
+
 // A handle to a lazily computed array and its annotation. Copies of a handle are one tensor, as two
 // Python names for one object are; clone() makes another. Ops record a graph, and reading a value
 // computes what it needs. Distinct tensors may be used from any thread.
@@ -123,7 +126,8 @@ Tensor from_shards(const std::vector<HostView>& arrays, const Mesh& mesh, const 
 // The value of `a` in the layout of `b`, whatever that will be.
 Tensor shard_like(const Tensor& a, const Tensor& b);
 
-// Computes or uploads these tensors; sync_all does so for every live pending tensor.
+// Computes or uploads these tensors, and throws the failure of any. sync_all does so for every live
+// pending tensor, but leaves failures for readers, and host arrays with no layout on the host.
 void sync(const std::vector<Tensor>& tensors, bool wait = true);
 void sync_all(bool wait = true);
 

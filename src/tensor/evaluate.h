@@ -1,0 +1,21 @@
+#pragma once
+
+#include <string_view>
+
+#include "tensor/value.h"
+
+// Turns recorded nodes into launches. Nothing here waits for a result. Errors start with `name`.
+namespace shardwise::lazy {
+
+// Launches what these values need, once per list of devices. Virtual ones stay virtual.
+void compute(std::string_view name, const Values& values);
+
+// The same, but virtual values are uploaded: to their placement, or else to one device.
+void make_resident(std::string_view name, const Values& values);
+ResidentPtr resident_of(std::string_view name, const ValuePtr& value);
+
+// Launches all that is pending, if a graph has grown to kFlushCount. What cannot run is left for
+// whoever reads it to hear about.
+void flush_if_due();
+
+}  // namespace shardwise::lazy

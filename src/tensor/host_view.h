@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string_view>
+
+#include "base/shape.h"
+#include "shardwise/tensor.h"
+
+namespace shardwise {
+
+// The type of a caller's array. ShapeError, starting with `op`, if it cannot be a tensor's.
+TensorType checked_type(std::string_view op, const HostView& array);
+
+// Host memory for an array of that type, or MemoryLimitError.
+std::vector<std::byte> host_buffer(std::string_view op, const TensorType& type);
+[[noreturn]] void fail_no_host_memory(std::string_view op, const TensorType& type);
+
+}  // namespace shardwise

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "tensor/value.h"
+
+// The values that are yet to be launched, or to be uploaded to a known layout.
+namespace shardwise::lazy {
+
+// A graph that nobody reads is launched once it has about this many values.
+constexpr size_t kFlushCount = 65536;
+
+// Needs the lock.
+void note_pending(const ValuePtr& value);
+
+// Those that a tensor has, oldest first.
+Values pending_values();
+
+// Whether kFlushCount has been reached. Says so once.
+bool take_flush_request();
+
+// What is still pending after a flush does not bring on the next.
+void note_flushed();
+
+}  // namespace shardwise::lazy

@@ -1,0 +1,111 @@
+#include "shardwise/tensor.h"
+
+#include <array>
+
+#include "base/dtype.h"
+#include "base/error.h"
+#include "tensor/evaluate.h"
+#include "tensor/host_view.h"
+#include "tensor/impl.h"
+#include "tensor/program_cache.h"
+#include "tensor/record.h"
+
+namespace shardwise {
+namespace {
+
+const char* name_or(const char* fallback) {
+  return OpScope::current_name() != nullptr ? OpScope::current_name() : fallback;
+}
+
+}  // namespace
+
+const Shape& Tensor::shape() const { return impl_->type->shape; }
+DType Tensor::dtype() const { return impl_->type->dtype; }
+int Tensor::ndim() const { return impl_->type->rank(); }
+int64_t Tensor::size() const { return element_count(shape()); }
+int64_t Tensor::nbytes() const { return impl_->type->bytes(); }
+
+TensorState Tensor::state() const {
+  const lazy::ResidentPtr resident = lazy::contents_of(lazy::value_of(*this)).resident;
+  if (!resident) return TensorState::Pending;
+  return resident->array->has_failed() ? TensorState::Failed : TensorState::Ready;
+}
+
+std::optional<Sharding> Tensor::annotation() const { return lazy::binding_of(*this).annotation; }
+
+std::optional<Sharding> Tensor::sharding() const {
+  const lazy::Binding binding = lazy::binding_of(*this);
+  const lazy::ResidentPtr resident = lazy::contents_of(binding.value).resident;
+  // The annotation remembers weights, and so carries over to other shapes.
+  if (!resident || resident->sharding == binding.annotation) return binding.annotation;
+  return resident->sharding;
+}
+
+void Tensor::read(void* out, const std::vector<int64_t>& byte_strides) const {
+  const char* name = name_or("read");
+  checked_type(name, {out, dtype(), shape(), byte_strides});
+  const Ints dense = dense_strides(shape(), size_of(dtype()));
+  const Ints& strides = byte_strides.empty() ? dense : byte_strides;
+  auto* bytes = static_cast<std::byte*>(out);
+
+  // Looking at a host array does not decide its layout.
+  const lazy::ValuePtr value = lazy::value_of(*this);
+  const auto source = lazy::contents_of(value).source;
+  if (source && !value->lineage.mesh && strides == dense) {
+    if (size() > 0) source->read(whole_box(shape()), bytes);
+    return;
+  }
+  const lazy::ResidentPtr resident = lazy::resident_of(name, value);
+  lazy::backend().download(resident->array, whole_box(shape()), bytes, strides);
+}
+
+Scalar Tensor::item() const {
+  const OpScope scope("item");
+  if (size() != 1) {
+    fail<ShapeError>(
+        "{}: the tensor has shape {}, and so {} elements. Index it, or reduce it, to one first.",
+        OpScope::current_name(), shardwise::to_string(shape()), size());
+  }
+  return dispatch(dtype(), [&]<class T>(T element) {
+    read(&element);
+    if constexpr (std::is_class_v<T>) {
+      return Scalar(static_cast<float>(element));
+    } else {
+      return Scalar(element);
+    }
+  });
+}
+
+std::vector<Shard> Tensor::shards() const {
+  const lazy::ResidentPtr resident = lazy::resident_of("shards", lazy::value_of(*this));
+  const Layout& layout = resident->sharding.layout();
+  std::vector<Shard> result(layout.mesh.size());
+  for (int position = 0; position < result.size(); ++position) {
+    const Box box = layout.box(position);
+    Shard& shard = result[position];
+    shard.coordinate = layout.mesh.coordinate(position);
+    for (const Range& range : box) shard.offset.push_back(range.begin);
+    shard.shape = extents(box);
+    shard.data = host_buffer("shards", {dtype(), shard.shape});
+    lazy::backend().download_shard(resident->array, position, shard.data.data());
+  }
+  return result;
+}
+
+Tensor Tensor::clone() const { return lazy::make_tensor(lazy::binding_of(*this)); }
+
+std::string Tensor::to_string() const {
+  const bool is_traced = lazy::value_of(*this)->lineage.trace != nullptr;
+  const std::optional<Sharding> layout = sharding();
+  return fmt::format("Tensor(shape={}, dtype={}, state={}{})", shardwise::to_string(shape()),
+                     name_of(dtype()), is_traced ? "traced" : name_of(state()),
+                     layout ? ", sharding=" + layout->to_string() : "");
+}
+
+std::string_view name_of(TensorState state) {
+  constexpr std::array<std::string_view, 5> kNames = {"placeholder", "pending", "ready", "donated",
+                                                      "failed"};
+  return kNames.at(static_cast<size_t>(state));
+}
+
+}  // namespace shardwise

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "tensor/value.h"
+
+namespace shardwise::lazy {
+
+// Keeps a Region open while this thread runs a function under jit or grad.
+class TransformScope {
+ public:
+  enum class Kind : uint8_t { Jit, Grad };
+
+  explicit TransformScope(Kind kind);
+  ~TransformScope();
+  TransformScope(const TransformScope&) = delete;
+  TransformScope& operator=(const TransformScope&) = delete;
+
+  const std::shared_ptr<Region>& region() const { return region_; }
+
+  // Whether this thread is inside one of any kind, or of that kind.
+  static bool is_active();
+  static bool is_active(Kind kind);
+
+ private:
+  Kind kind_;
+  std::shared_ptr<Region> region_ = std::make_shared<Region>();
+};
+
+}  // namespace shardwise::lazy

@@ -1,0 +1,131 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "ir/op.h"
+#include "runtime/backend.h"
+#include "runtime/host_source.h"
+
+// The lazy graph. A value keeps alive the node that will compute it, and a node its operands, so
+// what nothing refers to is never computed, and a value's use count says who still needs it.
+namespace shardwise::lazy {
+
+struct Node;
+struct Value;
+using NodePtr = std::shared_ptr<Node>;
+using ValuePtr = std::shared_ptr<Value>;
+using Values = std::vector<ValuePtr>;
+
+// Guards all that can change in graphs, tensors and the program cache. It is never held while
+// compiling, waiting or calling a backend or a front end, and is safe across fork.
+[[nodiscard]] std::unique_lock<std::mutex> lock_graph();
+
+// Unannotated host values up to this size stay on the host, and travel with each launch.
+constexpr int64_t kMaxPackedBytes = 256;
+
+// Counts nodes, values and regions as they are made. Operands are older than their users.
+uint64_t next_serial();
+
+// One run of a function under jit or grad.
+struct Region {
+  const uint64_t serial = next_serial();
+  std::atomic<bool> is_open = true;
+  Values taped;  // computed while it was open, and still holding their producers
+};
+
+// What a value inherits from its operands.
+struct Lineage {
+  std::optional<Mesh> mesh;       // that an annotation upstream binds it to
+  std::shared_ptr<Region> trace;  // the jit trace on whose arguments it depends
+  std::shared_ptr<Region> tape;   // the outermost grad on whose arguments it depends
+  bool is_tiny = true;            // nothing on the way to it exceeds kMaxPackedBytes
+
+  bool is_taped() const { return tape && tape->is_open; }
+  bool is_transformed() const { return trace || is_taped(); }
+};
+
+// Device memory. Values that share an array share this, so its use count tells, unlike the
+// array's, whether anything but queued work refers to it.
+struct Resident {
+  ArrayPtr array;
+  Sharding sharding;
+};
+using ResidentPtr = std::shared_ptr<const Resident>;
+
+// Where a value is. It has one of these, except that a tracer and an alias have none, and that one
+// computed under an open grad keeps its producer.
+struct Contents {
+  NodePtr producer;
+  std::shared_ptr<const HostSource> source;
+  ResidentPtr resident;
+
+  bool is_uncomputed() const { return producer && !resident; }
+};
+
+struct Value {
+  Value(std::shared_ptr<const TensorType> type, Lineage lineage);
+  ~Value();
+  Value(const Value&) = delete;
+  Value& operator=(const Value&) = delete;
+
+  // Set before the value is shared.
+  std::shared_ptr<const TensorType> type;
+  Lineage lineage;
+  uint64_t serial = next_serial();
+  std::optional<Sharding> placement;  // where the source must go
+  ValuePtr original;                  // for an alias: the same value under another identity
+
+  std::atomic<int> handles = 0;  // tensors that have this value, or an alias of it
+
+  // Under the lock.
+  Contents contents;
+  bool was_refused = false;  // launching it has failed, so only a request by name tries again
+};
+
+struct Node {
+  const ir::Op* op = nullptr;
+  ir::Attrs attrs;
+  Values operands;
+  std::shared_ptr<const ir::Types> types;
+  Source source;
+  uint64_t serial = next_serial();
+  std::vector<std::weak_ptr<Value>> results;  // under the lock
+};
+
+// Records a node and returns its results. Errors start with `name`.
+Values add_node(std::string_view name, const ir::Op& op, Values operands, ir::Attrs attrs,
+                ir::Types types, Source source);
+
+// Result `index` of `node`, made again if it had been dropped. Needs the lock.
+ValuePtr result_of(const NodePtr& node, int index);
+
+// A value on the virtual device. With a placement, it is bound to that mesh.
+ValuePtr virtual_value(std::shared_ptr<const HostSource> source,
+                       std::optional<Sharding> placement = std::nullopt);
+ValuePtr resident_value(ResidentPtr resident, std::optional<Mesh> mesh);
+
+// Stands for `argument` while `trace` is recorded.
+ValuePtr tracer_for(const Value& argument, std::shared_ptr<Region> trace);
+
+// `argument` under an identity of its own, by which `tape` differentiates.
+ValuePtr alias_for(ValuePtr argument, std::shared_ptr<Region> tape);
+
+// What an alias stands for; any other value as it is.
+const ValuePtr& resolve(const ValuePtr& value);
+
+Contents contents_of(const ValuePtr& value);
+
+// StateError if `value` belongs to a trace that has ended.
+void check_not_escaped(std::string_view name, const Value& value);
+
+// The one mesh that two bindings leave, or ShardingError.
+void join_meshes(std::string_view name, std::optional<Mesh>& mesh,
+                 const std::optional<Mesh>& other);
+
+}  // namespace shardwise::lazy
