@@ -12,11 +12,10 @@ namespace shardwise::python {
 
 namespace nb = nanobind;
 
-void bind_errors(nb::module_& module);
 void bind_meshes(nb::module_& module);
 nb::class_<Tensor> bind_tensor(nb::module_& module);
+void bind_arrays(nb::module_& module);
 void bind_placement(nb::module_& module);
-void bind_trees(nb::module_& module);
 void bind_transforms(nb::module_& module);
 void bind_ops(nb::module_& module, nb::class_<Tensor>& tensor);
 void bind_files(nb::module_& module);

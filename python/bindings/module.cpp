@@ -1,0 +1,120 @@
+#include <nanobind/stl/string.h>
+
+#include <cstring>
+#include <string_view>
+
+#include "bindings.h"
+#include "runtime/interrupt.h"
+#include "shardwise/error.h"
+#include "shardwise/metrics.h"
+#include "tensor/record.h"
+
+namespace shardwise::python {
+namespace {
+
+const char* class_name_of(const Error& error) {
+  if (dynamic_cast<const ShapeError*>(&error)) return "ShapeError";
+  if (dynamic_cast<const DTypeError*>(&error)) return "DTypeError";
+  if (dynamic_cast<const IndexError*>(&error)) return "IndexError";
+  if (dynamic_cast<const ShardingError*>(&error)) return "ShardingError";
+  if (dynamic_cast<const StateError*>(&error)) return "StateError";
+  if (dynamic_cast<const MemoryLimitError*>(&error)) return "MemoryLimitError";
+  if (dynamic_cast<const FormatError*>(&error)) return "FormatError";
+  if (dynamic_cast<const PeerError*>(&error)) return "PeerError";
+  return "Error";
+}
+
+// The classes are written in Python, where they can have two bases.
+void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    const nb::object type = nb::module_::import_("shardwise._errors").attr(class_name_of(error));
+    // A message may quote bytes from a damaged file.
+    const nb::object message = nb::steal(PyUnicode_DecodeUTF8(
+        error.what(), static_cast<Py_ssize_t>(std::strlen(error.what())), "backslashreplace"));
+    if (message.is_valid()) PyErr_SetObject(type.ptr(), message.ptr());
+  }
+}
+
+void check_signals() {
+  const nb::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+std::string& package_folder() {
+  static auto& folder = *new std::string;  // outlives threads at exit
+  return folder;
+}
+
+// The innermost frame that is not in the package.
+Source users_line() {
+  const nb::gil_scoped_acquire gil;
+  nb::object frame = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  while (frame.is_valid()) {
+    auto* raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
+    PyCodeObject* code = PyFrame_GetCode(raw);
+    const nb::object owner = nb::steal(reinterpret_cast<PyObject*>(code));
+    const char* file = PyUnicode_AsUTF8(code->co_filename);
+    if (file == nullptr) {  // a name that is not Unicode
+      PyErr_Clear();
+      break;
+    }
+    if (!std::string_view(file).starts_with(package_folder())) {
+      return {file, PyFrame_GetLineNumber(raw)};
+    }
+    frame = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetBack(raw)));
+  }
+  return {};
+}
+
+nb::typed<nb::dict, nb::str, int64_t> metrics_by_name() {
+  const Metrics now = metrics();
+  nb::dict counts;
+  counts["compiles"] = now.compiles;
+  counts["executions"] = now.executions;
+  counts["uploads"] = now.uploads;
+  counts["bytes_uploaded"] = now.bytes_uploaded;
+  counts["bytes_downloaded"] = now.bytes_downloaded;
+  counts["bytes_exchanged"] = now.bytes_exchanged;
+  counts["allocations"] = now.allocations;
+  counts["bytes_allocated"] = now.bytes_allocated;
+  counts["live_bytes"] = now.live_bytes;
+  counts["peak_bytes"] = now.peak_bytes;
+  return counts;
+}
+
+void bind_process(nb::module_& module) {
+  // Tensors in a user's globals are alive at exit, which is no leak.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator(translate_error);
+  set_interrupt_check(check_signals);
+
+  module.def(
+      "record_sources_outside",
+      [](const nb::bytes& folder) {
+        package_folder().assign(folder.c_str(), folder.size());
+        set_source_provider(users_line);
+      },
+      nb::arg("folder"), "Gives each op the innermost calling line that is not in this folder.");
+  module.def("metrics", metrics_by_name, "Counters for this process, since `reset_metrics`.");
+  module.def("reset_metrics", reset_metrics, "Zeroes the counters of `metrics`.");
+  module.def("device_count", device_count,
+             "How many devices the hardware suggests. Any mesh runs, whatever this says.");
+}
+
+}  // namespace
+}  // namespace shardwise::python
+
+// The macro takes the module by value.
+NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
+  using namespace shardwise::python;
+  bind_process(module);
+  bind_meshes(module);
+  auto tensor = bind_tensor(module);
+  bind_arrays(module);
+  bind_placement(module);
+  bind_transforms(module);
+  bind_ops(module, tensor);
+  bind_files(module);
+}

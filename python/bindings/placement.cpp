@@ -1,0 +1,118 @@
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <deque>
+
+#include "base/error.h"
+#include "host_array.h"
+#include "meshes.h"
+
+namespace shardwise::python {
+namespace {
+
+// What changes a tensor in place has no use for an array, which it would have to copy.
+const Tensor& tensor_in(const char* op, nb::handle object) {
+  if (!nb::isinstance<Tensor>(object)) {
+    fail<DTypeError>(
+        "{}: expected a Tensor, not an object of type {}. Use shard, or asarray first.", op,
+        nb::inst_name(object).c_str());
+  }
+  return nb::cast<const Tensor&>(object);
+}
+
+// `mesh, spec`, or a Sharding alone.
+struct Where {
+  Where(const char* op, nb::handle where, nb::handle entries) {
+    if (nb::isinstance<Sharding>(where) && entries.is_none()) {
+      sharding = nb::cast<Sharding>(where);
+      mesh = sharding->mesh();
+      spec = sharding->spec();
+    } else if (nb::isinstance<Mesh>(where)) {
+      mesh = nb::cast<Mesh>(where);
+      spec = to_spec(op, entries);
+    } else {
+      fail<ShardingError>(
+          "{}: an object of type {} and {} spec give no layout. Give a Mesh and a spec, or a "
+          "Sharding alone.",
+          op, nb::inst_name(where).c_str(), entries.is_none() ? "no" : "a");
+    }
+  }
+
+  Mesh mesh;
+  Spec spec;
+  std::optional<Sharding> sharding;
+};
+
+nb::handle mark(nb::handle object, nb::handle mesh, nb::handle spec) {
+  const Tensor& x = tensor_in("mark_sharding", object);
+  const Where where("mark_sharding", mesh, spec);
+  const nb::gil_scoped_release released;
+  where.sharding ? mark_sharding(x, *where.sharding) : mark_sharding(x, where.mesh, where.spec);
+  return object;
+}
+
+Tensor shard_anything(nb::handle object, nb::handle mesh, nb::handle spec) {
+  const Where where("shard", mesh, spec);
+  const Tensor x = as_tensor("shard", object);
+  const nb::gil_scoped_release released;
+  return where.sharding ? shard(x, *where.sharding) : shard(x, where.mesh, where.spec);
+}
+
+Tensor join_shards(const nb::iterable& arrays, nb::handle mesh, nb::handle spec) {
+  const Where where("from_shards", mesh, spec);
+  std::deque<HostArray> held;
+  std::vector<HostView> views;
+  for (nb::handle array : arrays) {
+    views.push_back(held.emplace_back(to_ndarray("from_shards", array)).view());
+  }
+  const nb::gil_scoped_release released;
+  return from_shards(views, where.mesh, where.spec);
+}
+
+std::string signature(const char* start) {
+  return fmt::format(
+      "def {}, mesh: Mesh | Sharding, spec: collections.abc.Sequence[str | "
+      "collections.abc.Sequence[str] | Split | None] | None = None) -> Tensor",
+      start);
+}
+
+}  // namespace
+
+void bind_placement(nb::module_& module) {
+  const auto without_gil = nb::call_guard<nb::gil_scoped_release>();
+  module.def(
+      "mark_sharding", mark, nb::arg("x").none(), nb::arg("mesh").none(),
+      nb::arg("spec") = nb::none(), nb::sig(signature("mark_sharding(x: Tensor").c_str()),
+      "Annotates `x` in place, and returns it. Marking it again with an equal sharding does\n"
+      "nothing, and with another raises ShardingError.");
+  module.def(
+      "clear_sharding",
+      [](nb::handle x) {
+        clear_sharding(tensor_in("clear_sharding", x));
+        return x;
+      },
+      nb::arg("x").none(), nb::sig("def clear_sharding(x: Tensor) -> Tensor"),
+      "Removes the annotation of `x` in place, and returns it.");
+  module.def("shard", shard_anything, nb::arg("x").none(), nb::arg("mesh").none(),
+             nb::arg("spec") = nb::none(), nb::sig(signature("shard(x: object").c_str()),
+             "A new annotated tensor from an array, or from a tensor in any layout on any mesh.");
+  module.def("from_shards", join_shards, nb::arg("arrays"), nb::arg("mesh").none(),
+             nb::arg("spec") = nb::none(),
+             nb::sig(signature("from_shards(arrays: collections.abc.Iterable[object]").c_str()),
+             "A tensor from one array per device, row-major. Their sizes are the cuts.");
+  module.def(
+      "shard_like",
+      [](nb::handle a, nb::handle b) {
+        const Tensor value = as_tensor("shard_like", a);
+        const Tensor& model = tensor_in("shard_like", b);
+        const nb::gil_scoped_release released;
+        return shard_like(value, model);
+      },
+      nb::arg("a"), nb::arg("b"), nb::sig("def shard_like(a: object, b: Tensor) -> Tensor"),
+      "The value of `a` in the layout of `b`, whatever that will be.");
+  module.def("sync", &shardwise::sync, nb::arg("tensors"), nb::arg("wait"), without_gil);
+  module.def("sync_all", sync_all, nb::arg("wait"), without_gil);
+  module.def("visualize", visualize, nb::arg("x"), without_gil);
+}
+
+}  // namespace shardwise::python

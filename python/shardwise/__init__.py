@@ -1,0 +1,116 @@
+"""Runs a tensor program written for one device on a mesh of devices."""
+
+import os as _os
+
+import ml_dtypes as _ml_dtypes
+import numpy as _np
+
+from shardwise import _array_api, _core, _errors, nn, optim, random
+from shardwise._array_api import *  # noqa: F403
+from shardwise._core import (
+    ANY,
+    Mesh,
+    Shard,
+    Sharding,
+    Split,
+    Tensor,
+    asarray,
+    clear_sharding,
+    device_count,
+    from_dlpack,
+    from_shards,
+    mark_sharding,
+    metrics,
+    reset_metrics,
+    shard,
+    shard_like,
+)
+from shardwise._errors import (
+    DTypeError,
+    Error,
+    FormatError,
+    MemoryLimitError,
+    PeerError,
+    ShapeError,
+    ShardingError,
+    StateError,
+)
+from shardwise._execution import sync, visualize
+from shardwise._files import load
+from shardwise._grad import grad, value_and_grad
+from shardwise._jit import jit
+from shardwise._trees import tree_map
+
+__array_api_version__ = "2024.12"
+
+bool = _np.dtype(_np.bool_)
+int8 = _np.dtype(_np.int8)
+int16 = _np.dtype(_np.int16)
+int32 = _np.dtype(_np.int32)
+int64 = _np.dtype(_np.int64)
+uint8 = _np.dtype(_np.uint8)
+uint16 = _np.dtype(_np.uint16)
+uint32 = _np.dtype(_np.uint32)
+uint64 = _np.dtype(_np.uint64)
+float16 = _np.dtype(_np.float16)
+bfloat16 = _np.dtype(_ml_dtypes.bfloat16)
+float32 = _np.dtype(_np.float32)
+float64 = _np.dtype(_np.float64)
+
+__all__ = [
+    "ANY",
+    "DTypeError",
+    "Error",
+    "FormatError",
+    "MemoryLimitError",
+    "Mesh",
+    "PeerError",
+    "ShapeError",
+    "Shard",
+    "Sharding",
+    "ShardingError",
+    "Split",
+    "StateError",
+    "Tensor",
+    "asarray",
+    "bfloat16",
+    "bool",
+    "clear_sharding",
+    "device_count",
+    "float16",
+    "float32",
+    "float64",
+    "from_dlpack",
+    "from_shards",
+    "grad",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "jit",
+    "load",
+    "mark_sharding",
+    "metrics",
+    "nn",
+    "optim",
+    "random",
+    "reset_metrics",
+    "shard",
+    "shard_like",
+    "sync",
+    "tree_map",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "value_and_grad",
+    "visualize",
+]
+__all__ += _array_api.__all__
+
+# Tracebacks and pickles name the public home. IndexError has none: users catch the built-in one.
+for _name in __all__:
+    if hasattr(_errors, _name):
+        getattr(_errors, _name).__module__ = __name__
+
+_core.record_sources_outside(_os.fsencode(_os.path.dirname(__file__) + _os.sep))

@@ -1,0 +1,39 @@
+"""The errors. Messages name the op, then the shapes, then the way out."""
+
+import builtins
+
+
+class Error(Exception):
+    """The base of all of Shardwise's errors."""
+
+
+class ShapeError(Error, ValueError):
+    """A wrong shape, axis or argument value, raised at the call that is wrong."""
+
+
+class DTypeError(Error, TypeError):
+    """A dtype, or a type of argument, that a function is not defined for."""
+
+
+class IndexError(Error, builtins.IndexError):
+    """An index outside its dimension. For one held in a tensor, raised when a result is read."""
+
+
+class ShardingError(Error, ValueError):
+    """A bad mesh or spec, or a conflict between two."""
+
+
+class StateError(Error, RuntimeError):
+    """A tensor, or the process, is in no state to do what was asked."""
+
+
+class MemoryLimitError(Error, MemoryError):
+    """Something does not fit in memory. Raised before anything runs."""
+
+
+class FormatError(Error, ValueError):
+    """A damaged or unsupported file."""
+
+
+class PeerError(Error, RuntimeError):
+    """Another process is stuck, or runs another program."""
