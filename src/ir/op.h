@@ -22,6 +22,7 @@ enum Trait : uint32_t {
   kBalances = 1 << 4,     // evens out lopsided cuts that the user did not choose
   kAccumulates = 1 << 5,  // 16-bit floats are widened to float32 around it
   kInPlace = 1 << 6,      // the result may take the memory of operand 0
+  kMarker = 1 << 7,       // gives its first operand, and only tells the compiler something
 };
 
 // All that the compiler knows about an op. Each is a constant in ops/, listed in ops.h.

@@ -164,25 +164,23 @@ bool covers(const Layout& outer, const Layout& inner) {
   return true;
 }
 
+std::string to_string(const Cuts& cuts, const Mesh& mesh, int64_t length) {
+  std::vector<std::string> names;
+  for (int axis : cuts.axes()) names.push_back(mesh.shape()[axis].name);
+  std::string axes = names.empty() ? "_" : fmt::format("{}", fmt::join(names, "*"));
+  if (cuts == Cuts::even(mesh, cuts.axes(), length)) return axes;
+  if (cuts.tiles(length)) return fmt::format("{}({})", axes, fmt::join(cuts.sizes(), ","));
+  std::vector<std::string> ranges;
+  for (const Range& part : cuts.parts()) {
+    ranges.push_back(fmt::format("{}:{}", part.begin, part.end));
+  }
+  return fmt::format("{}({})", axes, fmt::join(ranges, ","));
+}
+
 std::string to_string(const Layout& layout, const Shape& shape) {
   std::vector<std::string> entries;
   for (size_t dim = 0; dim < layout.dims.size(); ++dim) {
-    const Cuts& cuts = layout.dims[dim];
-    std::string entry;
-    for (int axis : cuts.axes()) {
-      entry += (entry.empty() ? "" : "*") + layout.mesh.shape()[axis].name;
-    }
-    if (entry.empty()) entry = "_";
-    if (!cuts.tiles(shape[dim])) {
-      std::vector<std::string> ranges;
-      for (const Range& part : cuts.parts()) {
-        ranges.push_back(fmt::format("{}:{}", part.begin, part.end));
-      }
-      entry += fmt::format("({})", fmt::join(ranges, ","));
-    } else if (cuts != Cuts::even(layout.mesh, cuts.axes(), shape[dim])) {
-      entry += fmt::format("({})", fmt::join(cuts.sizes(), ","));
-    }
-    entries.push_back(std::move(entry));
+    entries.push_back(to_string(layout.dims[dim], layout.mesh, shape[dim]));
   }
   return fmt::format("<{}>", fmt::join(entries, ", "));
 }

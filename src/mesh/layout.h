@@ -92,5 +92,6 @@ bool covers(const Layout& outer, const Layout& inner);
 // "<x, _, x*y(3,0,1,1)>": sizes are shown unless they are the even ones, and ranges, as in
 // "x(0:4,2:6)", if the parts do not tile the dimension.
 std::string to_string(const Layout& layout, const Shape& shape);
+std::string to_string(const Cuts& cuts, const Mesh& mesh, int64_t length);
 
 }  // namespace shardwise

@@ -1,0 +1,42 @@
+#include "ir/backward.h"
+#include "ir/factors.h"
+#include "ir/ops/checks.h"
+
+namespace shardwise::ir::ops {
+namespace {
+
+constexpr auto infer_identity = infer_same<1, Domain::Any>;
+
+Types infer_constrain(const Op& op, const Types& operands, const Attrs& attrs) {
+  expect(operands.size() == 1 && attrs.get<Sharding>("sharding").shape() == operands[0].shape, op,
+         operands, "one operand, of the shape that the sharding was made for");
+  return operands;
+}
+
+Types infer_shard_like(const Op& op, const Types& operands, const Attrs& /*attrs*/) {
+  expect(operands.size() == 2 && operands[0].shape == operands[1].shape, op, operands,
+         "two tensors of one shape");
+  return {operands[0]};
+}
+
+// A marker's gradient carries the same marker.
+void mark_gradient(Backward& pass) {
+  if (!pass.wants(0)) return;
+  Vals operands = pass.operands();
+  operands[0] = pass.dy();
+  pass.give(0, pass.builder().emit(pass.op(), operands, pass.attrs()));
+}
+
+}  // namespace
+
+const Op constrain{"constrain", kMarker, infer_constrain, aligned_factors, mark_gradient};
+const Op shard_like{"shard_like", kMarker, infer_shard_like, aligned_factors, mark_gradient};
+const Op stop_gradient{"stop_gradient", kMarker, infer_identity, aligned_factors};
+const Op barrier{"barrier", kMarker, infer_identity, aligned_factors,
+                 [](Backward& pass) { pass.give(0, pass.dy()); }};
+
+const Op narrow{"narrow", kView, infer_identity};
+const Op exchange{"exchange", 0, infer_identity};
+const Op copy{"copy", kElementwise, infer_identity, aligned_factors};
+
+}  // namespace shardwise::ir::ops

@@ -1,0 +1,228 @@
+#include <algorithm>
+
+#include "ir/backward.h"
+#include "ir/factors.h"
+#include "ir/local_builder.h"
+#include "ir/ops/checks.h"
+
+namespace shardwise::ir::ops {
+namespace {
+
+Reducer reducer_of(const Attrs& attrs) { return attrs.get<Reducer>("reducer"); }
+
+Types infer_reduce(const Op& op, const Types& operands, const Attrs& attrs) {
+  const Ints& axes = attrs.ints("axes");
+  expect(operands.size() == 1 && are_dims(axes, operands[0].rank()) &&
+             std::is_sorted(axes.begin(), axes.end()),
+         op, operands, "distinct, rising axes of one tensor");
+  TensorType result{operands[0].dtype, {}};
+  for (int64_t dim : other_dims(operands[0].rank(), axes)) {
+    result.shape.push_back(operands[0].shape[dim]);
+  }
+  return {result};
+}
+
+FactorRule reduce_factors(const Graph& graph, const Node& node) {
+  const TensorType& type = graph.type(node.operands[0]);
+  FactorRule rule = FactorRule::over(type.shape);
+  for (Factor& factor : rule.factors) factor.reducer = reducer_of(node.attrs);
+  rule.operands = {dims_of(sequence(type.rank()))};
+  rule.results = {dims_of(other_dims(type.rank(), node.attrs.ints("axes")))};
+  return rule;
+}
+
+void reduce_gradient(Backward& pass) {
+  const Val x = pass.x();
+  const Ints& axes = pass.attrs().ints("axes");
+  const auto spread = [&](Val reduced) { return unreduce(reduced, x.shape(), axes); };
+  const auto count = [&](Val flags) {
+    return ir::reduce(ir::convert(flags, accumulator_of(x.dtype())), axes);
+  };
+  const Reducer reducer = reducer_of(pass.attrs());
+  if (reducer == Reducer::Sum) {
+    // A broadcast has no layout of its own, so the backward pass would start without one.
+    pass.give(0, apply(shard_like, spread(pass.dy()), x));
+  } else if (reducer == Reducer::Product) {
+    // The product of the others: zero if any of them is.
+    const Val is_zero = ir::equal(x, 0);
+    const Val nonzero = ir::select(is_zero, 1, x);
+    const Val others = spread(pass.dy() * ir::reduce(nonzero, axes, reducer)) / nonzero;
+    const Val zeros = spread(count(is_zero));
+    pass.give(0, ir::select(ir::equal(zeros, ir::convert(is_zero, zeros.dtype())), others, 0));
+  } else {
+    // Ties share the gradient. Where the extreme is NaN, the NaNs do.
+    const Val is_extreme = apply(bit_or, ir::equal(x, spread(pass.y())), apply(not_equal, x, x));
+    const Val ties = count(is_extreme);
+    const Val share = ir::convert(ir::convert(pass.dy(), ties.dtype()) / ties, x.dtype());
+    pass.give(0, ir::select(is_extreme, spread(share), 0));
+  }
+}
+
+const TensorType& operand_with_axis(const Op& op, const Types& operands, const Attrs& attrs) {
+  expect(operands.size() == 1 && are_dims({attrs.integer("axis")}, operands[0].rank()), op,
+         operands, "an axis of one tensor");
+  return operands[0];
+}
+
+Layout with_cuts(Layout layout, int64_t axis, Cuts cuts) {
+  layout.dims[axis] = std::move(cuts);
+  return layout;
+}
+
+TensorType with_length(TensorType type, int64_t axis, int64_t length) {
+  type.shape[axis] = length;
+  return type;
+}
+
+Types infer_cumulative(const Op& op, const Types& operands, const Attrs& attrs) {
+  expect(reducer_of(attrs) == Reducer::Sum || reducer_of(attrs) == Reducer::Product, op, operands,
+         "a sum or a product");
+  return {operand_with_axis(op, operands, attrs)};
+}
+
+FactorRule cumulative_factors(const Graph& graph, const Node& node) {
+  FactorRule rule = aligned_factors(graph, node);
+  rule.factors[node.attrs.integer("axis")].kind = Factor::Kind::Combined;
+  return rule;
+}
+
+void cumulative_gradient(Backward& pass) {
+  const Attrs sum = pass.attrs().with("reducer", Reducer::Sum);
+  const Attrs sum_back = sum.with("reverse", int64_t{!sum.flag("reverse")});
+  const auto scan = [&](Val x, const Attrs& attrs) {
+    return pass.builder().emit(cumulative, {x}, attrs);
+  };
+  if (reducer_of(pass.attrs()) == Reducer::Sum) {
+    pass.give(0, scan(pass.dy(), sum_back));
+    return;
+  }
+  // Dividing by x fails at zeros. The first zero takes the products with a 1 in its place, and what
+  // follows it has no effect on anything.
+  const Val x = pass.x();
+  const Val is_zero = ir::equal(x, 0);
+  const Val zeros = scan(ir::convert(is_zero, DType::Int64), sum);
+  const Val is_first = is_zero & ir::equal(zeros, 1);
+  const Val skipping = scan(ir::select(is_first, 1, x), pass.attrs());
+  const Val before = scan(pass.dy() * pass.y(), sum_back) / ir::select(is_zero, 1, x);
+  const Val at_first = ir::select(is_first, scan(pass.dy() * skipping, sum_back), 0);
+  pass.give(0, ir::select(ir::equal(zeros, 0), before, at_first));
+}
+
+// Each device scans its own box, and then joins in the totals of the parts before it.
+Values cumulative_combine(LocalBuilder& builder, const Values& operands, const Attrs& attrs) {
+  const ValueId x = operands[0];
+  const TensorType& type = builder.graph().type(x);
+  const Layout& layout = builder.graph().layout(x);
+  const int64_t axis = attrs.integer("axis");
+  const bool is_sum = reducer_of(attrs) == Reducer::Sum;
+  const int64_t parts = std::ssize(layout.dims[axis].parts());
+  const TensorType per_part = with_length(type, axis, parts);
+  const Layout one_each =
+      with_cuts(layout, axis, Cuts::even(layout.mesh, layout.dims[axis].axes(), parts));
+  const Layout all_parts = with_cuts(layout, axis, Cuts::whole(parts));
+
+  Layout reduced = layout;
+  reduced.dims.erase(reduced.dims.begin() + axis);
+  const ValueId total =
+      builder.emit(reduce, {x}, {{"axes", Ints{axis}}, {"reducer", reducer_of(attrs)}}, reduced);
+  const Attrs stacked{{"shape", per_part.shape}, {"dims", other_dims(type.rank(), {axis})}};
+  const ValueId totals =
+      builder.move(builder.emit(broadcast, {total}, stacked, one_each), all_parts);
+
+  // Shifting the totals by one part makes their scan exclusive.
+  const Ints steps(type.rank(), 1);
+  Ints from(type.rank(), 0);
+  Ints to = from;
+  (attrs.flag("reverse") ? from : to)[axis] = 1;
+  const Layout kept = with_cuts(layout, axis, Cuts({}, {{from[axis], from[axis] + parts - 1}}));
+  const ValueId others = builder.emit(
+      slice, {builder.move(totals, kept)},
+      {{"starts", from}, {"steps", steps}, {"shape", with_length(type, axis, parts - 1).shape}},
+      with_cuts(layout, axis, Cuts::whole(parts - 1)));
+  const ValueId shifted =
+      builder.emit(update_slice, {builder.full(per_part, is_sum ? 0 : 1, all_parts), others},
+                   {{"starts", to}, {"steps", steps}}, all_parts);
+  const ValueId own = builder.move(builder.emit(cumulative, {shifted}, attrs, all_parts), one_each);
+
+  const Attrs along_box{{"shape", type.shape}, {"dims", sequence(type.rank())}};
+  const ValueId carry = builder.emit(broadcast, {own}, along_box, {type}, {layout})[0];
+  const ValueId local = builder.emit(cumulative, {x}, attrs, layout);
+  return {builder.emit(is_sum ? add : multiply, {local, carry}, {}, layout)};
+}
+
+Types infer_sort(const Op& op, const Types& operands, const Attrs& attrs) {
+  const TensorType& type = operand_with_axis(op, operands, attrs);
+  return {type, {DType::Int64, type.shape}};
+}
+
+FactorRule sort_factors(const Graph& graph, const Node& node) {
+  FactorRule rule = FactorRule::over(graph.shape(node.operands[0]));
+  TensorRule tensor = dims_of(sequence(std::ssize(rule.factors)));
+  tensor[node.attrs.integer("axis")].factor = kWhole;
+  rule.operands = {tensor};
+  rule.results = {tensor, tensor};
+  return rule;
+}
+
+void ordering_gradient(Backward& pass) {
+  const Attrs attrs = along_axis(pass.x().rank(), pass.attrs().integer("axis"), "drop");
+  pass.give(0, pass.builder().emit(scatter_sum, {pass.dy(), pass.y(1)},
+                                   attrs.with("shape", pass.x().shape())));
+}
+
+Types infer_top_k(const Op& op, const Types& operands, const Attrs& attrs) {
+  const int64_t k = attrs.integer("k");
+  const TensorType& type = operand_with_axis(op, operands, attrs);
+  expect(k >= 0 && k <= type.shape[attrs.integer("axis")], op, operands,
+         "a k between 0 and the length of the axis");
+  return infer_sort(op, {with_length(type, attrs.integer("axis"), k)}, attrs);
+}
+
+FactorRule top_k_factors(const Graph& graph, const Node& node) {
+  FactorRule rule = sort_factors(graph, node);
+  const auto axis = static_cast<int>(node.attrs.integer("axis"));
+  rule.operands[0][axis].factor = axis;
+  rule.factors[axis].kind = Factor::Kind::Combined;
+  return rule;
+}
+
+// Each device offers its own best k, and all of them choose among those.
+Values top_k_combine(LocalBuilder& builder, const Values& operands, const Attrs& attrs) {
+  const TensorType& type = builder.graph().type(operands[0]);
+  const Layout& layout = builder.graph().layout(operands[0]);
+  const int64_t axis = attrs.integer("axis");
+  const int64_t k = attrs.integer("k");
+  const auto best_of = [&](ValueId x, const Cuts& cuts) {
+    const Layout result = with_cuts(layout, axis, cuts);
+    const TensorType best = with_length(type, axis, cuts.parts().back().end);
+    return builder.emit(top_k, {x}, attrs, infer_sort(top_k, {best}, attrs), {result, result});
+  };
+
+  Ints sizes = layout.dims[axis].sizes();
+  for (int64_t& size : sizes) size = std::min(size, k);
+  const Cuts offered = Cuts::of_sizes(layout.dims[axis].axes(), sizes);
+  const Values offers = best_of(operands[0], offered);
+  const Layout everywhere = with_cuts(layout, axis, Cuts::whole(offered.parts().back().end));
+  const Values chosen = best_of(builder.move(offers[0], everywhere), Cuts::whole(k));
+  return {chosen[0],
+          builder.emit(gather, {builder.move(offers[1], everywhere), chosen[1]},
+                       along_axis(type.rank(), axis, "drop"), builder.graph().layout(chosen[1]))};
+}
+
+}  // namespace
+
+const Op reduce{"reduce", kAccumulates, infer_reduce, reduce_factors, reduce_gradient};
+const Op cumulative{.name = "cumulative",
+                    .traits = kAccumulates,
+                    .infer = infer_cumulative,
+                    .factors = cumulative_factors,
+                    .gradient = cumulative_gradient,
+                    .combine = cumulative_combine};
+const Op sort{"sort", kBalances, infer_sort, sort_factors, ordering_gradient};
+const Op top_k{.name = "top_k",
+               .infer = infer_top_k,
+               .factors = top_k_factors,
+               .gradient = ordering_gradient,
+               .combine = top_k_combine};
+
+}  // namespace shardwise::ir::ops
