@@ -11,3 +11,8 @@ foreach(layer IN LISTS layers)
     add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
   endif()
 endforeach()
+
+add_library(graph_text STATIC support/graph_text.cpp)
+target_include_directories(graph_text PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(graph_text PUBLIC ir_layer)
+target_link_libraries(ir_test PRIVATE graph_text)
