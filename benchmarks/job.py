@@ -1,0 +1,77 @@
+"""What the driver and every contender agree on. It imports only the standard library."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+CORES = len(os.sched_getaffinity(0))
+DEVICES = 2
+CHAIN = 200  # adds between waits, in the add-chain workload
+SMALL_ELEMENTS = 1024  # of the small all-reduce
+LEARNING_RATE, WEIGHT_DECAY = 1e-4, 0.01
+
+
+@dataclass(frozen=True)
+class Size:
+    """A GPT-2 with separate q, k and v projections, its batch, and a matrix to move about."""
+
+    layers: int
+    width: int
+    heads: int
+    vocabulary: int
+    positions: int
+    batch: int
+    length: int
+    matrix: int
+
+    @property
+    def forward_flops(self):
+        """Of the matrix products. A training step has three times as many."""
+        block = 12 * self.width**2 + 2 * self.length * self.width
+        return 2 * self.batch * self.length * (self.layers * block + self.width * self.vocabulary)
+
+    def parameters(self, vocabulary):
+        """The shape and tensor-parallel spec of each parameter, by name. Matrices are (in, out)."""
+        width = self.width
+        table = {
+            "words": ((vocabulary, width), ("model", None)),
+            "places": ((self.positions, width), ()),
+        }
+        norms = ["norm"]
+        for i in range(self.layers):
+            norms += [f"{i}.norm1", f"{i}.norm2"]
+            for name, outer in {"q": width, "k": width, "v": width, "up": 4 * width}.items():
+                table[f"{i}.{name}.weight"] = (width, outer), (None, "model")
+                table[f"{i}.{name}.bias"] = (outer,), ("model",)
+            for name, inner in {"out": width, "down": 4 * width}.items():
+                table[f"{i}.{name}.weight"] = (inner, width), ("model", None)
+                table[f"{i}.{name}.bias"] = (width,), ()
+        for name in norms:
+            table[f"{name}.gain"] = table[f"{name}.bias"] = (width,), ()
+        return table
+
+
+SIZES = {
+    "gpt2": Size(12, 768, 12, 50257, 1024, batch=4, length=128, matrix=4096),
+    "tiny": Size(1, 32, 2, 101, 16, batch=4, length=8, matrix=64),
+}
+
+MESHES = {
+    "one": {"data": 1, "model": 1},
+    "dp": {"data": DEVICES, "model": 1},
+    "tp": {"data": 1, "model": DEVICES},
+}
+
+
+@dataclass
+class Job:
+    call: Callable[[], object]  # returns once the work is done
+    units: float = 1  # how many times one call does the workload
+    calls: int = 1  # in one timed turn
+    before: Callable[[], object] = lambda: None  # each turn, untimed
+    note: Callable[[], str] = lambda: ""  # about the last turn
+
+
+def calls_per_turn(workload):
+    """Enough for a turn to outlast the clock's noise."""
+    return {"reduce-small": 100, "add": 200, "add-chain": 3}.get(workload, 5)

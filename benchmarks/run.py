@@ -1,0 +1,200 @@
+"""Times Shardwise beside PyTorch and JAX, interleaved, and prints ratios."""
+
+import argparse
+import dataclasses
+import math
+import platform
+import re
+import shutil
+import statistics
+import sys
+from importlib import metadata
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from contest import Contender, groups_that_fit, run_cold, run_warm
+from job import CHAIN, CORES, DEVICES, SIZES
+
+CONTENDERS = [
+    Contender("shardwise", "tp", "Shardwise, tensor-parallel", 4.5),
+    Contender("shardwise", "one", "Shardwise, one device", 4.5),
+    Contender("shardwise", "dp", "Shardwise, data-parallel", 8),
+    Contender("torch", "eager", "torch eager", 3.3),
+    Contender("torch", "compile", "torch.compile", 3.3),
+    Contender("torch", "dtensor", "DTensor, tensor-parallel", 4.5, processes=DEVICES),
+    Contender("torch", "fsdp", "FSDP2", 8.5, processes=DEVICES),
+    Contender("jax", "one", "JAX, one device", 3.3),
+    Contender("jax", "dp", "JAX, data-parallel", 6.5),
+    Contender("jax", "tp", "JAX, tensor-parallel", 4),
+    Contender("floor", "fma", "the FMA floor", 0),
+]
+EVERYONE = tuple(contender.key for contender in CONTENDERS)
+SHARDED = ("shardwise-tp", "torch-dtensor", "jax-tp")
+PEERS = ("torch", "jax")
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    title: str
+    entrants: tuple[str, ...] = SHARDED
+    rounds: int = 9
+    memory_share: float = 0.2  # of what the contender holds while it trains
+
+
+WORKLOADS = {
+    "forward": Workload("Forward pass", EVERYONE, rounds=3, memory_share=0.45),
+    "step": Workload("AdamW training step", EVERYONE, rounds=3, memory_share=1),
+    "compile": Workload("Trace and compile the step", ("shardwise-tp", "jax-tp"), rounds=2),
+    "columns": Workload("Rows to columns, {n} x {n}"),
+    "replicate": Workload("Rows to replicated, {n} x {n}"),
+    "reduce": Workload("All-reduce, {n} x {n}"),
+    "reduce-small": Workload("All-reduce, 4 KiB"),
+    "add": Workload("An 8 x 8 sharded add, waited for"),
+    "add-chain": Workload(f"An 8 x 8 sharded add, in a chain of {CHAIN}"),
+}
+
+
+def parse_flags():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument(
+        "--contenders",
+        nargs="+",
+        choices=EVERYONE,
+        default=EVERYONE,
+        help=f"{EVERYONE[0]} always runs, since ratios are to it",
+    )
+    parser.add_argument("--untuned", action="store_true", help="add the peers as they come")
+    parser.add_argument(
+        "--openblas-python",
+        metavar="PYTHON",
+        help="add the torch of this Python, such as conda-forge's pytorch=*=cpu_generic*",
+    )
+    parser.add_argument("--rounds", type=int, help="default: from 2 to 9, by workload")
+    parser.add_argument("--size", choices=SIZES, default="gpt2", help="tiny only checks the code")
+    flags = parser.parse_args()
+    if flags.rounds is not None and flags.rounds < 1:
+        parser.error("--rounds must be 1 or more")
+    if flags.openblas_python and not shutil.which(flags.openblas_python):
+        parser.error(f"--openblas-python: {flags.openblas_python} is not a program")
+    return flags
+
+
+def entrants(workload, flags):
+    """The reference comes first."""
+    for contender in CONTENDERS:
+        if contender.key not in workload.entrants:
+            continue
+        if contender.key not in (EVERYONE[0], *flags.contenders):
+            continue
+        contender = dataclasses.replace(contender, gib=contender.gib * workload.memory_share)
+        if contender.library not in PEERS:
+            yield contender
+            continue
+        yield dataclasses.replace(contender, is_tuned=True)
+        if flags.openblas_python and contender.library == "torch":
+            title, python = f"{contender.title}, OpenBLAS", flags.openblas_python
+            yield dataclasses.replace(contender, title=title, is_tuned=True, python=python)
+        if flags.untuned:
+            yield dataclasses.replace(contender, title=f"{contender.title}, untuned")
+
+
+def system_value(path, name):
+    match = re.search(rf"^{name}\s*:\s*(.*)", Path(path).read_text(), re.MULTILINE)
+    return match and match[1]
+
+
+def describe_machine():
+    processor = system_value("/proc/cpuinfo", "model name") or platform.machine()
+    versions = [
+        f"{name} {package.version}"
+        for name in ("shardwise", *PEERS)
+        for package in metadata.distributions(name=name)
+    ]
+    return f"{processor}, {CORES} cores; {', '.join(versions)}"
+
+
+def duration(seconds):
+    if seconds is None:
+        return ""
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+    amount = seconds * scale
+    return f"{amount:.{max(2 - math.floor(math.log10(amount)), 0)}f} {unit}"
+
+
+def table_of(title, contenders, results):
+    numbers = [
+        Column(name, justify="right") for name in ("median", "ratio", "range", "first", "RSS")
+    ]
+    table = Table("", *numbers, "", title=title, title_justify="left", box=box.SIMPLE_HEAD)
+    for contender in contenders:
+        result = results[contender]
+        if result.failure:
+            table.add_row(contender.title, "failed", *[""] * 4, result.failure)
+            continue
+        ratios, is_floor = result.ratios, contender.library == "floor"
+        table.add_row(
+            contender.title,
+            duration(statistics.median(result.seconds)),
+            f"{statistics.median(ratios):.2f}" if ratios else "",
+            f"{min(ratios):.2f}-{max(ratios):.2f}" if ratios else "",
+            "" if is_floor else duration(result.first_seconds),
+            "" if is_floor else f"{result.rss / 2**30:.1f} GiB",
+            result.note,
+        )
+    return table
+
+
+def verdict(results):
+    ratios = {
+        contender.title: statistics.median(result.ratios)
+        for contender, result in results.items()
+        if contender.is_tuned and result.ratios
+    }
+    if not ratios:
+        return ""
+    best = min(ratios, key=ratios.get)
+    return f"Shardwise runs at {ratios[best]:.2f} times the speed of the best tuned peer: {best}.\n"
+
+
+def main():
+    flags, size_of_terminal = parse_flags(), shutil.get_terminal_size((140, 0))
+    console = Console(width=size_of_terminal.columns, markup=False, highlight=False)
+    size = SIZES[flags.size]
+    console.print(describe_machine())
+    console.print(f"{size}, float32, {DEVICES} devices.")
+    console.print(
+        "Peers are tuned unless marked. A ratio is a contender's time over the first row's in the "
+        "same round: above 1, Shardwise is faster. 'first' is the first call; RSS is the peak.\n"
+    )
+
+    has_failed = False
+    for name in flags.workloads:
+        workload = WORKLOADS[name]
+        contenders, rounds = list(entrants(workload, flags)), flags.rounds or workload.rounds
+
+        def announce(text, name=name):
+            if sys.stderr.isatty():
+                print(f"\r\033[K{text and f'{name}: {text}'}", end="", file=sys.stderr, flush=True)
+
+        if name == "compile":
+            results = run_cold(contenders, name, flags.size, rounds, announce)
+        else:
+            free_gib = int(system_value("/proc/meminfo", "MemAvailable").split()[0]) / 2**20
+            groups = groups_that_fit(contenders, 0.9 * free_gib)
+            results = run_warm(groups, name, flags.size, rounds, announce)
+        announce("")
+        console.print(table_of(workload.title.format(n=size.matrix), contenders, results))
+        console.print(verdict(results))
+        has_failed |= any(result.failure for result in results.values())
+    return int(has_failed)
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,141 @@
+"""The workloads in PyTorch: eager, compiled, and on DTensor and FSDP2 over gloo."""
+
+import contextlib
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, parallel
+from torch.nn import functional
+
+from job import (
+    CHAIN,
+    CORES,
+    DEVICES,
+    LEARNING_RATE,
+    SMALL_ELEMENTS,
+    WEIGHT_DECAY,
+    Job,
+    calls_per_turn,
+)
+
+
+class Layer(nn.Module):
+    def __init__(self, size):
+        super().__init__()
+        self.head_width = size.width // size.heads
+        for name in ("q", "k", "v", "out"):
+            self.add_module(name, nn.Linear(size.width, size.width))
+        self.up = nn.Linear(size.width, 4 * size.width)
+        self.down = nn.Linear(4 * size.width, size.width)
+        self.norm1, self.norm2 = nn.LayerNorm(size.width), nn.LayerNorm(size.width)
+
+    def forward(self, x):
+        normed = self.norm1(x)
+        q, k, v = (
+            project(normed).unflatten(-1, (-1, self.head_width)).transpose(1, 2)
+            for project in (self.q, self.k, self.v)
+        )
+        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.out(mixed.transpose(1, 2).flatten(2))
+        return x + self.down(functional.gelu(self.up(self.norm2(x)), approximate="tanh"))
+
+
+class Model(nn.Module):
+    def __init__(self, size):
+        super().__init__()
+        self.words = nn.Embedding(size.vocabulary, size.width)
+        self.places = nn.Parameter(torch.empty(size.positions, size.width))
+        self.layers = nn.Sequential(*(Layer(size) for _ in range(size.layers)))
+        self.norm = nn.LayerNorm(size.width)
+        self.unembed = nn.Linear(size.width, size.vocabulary, bias=False, device="meta")
+        self.unembed.weight = self.words.weight
+        for matrix in (p for p in self.parameters() if p.ndim == 2):
+            nn.init.normal_(matrix, std=0.02)
+
+    def forward(self, tokens, targets=None):
+        x = self.layers(self.words(tokens) + self.places[: tokens.shape[1]])
+        logits = self.unembed(self.norm(x))
+        if targets is None:
+            return logits
+        return functional.cross_entropy(logits.flatten(0, 1), targets.ravel())
+
+
+def split_tensors(model, mesh):
+    plan = {
+        "words": parallel.RowwiseParallel(input_layouts=Replicate()),
+        "unembed": parallel.ColwiseParallel(output_layouts=Shard(-1), use_local_output=False),
+    }
+    plan |= {f"layers.*.{name}": parallel.ColwiseParallel() for name in ("q", "k", "v", "up")}
+    plan |= {f"layers.*.{name}": parallel.RowwiseParallel() for name in ("out", "down")}
+    parallel.parallelize_module(model, mesh, plan)
+    model.unembed.weight = model.words.weight
+
+
+def model_call(workload, variant, size, mesh):
+    torch.manual_seed(0)
+    model = Model(size)
+    tokens, targets = torch.randint(size.vocabulary, (2, size.batch, size.length))
+    if variant == "dtensor":
+        split_tensors(model, mesh)
+    elif variant == "fsdp":
+        for module in [*model.layers, model]:
+            fully_shard(module, mesh=mesh, reshard_after_forward=False)
+        tokens, targets = (part.chunk(DEVICES)[dist.get_rank()] for part in (tokens, targets))
+    elif variant == "compile":
+        model = torch.compile(model)
+
+    if workload == "forward":
+        return torch.no_grad()(lambda: model(tokens))
+
+    # The fused optimizer takes DTensors and plain tensors in separate groups.
+    split = [p for p in model.parameters() if isinstance(p, DTensor)]
+    plain = [p for p in model.parameters() if not isinstance(p, DTensor)]
+    groups = [{"params": group} for group in (split, plain) if group]
+    optimizer = torch.optim.AdamW(groups, LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True)
+    split_loss = parallel.loss_parallel if variant == "dtensor" else contextlib.nullcontext
+
+    def train():
+        with split_loss():
+            model(tokens, targets).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return train
+
+
+def exchange_job(workload, size, mesh):
+    options = {"calls": calls_per_turn(workload), "before": dist.barrier}
+    if workload in ("columns", "replicate"):
+        x = distribute_tensor(torch.ones(size.matrix, size.matrix), mesh, [Shard(0)])
+        target = [Shard(1) if workload == "columns" else Replicate()]
+        return Job(lambda: x.redistribute(mesh, target).to_local(), **options)
+
+    if workload in ("reduce", "reduce-small"):
+        term = torch.zeros(size.matrix**2 if workload == "reduce" else SMALL_ELEMENTS)
+        return Job(lambda: dist.all_reduce(term), **options)
+
+    x = distribute_tensor(torch.ones(8, 8), mesh, [Shard(0)])
+    adds = CHAIN if workload == "add-chain" else 1
+
+    def add():
+        y = x
+        for _ in range(adds):
+            y = y + x
+
+    return Job(add, units=adds, **options)
+
+
+def prepare(workload, variant, size, rank, scratch):
+    if variant in ("eager", "compile"):
+        return Job(model_call(workload, variant, size, None))
+
+    torch.set_num_threads(max(CORES // DEVICES, 1))
+    store = dist.FileStore(f"{scratch}/store", DEVICES)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=DEVICES)
+    mesh = init_device_mesh("cpu", (DEVICES,))
+    if workload in ("forward", "step"):
+        return Job(model_call(workload, variant, size, mesh), before=dist.barrier)
+    return exchange_job(workload, size, mesh)
