@@ -108,7 +108,7 @@ struct Fault {
 std::vector<std::optional<std::string>> spread_faults(const Program& program,
                                                       const std::vector<Fault>& faults);
 
-// The instructions and their memory, for reading.
+// The instructions, with their memory on the first device, for reading.
 std::string to_string(const Program& program);
 
 }  // namespace shardwise

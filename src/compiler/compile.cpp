@@ -1,0 +1,114 @@
+#include "compiler/compile.h"
+
+#include <cstdio>
+#include <cstdlib>
+
+#include "compiler/assign_buffers.h"
+#include "compiler/expand.h"
+#include "compiler/fuse.h"
+#include "compiler/lower.h"
+#include "compiler/partition.h"
+#include "compiler/propagate.h"
+#include "compiler/schedule.h"
+#include "compiler/simplify.h"
+#include "ir/ops.h"
+#include "ir/printer.h"
+#include "ir/verifier.h"
+
+namespace shardwise::compiler {
+namespace {
+
+using ir::Graph;
+using ir::ValueId;
+
+constexpr int64_t kPackedAlignment = 8;
+
+bool is_set(const char* variable) {
+  const char* value = std::getenv(variable);
+  return value != nullptr && *value != '\0' && *value != '0';
+}
+
+bool is_dumping() {
+  static const bool dumps = is_set("SHARDWISE_DUMP");
+  return dumps;
+}
+
+void after(const char* pass, const Graph& graph, void (*verify)(const Graph&)) {
+  static const bool verifies = is_set("SHARDWISE_VERIFY");
+  if (is_dumping()) std::fprintf(stderr, "after %s:\n%s\n", pass, ir::to_string(graph).c_str());
+  if (verifies) verify(graph);
+}
+
+// The value's layout as the user spelled it, with the axes of size one that propagation drops.
+Layout spelled_layout(const Graph& graph, const std::vector<Input>& inputs, ValueId value) {
+  while (graph.producer(value).is(ir::ops::shard_like)) value = graph.producer(value).operands[1];
+  const ir::Node& node = graph.producer(value);
+  std::optional<Sharding> asked;
+  if (node.is(ir::ops::parameter)) asked = inputs[node.attrs.integer("index")].sharding;
+  if (node.is(ir::ops::constrain)) asked = node.attrs.get<Sharding>("sharding");
+
+  Layout layout = graph.layout(value);
+  for (size_t dim = 0; asked && dim < layout.dims.size(); ++dim) {
+    if (!asked->spec()[dim].any) layout.dims[dim] = asked->layout().dims[dim];
+  }
+  return layout;
+}
+
+void describe_ports(Program& program, const Graph& graph, const std::vector<Input>& inputs) {
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const ValueId value = graph.inputs()[i];
+    program.inputs.push_back({graph.type(value), spelled_layout(graph, inputs, value)});
+    if (!inputs[i].packed) continue;
+    program.inputs.back().packed_offset = program.packed_bytes;
+    program.packed_bytes +=
+        ceil_div(graph.type(value).bytes(), kPackedAlignment) * kPackedAlignment;
+  }
+  for (ValueId value : graph.outputs()) {
+    program.outputs.push_back({graph.type(value), spelled_layout(graph, inputs, value)});
+  }
+}
+
+// Whether a composite is decomposed depends on layouts, and decomposing it changes them. Each round
+// leaves fewer composites.
+Graph lay_out(const Graph& graph, const Request& request, const Target& target) {
+  Graph current = simplify(graph);
+  while (true) {
+    after("simplify", current, ir::verify);
+    propagate(current, request.inputs, request.mesh);
+    after("propagate", current, ir::verify);
+    const std::optional<Graph> expanded = expand(current, target);
+    if (!expanded) return current;
+    after("expand", *expanded, ir::verify);
+    current = simplify(*expanded);
+  }
+}
+
+}  // namespace
+
+Program compile(const Request& request, const Target& target) {
+  Program program{request.mesh};
+  Graph graph = lay_out(request.graph, request, target);
+  describe_ports(program, graph, request.inputs);
+
+  graph = partition(graph);
+  after("partition", graph, ir::verify_partitioned);
+  program.graph = lower(graph);
+  after("lower", program.graph, ir::verify_partitioned);
+
+  program.instructions = schedule(program.graph, fuse(program.graph, target));
+  assign_buffers(program, target);
+  if (is_dumping()) std::fprintf(stderr, "program:\n%s\n", to_string(program).c_str());
+  return program;
+}
+
+Digest cache_key(const Request& request, const Target& target) {
+  Hasher hasher;
+  hasher.add(target.name).add(request.mesh.hash());
+  request.graph.hash_into(hasher);
+  for (const Input& input : request.inputs) {
+    hasher.add(input.packed).add(input.sharding ? input.sharding->hash() : 0);
+  }
+  return hasher.digest();
+}
+
+}  // namespace shardwise::compiler

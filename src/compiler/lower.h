@@ -1,0 +1,14 @@
+#pragma once
+
+#include "ir/graph.h"
+
+namespace shardwise::compiler {
+
+// Leaves a partitioned graph with only what a backend that works on strided memory can run:
+//
+//   - scatter_sum becomes scatter, straight into the tensor that it was to be added to, if any;
+//   - a reshape that strides cannot express gets a copy of its operand;
+//   - every output is dense, in memory that the Program writes and no other output shares.
+ir::Graph lower(const ir::Graph& graph);
+
+}  // namespace shardwise::compiler

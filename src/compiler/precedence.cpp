@@ -1,0 +1,65 @@
+#include "compiler/precedence.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "ir/ops.h"
+
+namespace shardwise::compiler {
+
+using ir::Node;
+using ir::ValueId;
+
+Precedence::Precedence(const ir::Graph& graph) : graph_(graph), standing_(graph.value_count()) {
+  for (const Node& node : graph.nodes()) {
+    Standing standing = Standing::Activation;
+    if (node.is(ir::ops::parameter)) {
+      standing = Standing::Weight;
+    } else if (node.op->has(ir::kFree)) {
+      standing = Standing::Broadcast;
+    } else if (node.op->has(ir::kElementwise) || node.op->has(ir::kView) ||
+               node.op->has(ir::kMarker)) {
+      standing = node.op->has(ir::kView) ? Standing::Broadcast : Standing::Weight;
+      for (ValueId operand : node.operands) standing = std::min(standing, standing_[operand]);
+    }
+    for (ValueId result : node.results) standing_[result] = standing;
+  }
+}
+
+std::vector<size_t> Precedence::order(const Node& node, const ir::FactorRule& rule) const {
+  const auto rank = [&](size_t i) {
+    Standing standing = standing_[node.operands[i]];
+    // What is updated keeps its cuts.
+    if (i == 0 && node.op->has(ir::kInPlace) && standing == Standing::Weight) {
+      standing = Standing::Activation;
+    }
+    return std::tuple(standing, i != rule.lead, i);
+  };
+  std::vector<size_t> indices(node.operands.size());
+  std::iota(indices.begin(), indices.end(), 0);
+  std::sort(indices.begin(), indices.end(), [&](size_t a, size_t b) { return rank(a) < rank(b); });
+  return indices;
+}
+
+bool Precedence::is_major(const Node& node, size_t operand, size_t strongest) const {
+  return element_count(graph_.shape(node.operands[operand])) >=
+         element_count(graph_.shape(node.operands[strongest]));
+}
+
+void Precedence::follow_operands(Placement& placement, const Node& node, const ir::FactorRule& rule,
+                                 const std::vector<DimSet>& weak) const {
+  using enum Placement::Scope;
+  const std::vector<size_t> indices = order(node, rule);
+  for (const bool only_kept : {true, false}) {
+    for (size_t i : indices) {
+      const ValueId value = node.operands[i];
+      const bool is_any_kind = is_major(node, i, indices[0]);
+      const auto scope =
+          only_kept ? (is_any_kind ? KeptOfAnyKind : Kept) : (is_any_kind ? All : Free);
+      placement.follow(rule.operands[i], graph_.shape(value), graph_.layout(value), scope,
+                       weak.empty() ? 0 : weak[value]);
+    }
+  }
+}
+
+}  // namespace shardwise::compiler

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "ir/graph.h"
+
+namespace shardwise {
+
+// The value whose memory `value` is a view of, or `value` itself.
+ir::ValueId base_of(const ir::Graph& graph, ir::ValueId value);
+
+// Whether each device's box of `value` is all of its base's memory, in row-major order.
+bool is_dense(const ir::Graph& graph, ir::ValueId value);
+
+}  // namespace shardwise
