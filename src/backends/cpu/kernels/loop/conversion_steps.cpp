@@ -11,7 +11,7 @@
 #include "backends/cpu/kernels/loop/map-inl.h"
 
 HWY_BEFORE_NAMESPACE();
-namespace shardwise::cpu::HWY_NAMESPACE {
+namespace shardwise::cpu::loop::HWY_NAMESPACE {
 namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
@@ -150,11 +150,11 @@ StepFn FindConversion(DType from, DType to) {
 
 StepFn FindRounding(DType half) { return half_steps(half).round; }
 
-}  // namespace shardwise::cpu::HWY_NAMESPACE
+}  // namespace shardwise::cpu::loop::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace shardwise::cpu {
+namespace shardwise::cpu::loop {
 
 HWY_EXPORT(FindConversion);
 HWY_EXPORT(FindRounding);
@@ -165,5 +165,5 @@ StepFn conversion_step(DType from, DType to) {
 
 StepFn rounding_step(DType half) { return HWY_DYNAMIC_DISPATCH(FindRounding)(half); }
 
-}  // namespace shardwise::cpu
+}  // namespace shardwise::cpu::loop
 #endif

@@ -8,7 +8,7 @@
 #include "backends/cpu/kernels/loop/tiling.h"
 #include "runtime/strided_copy.h"
 
-namespace shardwise::cpu {
+namespace shardwise::cpu::loop {
 
 // Brings the tiles of an operand that is neither dense nor uniform into a buffer, dense and padded
 // to whole chunks. A transposed operand comes a panel of tiles at a time, so that each of its cache
@@ -37,4 +37,4 @@ class Feed {
   std::array<std::array<StridedCopy, 2>, 2> copies_;  // by short tile, then by short panel
 };
 
-}  // namespace shardwise::cpu
+}  // namespace shardwise::cpu::loop

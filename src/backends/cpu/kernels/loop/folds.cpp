@@ -13,7 +13,7 @@
 #include <hwy/highway.h>
 
 HWY_BEFORE_NAMESPACE();
-namespace shardwise::cpu::HWY_NAMESPACE {
+namespace shardwise::cpu::loop::HWY_NAMESPACE {
 namespace {
 
 constexpr int64_t kNarrow = 16;
@@ -98,7 +98,7 @@ FoldFn FindFold(Reducer reducer, DType dtype) {
   if (dtype == DType::Bool && reducer == Reducer::Product) reducer = Reducer::Min;
   if (reducer == Reducer::Sum || reducer == Reducer::Product) {
     return scalar::dispatch_wrapping(dtype, [&]<class T>(T) -> FoldFn {
-      return reducer == Reducer::Sum ? fold<scalar::Add, T> : fold<scalar::Multiply, T>;
+      return reducer == Reducer::Sum ? fold<Plus, T> : fold<Times, T>;
     });
   }
   return scalar::dispatch_number(dtype, [&]<class T>(T) -> FoldFn {
@@ -106,11 +106,11 @@ FoldFn FindFold(Reducer reducer, DType dtype) {
   });
 }
 
-}  // namespace shardwise::cpu::HWY_NAMESPACE
+}  // namespace shardwise::cpu::loop::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace shardwise::cpu {
+namespace shardwise::cpu::loop {
 
 HWY_EXPORT(FindFold);
 
@@ -118,5 +118,5 @@ FoldFn find_fold(Reducer reducer, DType dtype) {
   return HWY_DYNAMIC_DISPATCH(FindFold)(reducer, dtype);
 }
 
-}  // namespace shardwise::cpu
+}  // namespace shardwise::cpu::loop
 #endif

@@ -6,7 +6,7 @@
 #include "backends/cpu/kernels/loop/step.h"
 #include "ir/ops.h"
 
-namespace shardwise::cpu {
+namespace shardwise::cpu::loop {
 namespace {
 
 namespace ops = ir::ops;
@@ -164,4 +164,4 @@ StepFn find_library_step(const ir::Op& op, DType dtype) {
   return binary<BFloat16, next_half<BFloat16>>;
 }
 
-}  // namespace shardwise::cpu
+}  // namespace shardwise::cpu::loop

@@ -14,11 +14,12 @@
 #include "backends/cpu/kernels/loop/reduction.h"
 #include "backends/cpu/kernels/loop/routine.h"
 #include "backends/cpu/kernels/loop/tiling.h"
+#include "backends/cpu/kernels/nest.h"
 #include "base/dtype.h"
 #include "ir/ops.h"
 #include "runtime/strided_copy.h"
 
-namespace shardwise::cpu {
+namespace shardwise::cpu::loop {
 namespace {
 
 using Access = Tiling::Access;
@@ -63,9 +64,8 @@ class CopyLoop : public Kernel {
     const LocalView& from = binding.operands.front();
     const int64_t size = size_of(from.dtype);
     const Shape shape = extents(from.box);
-    Ints strides = from.strides;
-    for (int64_t& stride : strides) stride *= size;
-    copy_ = StridedCopy(dense_strides(shape, size), strides, shape, size);
+    copy_ =
+        StridedCopy(dense_strides(shape, size), in_bytes(from.strides, from.dtype), shape, size);
   }
 
   void run(const Call& call) const override {
@@ -111,7 +111,7 @@ class TiledLoop : public Kernel {
   };
 
   int64_t reserve(int64_t bytes) {
-    return std::exchange(scratch_bytes_, scratch_bytes_ + round_up(bytes, kCacheLine));
+    return std::exchange(scratch_bytes_, scratch_bytes_ + whole_lines(bytes));
   }
   bool moves(size_t stream) const;
   void plan_prefetches(const Binding& binding);
@@ -265,7 +265,8 @@ TiledLoop::TiledLoop(const Binding& binding)
     const int64_t size = size_of(binding.operands[stream].dtype);
     if (tiling_.access[stream] == Access::Uniform) {
       const auto place = moves(stream) ? uniform_.begin() + moving_uniform_++ : uniform_.end();
-      uniform_.insert(place, {stream, splat_step(size), reserve(kChunk * size)});
+      uniform_.insert(place,
+                      {stream, splat_step(binding.operands[stream].dtype), reserve(kChunk * size)});
     } else {
       Feed feed(tiling_, stream, size);
       const int64_t buffer = reserve(feed.buffer_bytes());
@@ -375,14 +376,18 @@ void TiledLoop::run_reduction(const Call& call) const {
 }
 
 }  // namespace
+}  // namespace shardwise::cpu::loop
+
+namespace shardwise::cpu {
 
 KernelPtr bind_loop(const Binding& binding) {
-  if (element_count(binding.operands.front().box) == 0) return std::make_unique<EmptyLoop>(binding);
+  if (element_count(binding.operands.front().box) == 0)
+    return std::make_unique<loop::EmptyLoop>(binding);
   if (binding.instruction.nodes.size() == 1 && binding.node().is(ir::ops::copy) &&
-      binding.results.size() == 1) {
-    return std::make_unique<CopyLoop>(binding);
+      binding.operands.size() == 1 && binding.results.size() == 1) {
+    return std::make_unique<loop::CopyLoop>(binding);
   }
-  return std::make_unique<TiledLoop>(binding);
+  return std::make_unique<loop::TiledLoop>(binding);
 }
 
 }  // namespace shardwise::cpu

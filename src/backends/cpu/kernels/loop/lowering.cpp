@@ -5,7 +5,7 @@
 #include "base/dtype.h"
 #include "ir/ops.h"
 
-namespace shardwise::cpu {
+namespace shardwise::cpu::loop {
 namespace {
 
 namespace ops = ir::ops;
@@ -55,7 +55,7 @@ class Lowering {
   }
 
   int append(StepFn function, DType dtype, const Inputs& inputs) {
-    loop_.terms.push_back({function, size_of(dtype), inputs});
+    loop_.terms.push_back({function, dtype, inputs});
     return static_cast<int>(loop_.terms.size()) - 1;
   }
 
@@ -138,4 +138,4 @@ class Lowering {
 
 LoweredLoop lower_loop(const Binding& binding) { return Lowering(binding).build(); }
 
-}  // namespace shardwise::cpu
+}  // namespace shardwise::cpu::loop

@@ -6,14 +6,14 @@
 #include "backends/cpu/kernels/kernel.h"
 #include "backends/cpu/kernels/loop/step.h"
 
-namespace shardwise::cpu {
+namespace shardwise::cpu::loop {
 
 // The nodes of a loop as step functions. It depends on the graph alone, never on boxes or strides,
 // so that an element has the same bits in every layout.
 struct LoweredLoop {
   struct Term {
     StepFn function = nullptr;
-    int64_t size = 0;                          // of an element
+    DType dtype = DType::Float32;
     std::array<int, 3> inputs = {-1, -1, -1};  // earlier terms
   };
 
@@ -23,4 +23,4 @@ struct LoweredLoop {
 
 LoweredLoop lower_loop(const Binding& binding);
 
-}  // namespace shardwise::cpu
+}  // namespace shardwise::cpu::loop

@@ -22,7 +22,7 @@
 #endif
 
 HWY_BEFORE_NAMESPACE();
-namespace shardwise::cpu::HWY_NAMESPACE {
+namespace shardwise::cpu::loop::HWY_NAMESPACE {
 
 // out[i] = F()(a[i], ...), with as many inputs as types are given.
 template <class F, class A, class B = void, class C = void>
@@ -50,7 +50,7 @@ HWY_FLATTEN void map_elements(const StepArgs& args) {
   }
 }
 
-}  // namespace shardwise::cpu::HWY_NAMESPACE
+}  // namespace shardwise::cpu::loop::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #endif

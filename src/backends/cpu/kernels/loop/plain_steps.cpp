@@ -17,12 +17,11 @@
 #include "backends/cpu/kernels/loop/map-inl.h"
 
 HWY_BEFORE_NAMESPACE();
-namespace shardwise::cpu::HWY_NAMESPACE {
+namespace shardwise::cpu::loop::HWY_NAMESPACE {
 namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 namespace ops = ir::ops;
-using scalar::Wrapping;
 
 constexpr auto kSame = [](auto x) { return x; };
 constexpr auto kSubtract = []<class T>(T a, T b) { return static_cast<T>(a - b); };
@@ -57,7 +56,7 @@ constexpr auto kSign = []<class T>(T x) {
 };
 
 constexpr auto kShiftLeft = []<class T>(T x, T count) {
-  return static_cast<T>(count < 8 * sizeof(T) ? Wrapping<T>{x} << count : 0);
+  return static_cast<T>(count < 8 * sizeof(T) ? std::common_type_t<T, unsigned>{x} << count : 0);
 };
 
 constexpr auto kShiftRight = []<class T>(T x, T count) {
@@ -115,8 +114,8 @@ StepFn find_bitwise(const ir::Op* op) {
 
 template <class T>
 StepFn find_wrapping(const ir::Op* op) {
-  if (op == &ops::add) return binary<T>(scalar::Add());
-  if (op == &ops::multiply) return binary<T>(scalar::Multiply());
+  if (op == &ops::add) return binary<T>(Plus());
+  if (op == &ops::multiply) return binary<T>(Times());
   if (op == &ops::subtract) return binary<T>(kSubtract);
   if (op == &ops::negate) return unary<T>(kNegate);
   if (op == &ops::equal) return binary<T>(kEqual);
@@ -178,31 +177,30 @@ StepFn FindPlain(const ir::Op* op, DType dtype) {
     if (op == &ops::add) op = &ops::bit_or;
     if (op == &ops::multiply) op = &ops::bit_and;
   }
-  StepFn step =
-      scalar::dispatch_bits(size_of(dtype), [&]<class T>(T) { return find_bitwise<T>(op); });
+  StepFn step = dispatch_bits(dtype, [&]<class T>(T) { return find_bitwise<T>(op); });
   if (step != nullptr || is_half(dtype)) return step;
   step = scalar::dispatch_wrapping(dtype, [&]<class T>(T) { return find_wrapping<T>(op); });
   if (step != nullptr) return step;
   return scalar::dispatch_number(dtype, [&]<class T>(T) { return find_ordered<T>(op); });
 }
 
-StepFn FindCopy(int64_t size) {
-  return scalar::dispatch_bits(size, []<class T>(T) { return unary<T>(kSame); });
+StepFn FindCopy(DType dtype) {
+  return dispatch_bits(dtype, []<class T>(T) { return unary<T>(kSame); });
 }
 
-StepFn FindStream(int64_t size) {
-  return scalar::dispatch_bits(size, []<class T>(T) -> StepFn { return stream<T>; });
+StepFn FindStream(DType dtype) {
+  return dispatch_bits(dtype, []<class T>(T) -> StepFn { return stream<T>; });
 }
 
-StepFn FindSplat(int64_t size) {
-  return scalar::dispatch_bits(size, []<class T>(T) -> StepFn { return splat<T>; });
+StepFn FindSplat(DType dtype) {
+  return dispatch_bits(dtype, []<class T>(T) -> StepFn { return splat<T>; });
 }
 
-}  // namespace shardwise::cpu::HWY_NAMESPACE
+}  // namespace shardwise::cpu::loop::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace shardwise::cpu {
+namespace shardwise::cpu::loop {
 
 HWY_EXPORT(FindPlain);
 HWY_EXPORT(FindCopy);
@@ -213,9 +211,9 @@ StepFn find_plain_step(const ir::Op& op, DType dtype) {
   return HWY_DYNAMIC_DISPATCH(FindPlain)(&op, dtype);
 }
 
-StepFn copy_step(int64_t size) { return HWY_DYNAMIC_DISPATCH(FindCopy)(size); }
-StepFn streaming_copy_step(int64_t size) { return HWY_DYNAMIC_DISPATCH(FindStream)(size); }
-StepFn splat_step(int64_t size) { return HWY_DYNAMIC_DISPATCH(FindSplat)(size); }
+StepFn copy_step(DType dtype) { return HWY_DYNAMIC_DISPATCH(FindCopy)(dtype); }
+StepFn streaming_copy_step(DType dtype) { return HWY_DYNAMIC_DISPATCH(FindStream)(dtype); }
+StepFn splat_step(DType dtype) { return HWY_DYNAMIC_DISPATCH(FindSplat)(dtype); }
 
-}  // namespace shardwise::cpu
+}  // namespace shardwise::cpu::loop
 #endif

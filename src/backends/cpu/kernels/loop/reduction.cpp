@@ -6,7 +6,7 @@
 #include "base/dtype.h"
 #include "ir/ops.h"
 
-namespace shardwise::cpu {
+namespace shardwise::cpu::loop {
 namespace {
 
 constexpr int kFan = 32;
@@ -32,7 +32,7 @@ Reduction::Reduction(Reducer reducer, DType dtype, const Tiling& tiling)
   combine_.sizes = {size, size, size, 0};
   combine_.unpadded = foldings_[0].passes.empty() ? 1U << 1 : 0;
   copy_ = combine_;
-  copy_.function = copy_step(size_);
+  copy_.function = copy_step(accumulator_of(dtype));
   if (is_half(dtype)) narrow_ = conversion_step(DType::Float32, dtype);
 
   for (int64_t rest = tiling.tiles_per_group(); rest > kFan; rest /= kFan) ++depth_;
@@ -121,4 +121,4 @@ uint64_t identity_bits(Reducer reducer, DType dtype) {
   });
 }
 
-}  // namespace shardwise::cpu
+}  // namespace shardwise::cpu::loop

@@ -9,7 +9,7 @@
 #include "backends/cpu/kernels/loop/step.h"
 #include "backends/cpu/kernels/loop/tiling.h"
 
-namespace shardwise::cpu {
+namespace shardwise::cpu::loop {
 
 // How the tiles of a group become elements of the reduced result. Each tile is folded over its own
 // reduced dimensions into a partial result. Partials combine in a tree of fan 32, so that rounding
@@ -70,4 +70,4 @@ class Reduction {
 // The bits of what reducing no elements gives.
 uint64_t identity_bits(Reducer reducer, DType dtype);
 
-}  // namespace shardwise::cpu
+}  // namespace shardwise::cpu::loop

@@ -6,7 +6,7 @@
 #include "backends/cpu/kernels/loop/lowering.h"
 #include "base/dtype.h"
 
-namespace shardwise::cpu {
+namespace shardwise::cpu::loop {
 namespace {
 
 using Access = Tiling::Access;
@@ -62,6 +62,8 @@ class Scheduler {
 
   static constexpr int kForever = 1 << 30;
 
+  int64_t element_size(int term) const { return size_of(lowered_.terms[term].dtype); }
+
   void find_uniform_terms() {
     for (int term = 0; term < states_.size(); ++term) {
       if (term < operands_) {
@@ -78,10 +80,10 @@ class Scheduler {
 
   // Appends a term that fills a whole tile with `source`.
   int append_copy(int source, bool streaming) {
-    const int64_t size = lowered_.terms[source].size;
+    const DType dtype = lowered_.terms[source].dtype;
     const int term = static_cast<int>(states_.size());
     lowered_.terms.push_back(
-        {streaming ? streaming_copy_step(size) : copy_step(size), size, {source, -1, -1}});
+        {streaming ? streaming_copy_step(dtype) : copy_step(dtype), dtype, {source, -1, -1}});
     states_.push_back({.last_use = term});
     states_[source].last_use = std::max(states_[source].last_use, term);
     return term;
@@ -149,10 +151,10 @@ class Scheduler {
 
   // Uniform terms keep their register, as they outlive the tile.
   int take_register(int term) {
-    const int64_t size = lowered_.terms[term].size;
+    const int64_t size = element_size(term);
     if (states_[term].uniform) return new_register(kChunk * size);
     const auto found = std::find_if(free_.rbegin(), free_.rend(),
-                                    [&](int other) { return lowered_.terms[other].size == size; });
+                                    [&](int other) { return element_size(other) == size; });
     if (found == free_.rend()) {
       return new_register(round_up(tiling_.tile_elements(false), kChunk) * size);
     }
@@ -164,7 +166,7 @@ class Scheduler {
   void set_argument(Step& step, size_t argument, int term) const {
     const int slot = states_[term].slot;
     step.slots[argument] = slot;
-    step.sizes[argument] = lowered_.terms[term].size;
+    step.sizes[argument] = element_size(term);
     const bool in_memory =
         slot < operands_ ? tiling_.access[slot] == Access::Dense : slot < streams_;
     if (in_memory) step.unpadded |= 1U << argument;
@@ -230,4 +232,4 @@ Routine compile_routine(const Binding& binding, const Tiling& tiling) {
   return Scheduler(binding, tiling).build();
 }
 
-}  // namespace shardwise::cpu
+}  // namespace shardwise::cpu::loop

@@ -8,7 +8,7 @@
 #include "backends/cpu/kernels/loop/step.h"
 #include "backends/cpu/kernels/loop/tiling.h"
 
-namespace shardwise::cpu {
+namespace shardwise::cpu::loop {
 
 // A step function and where its arguments are. Arguments are numbered: the output, then the inputs.
 // A slot is an index into a table of pointers, which has the streams first and then the registers.
@@ -43,4 +43,4 @@ struct Routine {
 
 Routine compile_routine(const Binding& binding, const Tiling& tiling);
 
-}  // namespace shardwise::cpu
+}  // namespace shardwise::cpu::loop

@@ -12,7 +12,7 @@ struct Op;
 }
 
 // The precompiled functions that fused loops are made of.
-namespace shardwise::cpu {
+namespace shardwise::cpu::loop {
 
 // Steps work in chunks of this many elements, so that every element meets the same instructions.
 constexpr int64_t kChunk = 64;
@@ -50,10 +50,9 @@ StepFn conversion_step(DType from, DType to);
 // float32 to the nearest value that the 16-bit float `half` has, as a float32.
 StepFn rounding_step(DType half);
 
-// By element size in bytes.
-StepFn copy_step(int64_t size);
-StepFn streaming_copy_step(int64_t size);  // past the caches; the caller fences afterwards
-StepFn splat_step(int64_t size);           // fills one chunk with the element at in[0]
+StepFn copy_step(DType dtype);
+StepFn streaming_copy_step(DType dtype);  // past the caches; the caller fences afterwards
+StepFn splat_step(DType dtype);           // fills one chunk with the element at in[0]
 
 // Reduces the middle dimension of a dense array. `out` may be `in`.
 struct FoldShape {
@@ -66,4 +65,4 @@ using FoldFn = void (*)(std::byte* out, const std::byte* in, const FoldShape& sh
 
 FoldFn find_fold(Reducer reducer, DType dtype);  // not for 16-bit floats
 
-}  // namespace shardwise::cpu
+}  // namespace shardwise::cpu::loop

@@ -7,7 +7,7 @@
 #include "backends/cpu/kernels/loop/step.h"
 #include "ir/ops.h"
 
-namespace shardwise::cpu {
+namespace shardwise::cpu::loop {
 namespace {
 
 using Dim = Tiling::Dim;
@@ -227,4 +227,4 @@ Tiling choose_tiling(const Binding& binding) {
   return tiling;
 }
 
-}  // namespace shardwise::cpu
+}  // namespace shardwise::cpu::loop

@@ -5,7 +5,7 @@
 
 #include "backends/cpu/kernels/kernel.h"
 
-namespace shardwise::cpu {
+namespace shardwise::cpu::loop {
 
 // How a loop walks its box. A stream is an operand or, after those, a result.
 //
@@ -49,4 +49,4 @@ Tiling choose_tiling(const Binding& binding);
 // The index, among the results, of the reduced one; or -1.
 int reduced_result(const Binding& binding);
 
-}  // namespace shardwise::cpu
+}  // namespace shardwise::cpu::loop

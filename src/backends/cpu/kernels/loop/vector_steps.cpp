@@ -13,9 +13,10 @@
 #include "backends/cpu/kernels/simd/math-inl.h"
 
 HWY_BEFORE_NAMESPACE();
-namespace shardwise::cpu::HWY_NAMESPACE {
+namespace shardwise::cpu::loop::HWY_NAMESPACE {
 namespace {
 
+using namespace cpu::HWY_NAMESPACE;
 namespace ops = ir::ops;
 
 // Stores F()(d, a, ...) for each vector of the kInputs inputs.
@@ -197,11 +198,11 @@ StepFn FindFused(Fused form) {
   return step<3>([](auto, auto a, auto b, auto c) { return hn::NegMulAdd(a, b, c); });
 }
 
-}  // namespace shardwise::cpu::HWY_NAMESPACE
+}  // namespace shardwise::cpu::loop::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace shardwise::cpu {
+namespace shardwise::cpu::loop {
 
 HWY_EXPORT(FindVector);
 HWY_EXPORT(FindFused);
@@ -212,5 +213,5 @@ StepFn find_vector_step(const ir::Op& op, DType dtype) {
 
 StepFn fused_step(Fused form) { return HWY_DYNAMIC_DISPATCH(FindFused)(form); }
 
-}  // namespace shardwise::cpu
+}  // namespace shardwise::cpu::loop
 #endif

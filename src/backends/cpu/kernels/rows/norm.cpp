@@ -82,14 +82,12 @@ class NormGrad : public RowKernel {
       : RowKernel(binding, {1}),
         centred_(binding.node().is(ir::ops::layer_norm_grad)),
         eps_(static_cast<float>(binding.node().attrs.real("eps"))),
-        pitch_(row_bytes<float>(width()) / static_cast<int64_t>(sizeof(float))) {}
+        pitch_(whole_lines(width() * sizeof(float)) / sizeof(float)) {}
 
   int64_t scratch_bytes() const override {
-    return RowKernel::scratch_bytes() + row_bytes<float>(2 * pitch_);
+    return RowKernel::scratch_bytes() + 2 * pitch_ * sizeof(float);
   }
-  int64_t shared_scratch_bytes() const override {
-    return workers() * row_bytes<double>(2 * pitch_);
-  }
+  int64_t shared_scratch_bytes() const override { return workers() * 2 * pitch_ * sizeof(double); }
 
   void run(const Call& call) const override {
     if (call.thread < workers()) sum_own_rows(call);

@@ -22,20 +22,14 @@ RowKernel::RowKernel(const Binding& binding, std::initializer_list<size_t> weigh
     const Ints& strides = binding.operands[i].strides;
     const bool is_weight = contains(weights, i);
     Operand& operand = operands_.emplace_back();
-    for (size_t axis = is_weight ? 0 : last; axis-- > 0;) {
-      const Dim dim = {box[axis].size(), strides[axis]};
-      if (dim.extent == 1) continue;
-      Dim* inner = operand.outer.empty() ? nullptr : &operand.outer.back();
-      if (inner != nullptr && dim.stride == inner->stride * inner->extent) {
-        inner->extent *= dim.extent;
-      } else {
-        operand.outer.push_back(dim);
-      }
+    for (size_t axis = 0; axis < last && !is_weight; ++axis) {
+      operand.outer.push_back({box[axis].size(), {strides[axis]}});
     }
+    operand.outer = merged(operand.outer);
     if (width_ > 1 && (is_weight || strides.size() == box.size()) && strides.back() != 1) {
       operand.stride = strides.back();
       operand.staging = staging_bytes_;
-      staging_bytes_ += row_bytes<float>(width_);
+      staging_bytes_ += whole_lines(width_ * sizeof(float));
     }
   }
 }
@@ -45,14 +39,9 @@ Range RowKernel::rows_of(const Call& call) const {
 }
 
 int64_t RowKernel::offset(size_t operand, int64_t index) const {
-  const std::vector<Dim>& outer = operands_[operand].outer;
-  if (outer.empty()) return 0;
   int64_t total = 0;
-  for (size_t i = 0; i + 1 < outer.size(); ++i) {
-    total += index % outer[i].extent * outer[i].stride;
-    index /= outer[i].extent;
-  }
-  return total + index * outer.back().stride;
+  add_offsets(operands_[operand].outer, index, &total);
+  return total;
 }
 
 const float* RowKernel::row(const Call& call, size_t operand, int64_t index) const {

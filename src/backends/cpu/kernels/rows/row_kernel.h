@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "backends/cpu/kernels/kernel.h"
+#include "backends/cpu/kernels/nest.h"
 
 namespace shardwise::cpu {
 
@@ -35,15 +36,10 @@ class RowKernel : public Kernel {
   }
 
  private:
-  struct Dim {
-    int64_t extent;
-    int64_t stride;
-  };
-
   struct Operand {
-    std::vector<Dim> outer;  // coalesced, innermost first
-    int64_t stride = 1;      // along a row
-    int64_t staging = 0;     // in the scratch, if the stride is not 1
+    Nest outer;           // over the rows
+    int64_t stride = 1;   // along a row
+    int64_t staging = 0;  // in the scratch, if the stride is not 1
   };
 
   int64_t offset(size_t operand, int64_t index) const;
@@ -54,11 +50,5 @@ class RowKernel : public Kernel {
   int workers_ = 1;
   int64_t staging_bytes_ = 0;
 };
-
-// The bytes of a row of `width` elements of T, rounded up to whole cache lines.
-template <class T>
-constexpr int64_t row_bytes(int64_t width) {
-  return ceil_div(width * static_cast<int64_t>(sizeof(T)), 64) * 64;
-}
 
 }  // namespace shardwise::cpu
