@@ -9,8 +9,13 @@ namespace shardwise {
 Tensor& apply_in_place(const char* symbol, BinaryFunction function, Tensor& x,
                        const Operand& other) {
   const OpScope scope(symbol);
-  require_broadcastable("the right side", shape_of(other), x.shape());
   const Tensor result = function(x, other);
+  if (result.shape() != x.shape()) {
+    refuse<ShapeError>(
+        "shapes {} and {} give {}, but the tensor keeps its shape. Assign the result to a name "
+        "instead.",
+        shape_text(x), shape_text(other), shape_text(result));
+  }
   if (is_float(result.dtype()) != is_float(x.dtype()) ||
       is_integer(result.dtype()) != is_integer(x.dtype())) {
     refuse<DTypeError>(
