@@ -23,7 +23,7 @@ bool is_lopsided(const Cuts& cuts, int64_t length);
 //
 //   ik,kj->ij following <data, _> and then <data, model>:   i = data, j = model, k whole.
 //
-// Cuts are *weak* if the compiler's arithmetic made them (a slice, a rounding) and not the user.
+// Cuts are *weak* if a slice or a rounding took them far from the proportions that the user chose.
 // Better cuts over the same axes replace weak ones.
 class Placement {
  public:

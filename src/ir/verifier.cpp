@@ -41,11 +41,12 @@ void check_structure(const Graph& graph, const Node& node) {
 }
 
 // Dimensions that are one factor, index for index, must be cut alike; the others must be whole.
-// Dimensions that Op::combine gave another length are passed over.
+// The exceptions are what Op::combine makes, and a scatter that sums a device's own updates.
 void check_factors(const Graph& graph, const Node& node) {
   const FactorRule rule = node.op->factors(graph, node);
   std::vector<const Cuts*> cuts_of(rule.factors.size());
-  const bool is_combined = node.op->combine != nullptr || node.is(ops::broadcast);
+  const bool is_combined = node.op->combine != nullptr || node.is(ops::broadcast) ||
+                           (node.is(ops::scatter) && node.attrs.text("combiner") == "sum");
   const auto check_tensors = [&](const Values& values, const std::vector<TensorRule>& rules) {
     for (size_t i = 0; i < values.size(); ++i) {
       for (size_t dim = 0; dim < rules[i].size(); ++dim) {
