@@ -1,0 +1,106 @@
+#include <gmock/gmock.h>
+
+#include <stdexcept>
+
+#include "backends/cpu/division.h"
+#include "backends/cpu/sync.h"
+#include "backends/cpu/workers.h"
+#include "shardwise/mesh.h"
+
+namespace shardwise::cpu {
+namespace {
+
+using testing::Each;
+using testing::ElementsAre;
+
+std::vector<Core> nodes_of(const std::vector<int>& sizes) {
+  std::vector<Core> cores;
+  for (int node = 0; node < sizes.size(); ++node) cores.insert(cores.end(), sizes[node], {node});
+  return cores;
+}
+
+std::vector<int> crews_by_core(const std::vector<int>& node_sizes, int devices) {
+  std::vector<int> crews;
+  for (const auto& seat : divide_cores(nodes_of(node_sizes), devices).seats) {
+    crews.push_back(seat.crew);
+  }
+  return crews;
+}
+
+void expect_sound(const Division& division, int cores, int devices) {
+  ASSERT_EQ(division.crew_count(), std::min(cores, devices));
+  ASSERT_EQ(division.crew_size, std::max(1, cores / devices));
+  std::vector<int> threads(division.crew_count());
+  for (const auto& seat : division.seats) {
+    if (seat.crew < 0) continue;
+    ASSERT_EQ(seat.thread, threads[seat.crew]++);
+  }
+  ASSERT_THAT(threads, Each(division.crew_size));
+  int position = 0;
+  for (int crew = 0; crew < division.crew_count(); ++crew) {
+    const Range served = division.positions[crew];
+    ASSERT_EQ(served.begin, position);
+    ASSERT_LE(served.size(), ceil_div(devices, cores));
+    for (; position < served.end; ++position) ASSERT_EQ(division.crew_of[position], crew);
+  }
+  ASSERT_EQ(position, devices);
+}
+
+TEST(Division, EveryDeviceGetsOneWholeCrewOnAnyMachine) {
+  for (int cores = 1; cores <= 128; ++cores) {
+    for (const auto& nodes : {nodes_of({cores}), nodes_of({cores / 2, cores - cores / 2}),
+                              nodes_of({cores / 5, cores / 3, cores - cores / 5 - cores / 3})}) {
+      for (int devices : {1, 2, 3, 4, 5, 7, 8, 16, 63, 64, 129, 4096}) {
+        ASSERT_NO_FATAL_FAILURE(expect_sound(divide_cores(nodes, devices), cores, devices))
+            << cores << " cores, " << devices << " devices";
+      }
+    }
+  }
+}
+
+TEST(Division, CrewsKeepToNumaNodesWhereThatCostsNoThread) {
+  EXPECT_THAT(crews_by_core({5, 5}, 4), ElementsAre(0, 0, 1, 1, -1, 2, 2, 3, 3, -1));
+  EXPECT_THAT(crews_by_core({2, 2, 2, 2}, 2), ElementsAre(0, 0, 0, 0, 1, 1, 1, 1));
+  EXPECT_THAT(crews_by_core({3, 3}, 3), ElementsAre(0, 0, 1, 1, 2, 2));
+}
+
+TEST(Topology, SuggestsOneDevicePerCoreThatMayBeUsed) {
+  cpu_set_t allowed;
+  ASSERT_EQ(sched_getaffinity(0, sizeof allowed, &allowed), 0);
+  EXPECT_GE(device_count(), 1);
+  EXPECT_LE(device_count(), CPU_COUNT(&allowed));
+  for (const Core& core : machine_cores()) {
+    for (int cpu : core.cpus) EXPECT_TRUE(CPU_ISSET(cpu, &allowed));
+  }
+}
+
+TEST(ThreadPool, ThreadsSeeEachOthersWritesAfterABarrier) {
+  constexpr int kThreads = 4;
+  ThreadPool pool{std::vector<Core>(kThreads)};
+  Barrier barrier;
+  int meetings = 0;
+  std::vector<int> rounds(kThreads);
+  pool.run([&](int core) {
+    for (int round = 1; round <= 100; ++round) {
+      rounds[core] = round;
+      barrier.meet(kThreads, [&] { ++meetings; });
+      EXPECT_EQ(rounds[(core + 1) % kThreads], round);
+      barrier.meet(kThreads, [] {});
+    }
+  });
+  EXPECT_EQ(meetings, 100);
+}
+
+TEST(ThreadPool, AWorkersExceptionReachesTheCallerOnce) {
+  ThreadPool pool{std::vector<Core>(3)};
+  std::vector<int> calls(3);
+  const auto work = [&](int core) {
+    if (++calls[core] == 1 && core == 2) throw std::out_of_range("no");
+  };
+  EXPECT_THROW(pool.run(work), std::out_of_range);
+  pool.run(work);
+  EXPECT_THAT(calls, Each(2));
+}
+
+}  // namespace
+}  // namespace shardwise::cpu
