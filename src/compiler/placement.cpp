@@ -43,11 +43,6 @@ bool skews(const Cuts& before, int64_t length, const Cuts& after, int64_t size) 
 
 }  // namespace
 
-bool is_lopsided(const Cuts& cuts, int64_t length) {
-  const int64_t even = ceil_div(length, std::ssize(cuts.parts()));
-  return cuts.largest_part() > even + even / 8;
-}
-
 Placement::Placement(const ir::FactorRule& rule, Mesh mesh)
     : rule_(&rule), mesh_(std::move(mesh)), cuts_(rule.factors.size()), is_weak_(cuts_.size()) {}
 
@@ -129,11 +124,11 @@ void Placement::rehome_axes(const TensorRule& tensor, const Shape& shape, const 
   }
 }
 
-void Placement::even_out_weak_cuts() {
+void Placement::even_out_weak_cuts(const Balance& balance) {
   for (size_t factor = 0; factor < cuts_.size(); ++factor) {
     std::optional<Cuts>& cuts = cuts_[factor];
     const int64_t size = rule_->factors[factor].size;
-    if (cuts && is_weak_[factor] && is_lopsided(*cuts, size)) {
+    if (cuts && is_weak_[factor] && balance.is_lopsided(mesh_, *cuts, size)) {
       cuts = Cuts::even(mesh_, cuts->axes(), size);
     }
   }

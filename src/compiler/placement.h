@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "compiler/balance.h"
 #include "ir/factors.h"
 #include "ir/graph.h"
 #include "mesh/layout.h"
@@ -14,9 +15,6 @@ namespace shardwise::compiler {
 using DimSet = uint64_t;
 
 constexpr DimSet dim_bit(size_t dim) { return DimSet{1} << dim; }
-
-// Whether the largest part is well above that of even cuts.
-bool is_lopsided(const Cuts& cuts, int64_t length);
 
 // One way to divide a node's work: the cuts of each of its factors, on one mesh. It is built by
 // following tensors in order of precedence; each fills in the factors and axes that are still free.
@@ -47,7 +45,7 @@ class Placement {
   // so that the tensor is redistributed instead of gathered.
   void rehome_axes(const ir::TensorRule& tensor, const Shape& shape, const Layout& layout);
 
-  void even_out_weak_cuts();
+  void even_out_weak_cuts(const Balance& balance);
 
   const Mesh& mesh() const { return mesh_; }
   AxisSet axes() const { return axes_; }

@@ -60,6 +60,7 @@ class Propagator {
  private:
   void annotate(ValueId value, const Sharding& sharding) {
     graph_.set_layout(value, sharding.layout().without_unit_axes());
+    balance_.add_choices(graph_.layout(value));
     is_annotated_[value] = true;
     for (size_t dim = 0; dim < sharding.spec().size(); ++dim) {
       if (!sharding.spec()[dim].any) closed_[value] |= dim_bit(dim);
@@ -108,7 +109,7 @@ class Propagator {
       placement.follow(rule.results[i], graph_.shape(y), graph_.layout(y), Placement::Scope::Free,
                        weak_[y]);
     }
-    if (node.op->has(kBalances)) placement.even_out_weak_cuts();
+    if (node.op->has(kBalances)) placement.even_out_weak_cuts(balance_);
     return placement;
   }
 
@@ -206,10 +207,11 @@ class Propagator {
       const Cuts& cuts = needed.dims[dim];
       const int64_t reach = cuts.parts().back().end - cuts.parts().front().begin;
       const bool is_direct = cuts == *placement.cuts(factor);
-      if (cuts.tiles(shape[dim]) && (is_direct || !is_lopsided(cuts, shape[dim]))) {
+      if (cuts.tiles(shape[dim]) &&
+          (is_direct || !balance_.is_lopsided(needed.mesh, cuts, shape[dim]))) {
         add_wish(wish, needed.mesh, cuts, placement.is_weak(factor));
-      } else if (2 * reach > shape[dim]) {  // a shift or a halo: even cuts are close
-        add_wish(wish, needed.mesh, Cuts::even(needed.mesh, cuts.axes(), shape[dim]), true);
+      } else if (2 * reach > shape[dim]) {  // a shift or a halo: fair cuts are close
+        add_wish(wish, needed.mesh, balance_.fair_cuts(needed.mesh, cuts, shape[dim]), true);
       }
     }
   }
@@ -234,6 +236,7 @@ class Propagator {
   Graph& graph_;
   const Precedence precedence_;
   const std::vector<int> uses_;
+  Balance balance_;
   std::vector<FactorRule> rules_;  // by node; all the rest is by value
   std::vector<DimSet> weak_;
   std::vector<DimSet> closed_;
