@@ -18,6 +18,10 @@ struct Input {
 
   // A small host value that travels with the others in one block, whole on every device.
   bool packed = false;
+
+  // The output, of the same type, that takes this input's memory and layout. No two inputs name one
+  // output, and a packed input names none.
+  std::optional<int> donated_to;
 };
 
 struct Request {
@@ -27,6 +31,10 @@ struct Request {
   // The devices. Every sharding in the inputs and the graph has these, in this order. An output has
   // a chosen layout if it is the result of `constrain` or `shard_like`.
   Mesh mesh;
+
+  // In bytes per device. If no schedule meets it, the result is the leanest that was found: compare
+  // peak_bytes.
+  std::optional<int64_t> memory_limit;
 };
 
 // Pure: touches no device, thread or tensor.

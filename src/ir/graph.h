@@ -27,6 +27,7 @@ struct Node {
   Attrs attrs;
   Values results;
   Source source;
+  std::string reason;  // for an exchange: why the compiler needed it
 
   bool is(const Op& other) const { return op == &other; }
 };
@@ -47,6 +48,7 @@ class Graph {
   // Appends a `parameter` node, which stands for the next input.
   ValueId add_input(const TensorType& type);
 
+  void set_reason(NodeId id, std::string reason) { nodes_[id].reason = std::move(reason); }
   void set_outputs(Values outputs) { outputs_ = std::move(outputs); }
   const Values& inputs() const { return inputs_; }
   const Values& outputs() const { return outputs_; }

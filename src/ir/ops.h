@@ -47,7 +47,8 @@ extern const Op threefry;  // (key, counter), all uint64: Threefry-2x32-20; word
 
 // ---- Views (ops/views.cpp)
 
-// (x) {shape, dims}: x's dimension i is the result's dims[i], and has that length or 1. `dims` rises.
+// (x) {shape, dims}: x's dimension i is the result's dims[i], and has that length or 1. `dims`
+// rises.
 extern const Op broadcast;
 extern const Op transpose;  // (x) {permutation}: result dimension i is x's permutation[i]
 extern const Op reshape;    // (x) {shape}
@@ -74,11 +75,13 @@ extern const Op gather;
 
 // (table, updates, indices...) {table_dims, index_dims, bounds, combiner}: the inverse of gather,
 // whose result `updates` is shaped like. `combiner` is "set", "sum", "product", "min" or "max".
-// Updates apply in row-major order. One that falls outside the table, or the device's box, is skipped.
+// Updates apply in row-major order. One that falls outside the table, or the device's box, is
+// skipped.
 extern const Op scatter;
 
 // (updates, indices...) {shape, table_dims, index_dims, bounds}: a "sum" scatter into zeros. Unlike
-// scatter, its updates may be split. The compiler turns it back into scatter before a backend sees it.
+// scatter, its updates may be split. The compiler turns it back into scatter before a backend sees
+// it.
 extern const Op scatter_sum;
 
 // ---- Reductions and orderings (ops/reductions.cpp)
@@ -100,11 +103,11 @@ extern const Op top_k;
 // 16-bit floats; sums of those are kept in float32 either way. "ik,kj->ij" is [0,2] [2,1] [0,1].
 extern const Op dot;
 
-// Cross-correlation of floats, channels first, over 1 to 3 spatial dimensions. Groups have their own
-// dimension: x is (batch, group, in, spatial...), w is (group, out, in, kernel...), and y is (batch,
-// group, out, spatial...). All three take {strides, dilations, padding, shape}: `padding` is the
-// zeros before each spatial dimension and `shape` the result's, so that in each such dimension
-// y[o] sums w[k] * x[o * stride + k * dilation - padding], with x zero outside its box.
+// Cross-correlation of floats, channels first, over 1 to 3 spatial dimensions. Groups have their
+// own dimension: x is (batch, group, in, spatial...), w is (group, out, in, kernel...), and y is
+// (batch, group, out, spatial...). All three take {strides, dilations, padding, shape}: `padding`
+// is the zeros before each spatial dimension and `shape` the result's, so that in each such
+// dimension y[o] sums w[k] * x[o * stride + k * dilation - padding], with x zero outside its box.
 extern const Op conv;              // (x, w) -> y
 extern const Op conv_input_grad;   // (dy, w) -> dx
 extern const Op conv_weight_grad;  // (x, dy) -> dw
@@ -138,6 +141,12 @@ extern const Op attention;
 // (q, k, v, out, logsumexp, dout[, mask]) {scale, causal} -> (dq, dk, dv). dk and dv have one head
 // per *query* head, and sum over the device's own queries.
 extern const Op attention_grad;
+
+// ---- Loops (ops/repeat.cpp)
+
+// (carries..., invariants...) {body, trips} -> the carries after `trips` runs of `body`, a region
+// whose inputs are the operands and whose outputs are the next carries.
+extern const Op repeat;
 
 // ---- Markers (ops/markers.cpp): each returns the value of its first operand
 

@@ -127,6 +127,12 @@ int64_t Layout::element_count(int position) const {
   return count;
 }
 
+int64_t Layout::largest_box() const {
+  int64_t count = 1;
+  for (const Cuts& cuts : dims) count *= cuts.largest_part();
+  return count;
+}
+
 AxisSet Layout::axis_set() const {
   AxisSet set = 0;
   for (const Cuts& cuts : dims) set |= cuts.axis_set();

@@ -72,6 +72,7 @@ struct Layout {
 
   Box box(int position) const;
   int64_t element_count(int position) const;
+  int64_t largest_box() const;  // in elements
   AxisSet axis_set() const;
 
   // The same boxes, without mention of axes of size one.

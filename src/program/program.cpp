@@ -26,11 +26,34 @@ std::string describe(const Program& program, const Instruction& instruction) {
   }
   std::vector<std::string_view> names;
   for (ir::NodeId id : instruction.nodes) names.push_back(graph.node(id).op->name);
+  if (instruction.kind == Instruction::Kind::Repeat) {
+    return fmt::format("repeat {{\n{}}}", to_string(*instruction.body));
+  }
   if (instruction.kind == Instruction::Kind::Kernel) return std::string(names[0]);
   return fmt::format("loop({})", fmt::join(names, " "));
 }
 
 }  // namespace
+
+int64_t peak_bytes(const Program& program, const DeviceClass& devices) {
+  int64_t total = devices.arena_bytes;
+  for (const auto* ports : {&program.inputs, &program.outputs}) {
+    for (const Program::Port& port : *ports) {
+      if (port.packed_offset || port.donor) continue;
+      const int64_t bytes = port.layout.element_count(devices.position) * size_of(port.type.dtype);
+      if (__builtin_add_overflow(total, bytes, &total)) return INT64_MAX;
+    }
+  }
+  return total;
+}
+
+int64_t peak_bytes(const Program& program) {
+  int64_t peak = 0;
+  for (const DeviceClass& devices : program.classes) {
+    peak = std::max(peak, peak_bytes(program, devices));
+  }
+  return peak;
+}
 
 Exchange exchange_of(const ir::Graph& graph, const ir::Node& node) {
   AxisSet reduced = 0;

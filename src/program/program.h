@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -11,6 +12,8 @@
 #include "mesh/layout.h"
 
 namespace shardwise {
+
+struct Program;
 
 // One step, which every device takes on its own boxes. Operands may have any strides (zero and
 // negative too); results are dense and row-major. Views, parameters and constants take no step.
@@ -28,12 +31,20 @@ struct Instruction {
     // device's operand or result any more.
     ExchangeStart,
     ExchangeWait,
+    // A `repeat` node: runs `body` as many times as the node says. Operands are dense, and are the
+    // body's inputs. Result i is the very memory of operand i, as the body's output i is that of
+    // its
+    // input i. The body's arena lies within this one, at the temporary `body_arena`.
+    Repeat,
   };
 
   Kind kind = Kind::Kernel;
   std::vector<ir::NodeId> nodes;
   ir::Values operands;  // a Kernel's are its node's; a Loop's are distinct
   ir::Values results;
+
+  std::shared_ptr<const Program> body;
+  int64_t body_arena = 0;
 };
 
 // Where a value that is not a view lives.
@@ -51,9 +62,18 @@ struct Storage {
   int64_t index = 0;
 };
 
+// A stretch of the arena, and the first and last instructions that use it.
+struct Temporary {
+  int begin = 0;
+  int end = 0;
+  ir::Values values;  // which overwrite each other in this order; none for the arena of a body
+};
+
 // Devices whose boxes all have the same extents, and which therefore share one memory plan.
 struct DeviceClass {
-  std::vector<int64_t> offsets;
+  int position = 0;              // of one of them
+  std::vector<int64_t> offsets;  // by temporary
+  std::vector<int64_t> lengths;
   int64_t arena_bytes = 0;
 };
 
@@ -63,20 +83,29 @@ struct Program {
     TensorType type;
     Layout layout;  // tiles the tensor in order; exactly the one asked for, if one was
     std::optional<int64_t> packed_offset;  // for an input that travels with the packed ones
+
+    // For an output: the input, of the same type and boxes, whose memory the backend gives it.
+    std::optional<int> donor;
   };
 
   Mesh mesh;        // the devices; values may lie on other meshes over the same devices
   ir::Graph graph;  // partitioned
   std::vector<Port> inputs;
-  std::vector<Port> outputs;  // each has memory of its own, which the Program fills
+  std::vector<Port> outputs;  // no two share memory
   int64_t packed_bytes = 0;
 
   std::vector<Instruction> instructions;
   std::vector<Storage> storage;  // by value
   std::vector<std::byte> constants;
+  std::vector<Temporary> temporaries;
   std::vector<DeviceClass> classes;
   std::vector<int> class_of;  // by position in the mesh
 };
+
+// What a device of that class holds while the Program runs: inputs that are not packed, outputs
+// that have no donor, and the arena. And the most that any device does.
+int64_t peak_bytes(const Program& program, const DeviceClass& devices);
+int64_t peak_bytes(const Program& program);
 
 // One device's share of a value.
 struct LocalView {

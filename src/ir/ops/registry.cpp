@@ -95,6 +95,7 @@ const Op* find(std::string_view name) {
                                       &rms_norm_grad,
                                       &attention,
                                       &attention_grad,
+                                      &repeat,
                                       &constrain,
                                       &shard_like,
                                       &stop_gradient,
