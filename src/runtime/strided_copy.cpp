@@ -14,7 +14,7 @@ namespace {
 using Dim = StridedCopy::Dim;
 using PlaneCopy = void (*)(std::byte* out, const std::byte* in, Dim rows, Dim columns);
 
-constexpr int64_t kVectorBytes = 16;
+constexpr int64_t kLineBytes = 64;
 
 void copy_rows(std::byte* out, const std::byte* in, Dim rows, Dim columns) {
   const int64_t bytes = columns.extent * columns.out_stride;
@@ -28,6 +28,7 @@ void copy_elements(std::byte* out, const std::byte* in, Dim rows, Dim columns) {
   for (int64_t row = 0; row < rows.extent; ++row) {
     std::byte* to = out + row * rows.out_stride;
     const std::byte* from = in + row * rows.in_stride;
+#pragma GCC unroll 8
     for (int64_t column = 0; column < columns.extent; ++column) {
       std::memcpy(to + column * columns.out_stride, from + column * columns.in_stride, kSize);
     }
@@ -39,7 +40,7 @@ template <int64_t kSize>
 void fill_rows(std::byte* out, const std::byte* in, Dim rows, Dim columns) {
   const int64_t bytes = columns.extent * kSize;
   for (int64_t row = 0; row < rows.extent; ++row) {
-    std::array<std::byte, 4 * kVectorBytes> pattern;
+    std::array<std::byte, kLineBytes> pattern;
     for (size_t i = 0; i < pattern.size(); i += kSize) {
       std::memcpy(&pattern[i], in + row * rows.in_stride, kSize);
     }
@@ -49,6 +50,15 @@ void fill_rows(std::byte* out, const std::byte* in, Dim rows, Dim columns) {
       std::memcpy(to + done, pattern.data(), pattern.size());
     }
     for (; done < bytes; done += kSize) std::memcpy(to + done, pattern.data(), kSize);
+  }
+}
+
+// A tile's runs are too short for the processor to see them coming.
+inline void prefetch_runs(const std::byte* first, int64_t runs, int64_t stride, int64_t bytes) {
+  for (int64_t run = 0; run < runs; ++run) {
+    for (int64_t offset = 0; offset < bytes; offset += kLineBytes) {
+      __builtin_prefetch(first + run * stride + offset, 0, 2);
+    }
   }
 }
 
@@ -63,10 +73,15 @@ void copy_tiles(std::byte* out, const std::byte* in, Dim rows, Dim columns) {
     const int64_t height = std::min(kSide, rows.extent - row);
     for (int64_t column = 0; column < columns.extent; column += kSide) {
       const int64_t width = std::min(kSide, columns.extent - column);
-      load(tile.data(), in + row * rows.in_stride + column * columns.in_stride,
-           {width, kSide * kSize, columns.in_stride}, {height, kSize, rows.in_stride});
-      copy_elements<kSize>(out + row * rows.out_stride + column * columns.out_stride, tile.data(),
-                           {height, rows.out_stride, kSize},
+      const std::byte* from = in + row * rows.in_stride + column * columns.in_stride;
+      std::byte* to = out + row * rows.out_stride + column * columns.out_stride;
+      if (column + 2 * kSide <= columns.extent) {
+        prefetch_runs(from + kSide * columns.in_stride, kSide, columns.in_stride, height * kSize);
+        prefetch_runs(to + kSide * columns.out_stride, height, rows.out_stride, kSide * kSize);
+      }
+      load(tile.data(), from, {width, kSide * kSize, columns.in_stride},
+           {height, kSize, rows.in_stride});
+      copy_elements<kSize>(to, tile.data(), {height, rows.out_stride, kSize},
                            {width, columns.out_stride, kSide * kSize});
     }
   }
