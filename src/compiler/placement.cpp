@@ -33,12 +33,14 @@ Cuts factor_cuts(const Cuts& cuts, const Window& window, int64_t size) {
   return {cuts.axes(), std::move(parts)};
 }
 
-// Whether the busiest device's share of a dimension grew by more than a shift or a halo explains.
-bool skews(const Cuts& before, int64_t length, const Cuts& after, int64_t size) {
-  const auto share = [](const Cuts& cuts, int64_t whole) {
-    return static_cast<double>(cuts.largest_part()) / static_cast<double>(whole);
-  };
-  return size == 0 || share(after, size) > 1.125 * share(before, length);
+bool in_proportion(const Cuts& a, int64_t a_length, const Cuts& b, int64_t b_length) {
+  for (size_t part = 0; part < a.parts().size(); ++part) {
+    if (static_cast<__int128>(a.parts()[part].size()) * b_length !=
+        static_cast<__int128>(b.parts()[part].size()) * a_length) {
+      return false;
+    }
+  }
+  return true;
 }
 
 }  // namespace
@@ -65,7 +67,7 @@ void Placement::follow(const TensorRule& tensor, const Shape& shape, const Layou
       propose(factor, cuts, is_weak);
     } else if (shape[dim] > 0) {
       const Cuts shifted = factor_cuts(cuts, window, size);
-      propose(factor, shifted, is_weak || skews(cuts, shape[dim], shifted, size));
+      propose(factor, shifted, is_weak || !in_proportion(cuts, shape[dim], shifted, size));
     }
   }
 }

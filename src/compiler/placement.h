@@ -21,7 +21,7 @@ constexpr DimSet dim_bit(size_t dim) { return DimSet{1} << dim; }
 //
 //   ik,kj->ij following <data, _> and then <data, model>:   i = data, j = model, k whole.
 //
-// Cuts are *weak* if a slice or a rounding took them far from the proportions that the user chose.
+// Cuts are *weak* if the compiler's arithmetic made them (a slice, a rounding) and not the user.
 // Better cuts over the same axes replace weak ones.
 class Placement {
  public:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import shardwise as sw
-from harness import assert_matches, bytes_exchanged
+from harness import assert_matches, boxes, bytes_exchanged
 
 SHAPE = (2003, 96)
 ROWS = np.array([2002, 0, 700, 700, 1500])
@@ -113,3 +113,18 @@ DIFFERENTIABLE = {f"local {name}": function for name, function in LOCAL.items()}
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_gradients_move_little(name, layout):
     check(sw.grad(lambda x: sw.sum(sw.square(DIFFERENTIABLE[name](x)))), layout, 1 / 4)
+
+
+STENCILS = {
+    "roll": lambda x: sw.roll(x, 2, axis=0) + x,
+    "shift": lambda x: x + sw.pad(x[:-1], [(1, 0), (0, 0)]),
+    "second difference": lambda x: x + sw.pad(x[2:] - 2 * x[1:-1] + x[:-2], [(1, 1), (0, 0)]),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", STENCILS)
+def test_a_stencil_does_not_shift_the_cuts(name, layout):
+    """Otherwise each step of a loop over it would need a new Program."""
+    x = sw.shard(np.ones(SHAPE, np.float32), *LAYOUTS[layout]) * 1
+    assert boxes(STENCILS[name](x)) == boxes(x)
