@@ -1,8 +1,13 @@
 #pragma once
 
+#include <memory>
 #include <stdexcept>
+#include <string>
+#include <utility>
 
 namespace shardwise {
+
+class Plan;
 
 // Messages name the op, then the shapes, then the way out.
 class Error : public std::runtime_error {
@@ -43,7 +48,14 @@ class StateError : public Error {
 // Something does not fit in memory. Raised before anything runs.
 class MemoryLimitError : public Error {
  public:
-  using Error::Error;
+  explicit MemoryLimitError(const std::string& message, std::shared_ptr<const Plan> plan = nullptr)
+      : Error(message), plan_(std::move(plan)) {}
+
+  // The leanest plan that was found. Null if what does not fit is no program, such as an upload.
+  const std::shared_ptr<const Plan>& plan() const { return plan_; }
+
+ private:
+  std::shared_ptr<const Plan> plan_;
 };
 
 // A damaged or unsupported file.

@@ -9,6 +9,7 @@
 #include "shardwise/nn.h"
 #include "shardwise/ops.h"
 #include "shardwise/optim.h"
+#include "shardwise/plan.h"
 #include "shardwise/random.h"
 #include "shardwise/sharding.h"
 #include "shardwise/tensor.h"

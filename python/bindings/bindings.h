@@ -19,6 +19,7 @@ void bind_placement(nb::module_& module);
 void bind_transforms(nb::module_& module);
 void bind_ops(nb::module_& module, nb::class_<Tensor>& tensor);
 void bind_files(nb::module_& module);
+void bind_plan(nb::module_& module);
 
 // A Tensor as it is; anything else as asarray takes it: a NumPy array or scalar, nested lists, a
 // DLPack or buffer object, or a Python number. DTypeError for what holds no numbers.

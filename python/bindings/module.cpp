@@ -7,6 +7,7 @@
 #include "runtime/interrupt.h"
 #include "shardwise/error.h"
 #include "shardwise/metrics.h"
+#include "shardwise/plan.h"
 #include "tensor/record.h"
 
 namespace shardwise::python {
@@ -33,7 +34,14 @@ void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
     // A message may quote bytes from a damaged file.
     const nb::object message = nb::steal(PyUnicode_DecodeUTF8(
         error.what(), static_cast<Py_ssize_t>(std::strlen(error.what())), "backslashreplace"));
-    if (message.is_valid()) PyErr_SetObject(type.ptr(), message.ptr());
+    if (!message.is_valid()) return;
+    const nb::object raised = type(message);
+    const auto* too_large = dynamic_cast<const MemoryLimitError*>(&error);
+    if (too_large != nullptr && too_large->plan() != nullptr) {
+      const nb::object plan = nb::cast(*too_large->plan(), nb::rv_policy::copy);
+      raised.attr("plan") = nb::module_::import_("shardwise._plan").attr("Plan")(plan);
+    }
+    PyErr_SetObject(type.ptr(), raised.ptr());
   }
 }
 
@@ -111,6 +119,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   using namespace shardwise::python;
   bind_process(module);
   bind_meshes(module);
+  bind_plan(module);
   auto tensor = bind_tensor(module);
   bind_arrays(module);
   bind_placement(module);

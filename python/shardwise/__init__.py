@@ -9,6 +9,7 @@ from shardwise import _array_api, _core, _errors, nn, optim, random
 from shardwise._array_api import *  # noqa: F403
 from shardwise._core import (
     ANY,
+    Collective,
     Mesh,
     Shard,
     Sharding,
@@ -39,6 +40,7 @@ from shardwise._execution import sync, visualize
 from shardwise._files import load
 from shardwise._grad import grad, value_and_grad
 from shardwise._jit import jit
+from shardwise._plan import Plan
 from shardwise._trees import tree_map
 
 __array_api_version__ = "2024.12"
@@ -59,12 +61,14 @@ float64 = _np.dtype(_np.float64)
 
 __all__ = [
     "ANY",
+    "Collective",
     "DTypeError",
     "Error",
     "FormatError",
     "MemoryLimitError",
     "Mesh",
     "PeerError",
+    "Plan",
     "ShapeError",
     "Shard",
     "Sharding",

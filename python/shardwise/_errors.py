@@ -1,6 +1,10 @@
 """The errors. Messages name the op, then the shapes, then the way out."""
 
 import builtins
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from shardwise._plan import Plan
 
 
 class Error(Exception):
@@ -29,6 +33,9 @@ class StateError(Error, RuntimeError):
 
 class MemoryLimitError(Error, MemoryError):
     """Something does not fit in memory. Raised before anything runs."""
+
+    plan: "Plan | None" = None
+    """The leanest plan that was found. None if what does not fit is no program."""
 
 
 class FormatError(Error, ValueError):

@@ -14,6 +14,22 @@ struct Rates {
   double intra_host = 1e10;  // received from devices of the same host
   double inter_host = 1e10;
   int64_t devices_per_host = INT32_MAX;
+
+  // In seconds: what any instruction takes, and each round of an exchange.
+  double step_latency = 2e-6;
+  double intra_host_latency = 2e-6;
+  double inter_host_latency = 5e-6;
+
+  // For devices that share a machine's cores, which also do the copying of exchanges. The rates
+  // above are then those of one core. With a count of zero, each device is a machine of its own.
+  struct Cores {
+    int count = 0;
+    double operations = 0;       // simple elementwise ones on float32, per second
+    double bfloat16_flops = 0;   // of a product of such operands
+    double cache_bytes = 0;      // what one core can keep near it
+    double cache_bandwidth = 0;  // for data that fits there
+    double total_bandwidth = 0;  // of the memory, to all cores together
+  } cores;
 };
 
 // What the compiler knows about a backend.
@@ -25,6 +41,9 @@ struct Target {
   bool (*has_kernel)(const ir::Graph& graph, const ir::Node& node) = nullptr;
 
   Rates rates;  // from a fixed table, so that no measurement ever changes a Program
+
+  // The rates of this very machine, if they can be measured. Only a Plan's time depends on them.
+  const Rates& (*measured_rates)() = nullptr;
 
   int max_loop_nodes = 64;  // in one fused loop
   int64_t alignment = 64;   // of temporaries, in bytes

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "shardwise/sharding.h"
+
+namespace shardwise {
+
+// One exchange between devices.
+struct Collective {
+  // "all_reduce", "reduce_scatter", "all_gather", "all_to_all", "permute" or "exchange".
+  std::string kind;
+  std::vector<std::string> axes;  // of the mesh, along which data moves
+  int64_t bytes = 0;              // that devices receive, over the whole mesh and all trips
+  std::string source;             // the user's "file:line", if it is known
+  std::string reason;             // free text
+};
+
+// What a compiled program will cost. A cheap value, which may be read from any thread. Counts of
+// bytes stop at INT64_MAX.
+class Plan {
+ public:
+  struct Data;
+  explicit Plan(std::shared_ptr<const Data> data);
+
+  // The most that any one device holds: inputs, results and temporaries, donated memory once.
+  int64_t peak_bytes() const;
+
+  // For the whole mesh; loops count every trip.
+  double flops() const;
+  int64_t bytes_exchanged() const;
+
+  // For the CPU, the first call in a process measures the machine, for some tens of milliseconds.
+  double estimated_seconds() const;
+
+  // In the order in which they start.
+  const std::vector<Collective>& collectives() const;
+
+  std::vector<Sharding> input_shardings() const;
+  std::vector<Sharding> output_shardings() const;
+
+  std::string to_string() const;
+  std::string to_json() const;
+  std::string to_html() const;  // one page, which loads nothing else
+
+ private:
+  std::shared_ptr<const Data> data_;
+};
+
+}  // namespace shardwise

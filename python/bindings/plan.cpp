@@ -1,0 +1,42 @@
+#include "shardwise/plan.h"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "meshes.h"
+
+namespace shardwise::python {
+
+void bind_plan(nb::module_& module) {
+  using Names = nb::typed<nb::tuple, nb::str, nb::ellipsis>;
+  nb::class_<Collective>(module, "Collective", "One exchange between devices.")
+      .def_ro("kind", &Collective::kind,
+              "all_reduce, reduce_scatter, all_gather, all_to_all, permute or exchange.")
+      .def_prop_ro(
+          "axes", [](const Collective& self) -> Names { return to_tuple(self.axes); },
+          "The mesh axes along which data moves.")
+      .def_ro("bytes", &Collective::bytes,
+              "What devices receive, over the whole mesh and all trips of its loops.")
+      .def_ro("source", &Collective::source, "The `file:line` that needs it.")
+      .def_ro("reason", &Collective::reason, "Why it is needed, as free text.")
+      .def("__repr__", [](const Collective& self) {
+        return nb::str("Collective(kind={!r}, axes={!r}, bytes={}, source={!r}, reason={!r})")
+            .format(self.kind, to_tuple(self.axes), self.bytes, self.source, self.reason);
+      });
+
+  const nb::call_guard<nb::gil_scoped_release> unlocked;
+  nb::class_<Plan>(module, "Plan", "What `shardwise.Plan` wraps: the same over flat lists.")
+      .def("peak_bytes", &Plan::peak_bytes)
+      .def("flops", &Plan::flops, unlocked)
+      .def("bytes_exchanged", &Plan::bytes_exchanged, unlocked)
+      .def("estimated_seconds", &Plan::estimated_seconds, unlocked)
+      .def("collectives", &Plan::collectives, nb::rv_policy::copy, unlocked)
+      .def("input_shardings", &Plan::input_shardings)
+      .def("output_shardings", &Plan::output_shardings)
+      .def("to_string", &Plan::to_string, unlocked)
+      .def("to_json", &Plan::to_json, unlocked)
+      .def("to_html", &Plan::to_html, unlocked);
+}
+
+}  // namespace shardwise::python
