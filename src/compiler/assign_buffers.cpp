@@ -1,12 +1,13 @@
 #include "compiler/assign_buffers.h"
 
 #include <algorithm>
-#include <climits>
 #include <cstring>
 #include <unordered_map>
 #include <unordered_set>
 
 #include "compiler/arena.h"
+#include "compiler/donation.h"
+#include "compiler/footprint.h"
 #include "ir/ops.h"
 #include "program/views.h"
 
@@ -16,81 +17,105 @@ namespace {
 using namespace ir;
 
 constexpr int kNone = -1;
-constexpr int kForever = INT_MAX;
 
-// Memory that one value, or a line of values that overwrite each other, lives in.
-struct Buffer {
-  ValueId first_value = kNoValue;
-  int begin = 0;  // the first and last instructions that use it
-  int end = 0;
-  int output = kNone;
-};
-
-class BufferPlanner {
+// Finds the lines of values that overwrite each other. Each line is a Temporary, unless it ends in
+// an output.
+class Lines {
  public:
-  explicit BufferPlanner(const Program& program)
+  explicit Lines(const Program& program)
       : graph_(program.graph),
-        buffer_of_(graph_.value_count(), kNone),
-        last_use_(graph_.value_count(), kNone) {
-    const std::vector<Instruction>& instructions = program.instructions;
-    for (int step = 0; step < std::ssize(instructions); ++step) {
-      for (ValueId operand : instructions[step].operands)
-        last_use_[base_of(graph_, operand)] = step;
-      for (ValueId result : instructions[step].results) last_use_[result] = step;
+        instructions_(program.instructions),
+        last_use_(last_uses(graph_, instructions_)),
+        written_at_(graph_.value_count()),
+        line_of_(graph_.value_count(), kNone) {
+    for (int step = 0; step < std::ssize(instructions_); ++step) {
+      if (instructions_[step].kind == Instruction::Kind::ExchangeWait) continue;
+      for (ValueId result : instructions_[step].results) place(step, result);
+      if (instructions_[step].body) lines_.push_back({step, step});
     }
-    for (ValueId output : graph_.outputs()) last_use_[base_of(graph_, output)] = kForever;
-
-    for (int step = 0; step < std::ssize(instructions); ++step) {
-      if (instructions[step].kind == Instruction::Kind::ExchangeWait) continue;
-      for (ValueId result : instructions[step].results) place(instructions[step], step, result);
-    }
-    for (int i = 0; i < std::ssize(graph_.outputs()); ++i) {
-      buffers_[buffer_of_[base_of(graph_, graph_.outputs()[i])]].output = i;
-    }
+    for (const Donation& donation : donations_of(program)) spare(donation);
   }
 
-  const std::vector<Buffer>& buffers() const { return buffers_; }
-  int buffer_of(ValueId value) const { return buffer_of_[value]; }
+  std::vector<Temporary> take() { return std::move(lines_); }
 
  private:
-  // The buffer of an operand that `result` may overwrite.
-  int reusable_buffer(const Instruction& instruction, int step, ValueId result) const {
-    const Node& node = graph_.producer(result);
-    const Values& operands = instruction.operands;
-    size_t candidates = node.op->has(kInPlace) ? 1 : 0;
-    if (node.op->has(kElementwise)) candidates = operands.size();
-    for (size_t i = 0; i < candidates; ++i) {
-      const ValueId base = base_of(graph_, operands[i]);
-      const int buffer = buffer_of_[base];
-      if (buffer == kNone || last_use_[base] != step || overwritten_at_[buffer] == step ||
-          !is_dense(graph_, operands[i]) ||
-          size_of(graph_.dtype(base)) != size_of(graph_.dtype(result))) {
-        continue;
+  // The line of an operand that `result` may overwrite.
+  int line_to_join(int step, ValueId result) const {
+    const Instruction& instruction = instructions_[step];
+    if (instruction.body) return line_of_[instruction.operands[result - instruction.results[0]]];
+    for (ValueId operand : instruction.operands) {
+      const ValueId base = base_of(graph_, operand);
+      const int line = line_of_[base];
+      if (line != kNone && last_use_[base] == step && lines_[line].values.back() == base &&
+          can_overwrite(graph_, instruction, result, base)) {
+        return line;
       }
-      const auto reads_it = [&](ValueId other) { return base_of(graph_, other) == base; };
-      if (std::count_if(operands.begin(), operands.end(), reads_it) == 1) return buffer;
+      if (instruction.kind != Instruction::Kind::Loop) break;
     }
     return kNone;
   }
 
-  void place(const Instruction& instruction, int step, ValueId result) {
-    int buffer = reusable_buffer(instruction, step, result);
-    if (buffer == kNone) {
-      buffer = static_cast<int>(buffers_.size());
-      buffers_.push_back({result, step});
-      overwritten_at_.push_back(kNone);
+  void place(int step, ValueId result) {
+    int line = line_to_join(step, result);
+    if (line == kNone) {
+      line = static_cast<int>(lines_.size());
+      lines_.push_back({step});
     }
-    overwritten_at_[buffer] = step;
-    buffers_[buffer].end = last_use_[result];
-    buffer_of_[result] = buffer;
+    lines_[line].values.push_back(result);
+    lines_[line].end = last_use_[result];
+    line_of_[result] = line;
+    written_at_[result] = step;
+  }
+
+  // Cuts off the part of the heir's line that comes while the donor is still needed.
+  void spare(const Donation& donation) {
+    const int death = last_use_[donation.donor];
+    const auto is_safe = [&](ValueId value) {
+      const Instruction& writer = instructions_[written_at_[value]];
+      if (writer.body || written_at_[value] < death) return false;
+      return written_at_[value] > death || can_overwrite(graph_, writer, value, donation.donor);
+    };
+    Temporary& line = lines_[line_of_[donation.heir]];
+    const auto cut = std::find_if(line.values.begin(), line.values.end(), is_safe);
+    ensure(cut != line.values.end(), "a donor would be overwritten while it is needed");
+    if (cut == line.values.begin()) return;
+    Temporary rest{written_at_[*cut], line.end, Values(cut, line.values.end())};
+    line.values.erase(cut, line.values.end());
+    line.end = last_use_[line.values.back()];
+    lines_.push_back(std::move(rest));
   }
 
   const Graph& graph_;
-  std::vector<int> buffer_of_;  // by value
-  std::vector<int> last_use_;
-  std::vector<Buffer> buffers_;
-  std::vector<int> overwritten_at_;  // by buffer
+  const std::vector<Instruction>& instructions_;
+  const std::vector<int> last_use_;  // by value
+  std::vector<int> written_at_;
+  std::vector<int> line_of_;
+  std::vector<Temporary> lines_;
 };
+
+// Lines that end in outputs are made there. The rest become temporaries, in the order of their
+// starts.
+void store_results(Program& program) {
+  const Graph& graph = program.graph;
+  std::vector<int> output_of(graph.value_count(), kNone);
+  for (int i = 0; i < std::ssize(graph.outputs()); ++i) {
+    output_of[base_of(graph, graph.outputs()[i])] = i;
+  }
+  program.temporaries.clear();
+  for (Temporary& line : Lines(program).take()) {
+    const int output = line.values.empty() ? kNone : output_of[line.values.back()];
+    const Storage storage = output == kNone
+                                ? Storage{Storage::Kind::Temporary, std::ssize(program.temporaries)}
+                                : Storage{Storage::Kind::Output, output};
+    for (ValueId value : line.values) program.storage[value] = storage;
+    if (line.values.empty()) program.instructions[line.begin].body_arena = storage.index;
+    if (output == kNone) program.temporaries.push_back(std::move(line));
+  }
+  // Under one name, kernels can tell that they work in place.
+  for (const Donation& donation : donations_of(program)) {
+    program.storage[donation.donor] = {Storage::Kind::Output, donation.output};
+  }
+}
 
 void store_inputs_and_constants(Program& program) {
   for (const Node& node : program.graph.nodes()) {
@@ -109,8 +134,7 @@ void store_inputs_and_constants(Program& program) {
   }
 }
 
-// Fills in class_of, and gives the position of one device of each class.
-std::vector<int> classify_devices(Program& program) {
+void classify_devices(Program& program) {
   std::vector<uint64_t> signatures(program.mesh.size());
   std::unordered_set<uint64_t> seen;
   for (ValueId value = 0; value < program.graph.value_count(); ++value) {
@@ -125,53 +149,76 @@ std::vector<int> classify_devices(Program& program) {
       }
     }
   }
-  std::vector<int> representatives;
+  for (const Instruction& instruction : program.instructions) {
+    for (int position = 0; instruction.body && position < program.mesh.size(); ++position) {
+      signatures[position] =
+          hash_combine(signatures[position], instruction.body->class_of[position]);
+    }
+  }
   std::unordered_map<uint64_t, int> classes;
   for (int position = 0; position < program.mesh.size(); ++position) {
     const auto [entry, is_new] = classes.try_emplace(signatures[position], std::ssize(classes));
-    if (is_new) representatives.push_back(position);
+    if (is_new) program.classes.push_back({position});
     program.class_of.push_back(entry->second);
   }
-  return representatives;
 }
 
-DeviceClass plan_arena(const Graph& graph, const std::vector<Buffer>& buffers, int position,
-                       int64_t alignment) {
-  DeviceClass plan{std::vector<int64_t>(buffers.size())};
-  Arena arena;
-  std::multimap<int, std::pair<int64_t, int64_t>> live;  // by last use: offset and length
-  for (size_t i = 0; i < buffers.size(); ++i) {
-    const Buffer& buffer = buffers[i];
-    if (buffer.output != kNone) continue;
-    for (; !live.empty() && live.begin()->first < buffer.begin; live.erase(live.begin())) {
-      arena.release(live.begin()->second.first, live.begin()->second.second);
-    }
-    const int64_t bytes = graph.layout(buffer.first_value).element_count(position) *
-                          size_of(graph.dtype(buffer.first_value));
-    const int64_t length = ceil_div(bytes, alignment) * alignment;
-    plan.offsets[i] = arena.take(length);
-    live.emplace(buffer.end, std::pair(plan.offsets[i], length));
+int64_t bytes_of(const Program& program, const Temporary& temporary, int position) {
+  if (temporary.values.empty()) {
+    const Program& body = *program.instructions[temporary.begin].body;
+    return body.classes[body.class_of[position]].arena_bytes;
   }
-  plan.arena_bytes = arena.size();
-  return plan;
+  const ValueId value = temporary.values[0];
+  return program.graph.layout(value).element_count(position) * size_of(program.graph.dtype(value));
+}
+
+void plan_arena(const Program& program, DeviceClass& devices, int64_t alignment) {
+  devices.offsets.clear();
+  devices.lengths.clear();
+  Arena arena;
+  std::multimap<int, size_t> live;  // by last use
+  for (const Temporary& temporary : program.temporaries) {
+    for (; !live.empty() && live.begin()->first < temporary.begin; live.erase(live.begin())) {
+      arena.release(devices.offsets[live.begin()->second], devices.lengths[live.begin()->second]);
+    }
+    live.emplace(temporary.end, devices.offsets.size());
+    const int64_t bytes = bytes_of(program, temporary, devices.position);
+    devices.lengths.push_back(ceil_div(bytes, alignment) * alignment);
+    devices.offsets.push_back(arena.take(devices.lengths.back()));
+  }
+  devices.arena_bytes = arena.size();
 }
 
 }  // namespace
 
 void assign_buffers(Program& program, const Target& target) {
   program.storage.assign(program.graph.value_count(), {});
+  program.constants.clear();
   store_inputs_and_constants(program);
-  const BufferPlanner planner(program);
-  for (ValueId value = 0; value < program.graph.value_count(); ++value) {
-    const int buffer = planner.buffer_of(value);
-    if (buffer == kNone) continue;
-    const int output = planner.buffers()[buffer].output;
-    program.storage[value] = output == kNone ? Storage{Storage::Kind::Temporary, buffer}
-                                             : Storage{Storage::Kind::Output, output};
+  store_results(program);
+  if (program.classes.empty()) classify_devices(program);
+  for (DeviceClass& devices : program.classes) plan_arena(program, devices, target.alignment);
+}
+
+void drop_idle_copies(Program& program) {
+  const auto is_idle = [&](const Instruction& instruction) {
+    const Node& node = program.graph.node(instruction.nodes[0]);
+    if (instruction.nodes.size() > 1 || !node.is(ops::copy)) return false;
+    const Storage& from = program.storage[base_of(program.graph, node.operands[0])];
+    const Storage& to = program.storage[node.results[0]];
+    return from.kind == to.kind && from.index == to.index;
+  };
+  std::vector<int> kept_before(program.instructions.size());
+  std::vector<Instruction> kept;
+  for (size_t step = 0; step < kept_before.size(); ++step) {
+    kept_before[step] = static_cast<int>(kept.size());
+    if (!is_idle(program.instructions[step])) kept.push_back(std::move(program.instructions[step]));
   }
-  for (int position : classify_devices(program)) {
-    program.classes.push_back(
-        plan_arena(program.graph, planner.buffers(), position, target.alignment));
+  program.instructions = std::move(kept);
+  // No temporary begins or ends with an idle copy.
+  for (Temporary& temporary : program.temporaries) {
+    temporary.begin = kept_before[temporary.begin];
+    temporary.end = kept_before[temporary.end];
   }
 }
 

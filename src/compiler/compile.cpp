@@ -3,13 +3,12 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "compiler/assign_buffers.h"
 #include "compiler/expand.h"
-#include "compiler/fuse.h"
+#include "compiler/fit.h"
 #include "compiler/lower.h"
 #include "compiler/partition.h"
 #include "compiler/propagate.h"
-#include "compiler/schedule.h"
+#include "compiler/repeats.h"
 #include "compiler/simplify.h"
 #include "ir/ops.h"
 #include "ir/printer.h"
@@ -66,12 +65,39 @@ void describe_ports(Program& program, const Graph& graph, const std::vector<Inpu
   for (ValueId value : graph.outputs()) {
     program.outputs.push_back({graph.type(value), spelled_layout(graph, inputs, value)});
   }
+  for (int i = 0; i < std::ssize(inputs); ++i) {
+    if (const std::optional<int>& heir = inputs[i].donated_to) program.outputs[*heir].donor = i;
+  }
+}
+
+void tie_heirs_to_donors(Graph& graph, const std::vector<Input>& inputs) {
+  ir::Values outputs = graph.outputs();
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const std::optional<int>& heir = inputs[i].donated_to;
+    if (!heir) continue;
+    ValueId& output = outputs[*heir];
+    const ir::NodeId id = graph.add(ir::ops::shard_like, {output, graph.inputs()[i]}, {},
+                                    graph.producer(output).source);
+    output = graph.node(id).results[0];
+  }
+  graph.set_outputs(std::move(outputs));
+}
+
+Bodies compile_bodies(const Graph& graph, const Request& request, const Target& target) {
+  Bodies bodies(graph.node_count());
+  for (ir::NodeId id = 0; id < graph.node_count(); ++id) {
+    if (!graph.node(id).is(ir::ops::repeat)) continue;
+    bodies[id] = std::make_shared<const Program>(
+        compile(body_request(graph, graph.node(id), request), target));
+  }
+  return bodies;
 }
 
 // Whether a composite is decomposed depends on layouts, and decomposing it changes them. Each round
 // leaves fewer composites.
-Graph lay_out(const Graph& graph, const Request& request, const Target& target) {
-  Graph current = simplify(graph);
+Graph lay_out(const Request& request, const Target& target) {
+  Graph current = simplify(request.graph);
+  tie_heirs_to_donors(current, request.inputs);
   while (true) {
     after("simplify", current, ir::verify);
     propagate(current, request.inputs, request.mesh);
@@ -87,7 +113,7 @@ Graph lay_out(const Graph& graph, const Request& request, const Target& target) 
 
 Program compile(const Request& request, const Target& target) {
   Program program{request.mesh};
-  Graph graph = lay_out(request.graph, request, target);
+  Graph graph = lay_out(request, target);
   describe_ports(program, graph, request.inputs);
 
   graph = partition(graph);
@@ -95,18 +121,18 @@ Program compile(const Request& request, const Target& target) {
   program.graph = lower(graph);
   after("lower", program.graph, ir::verify_partitioned);
 
-  program.instructions = schedule(program.graph, fuse(program.graph, target));
-  assign_buffers(program, target);
+  fit(program, compile_bodies(program.graph, request, target), target, request.memory_limit);
   if (is_dumping()) std::fprintf(stderr, "program:\n%s\n", to_string(program).c_str());
   return program;
 }
 
 Digest cache_key(const Request& request, const Target& target) {
   Hasher hasher;
-  hasher.add(target.name).add(request.mesh.hash());
+  hasher.add(target.name).add(request.mesh.hash()).add(request.memory_limit.value_or(-1));
   request.graph.hash_into(hasher);
   for (const Input& input : request.inputs) {
     hasher.add(input.packed).add(input.sharding ? input.sharding->hash() : 0);
+    hasher.add(input.donated_to.value_or(-1));
   }
   return hasher.digest();
 }

@@ -75,6 +75,8 @@ std::vector<int> group(const Graph& graph, const Target& target,
       join(id, loop);
     } else if (node.is(ops::exchange)) {
       join(id, open(Instruction::Kind::ExchangeStart));
+    } else if (node.is(ops::repeat)) {
+      join(id, open(Instruction::Kind::Repeat));
     } else if (!node.op->has(kView) && !node.is(ops::parameter) && !node.is(ops::constant) &&
                !node.is(ops::reduce)) {
       join(id, open(Instruction::Kind::Kernel));

@@ -65,6 +65,11 @@ class Lowering {
       builder_.set_source(scatter.source);
       return {builder_.emit(ops::scatter, onto, scatter.attrs, graph_.layout(y))};
     }
+    for (size_t i = 0; node.is(ops::repeat) && i < operands.size(); ++i) {
+      if (i < node.results.size() || !is_dense(result_, operands[i])) {
+        operands[i] = dense_copy(operands[i]);
+      }
+    }
     if (node.op->has(kView)) {
       const bool needs_dense = node.is(ops::reshape) && !is_dense(result_, operands[0]) &&
                                merges_dims(result_.shape(operands[0]), graph_.shape(y));

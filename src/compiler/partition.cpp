@@ -5,6 +5,7 @@
 
 #include "base/dtype.h"
 #include "compiler/precedence.h"
+#include "compiler/reasons.h"
 #include "compiler/rewrite.h"
 #include "ir/local_builder.h"
 #include "mesh/exchange.h"
@@ -47,6 +48,9 @@ class Partitioner {
       builder_.set_source(node.source);
       if (node.op->has(kMarker)) {
         copies_[node.results[0]] = {fetch(node.operands[0], graph_.layout(node.results[0]))};
+        explain([&] { return why_marked(graph_, node); });
+      } else if (node.is(ops::repeat)) {
+        place_loop(node);
       } else if (!node.is(ops::add) || !add_unfinished(node)) {
         place(node);
       }
@@ -58,6 +62,14 @@ class Partitioner {
   }
 
  private:
+  // Gives the reason for the exchanges that were made since the last one was given.
+  template <class Reason>
+  void explain(const Reason& reason) {
+    for (; explained_ < result_.node_count(); ++explained_) {
+      if (result_.node(explained_).is(ops::exchange)) result_.set_reason(explained_, reason());
+    }
+  }
+
   // ---- Values
 
   // The copy of `x` that already is, or else holds, what `layout` needs.
@@ -99,14 +111,18 @@ class Partitioner {
       const ValueId x = node.operands[i];
       // A gathered weight is freed after each use, or every weight would end up whole at once.
       const bool keep = !node.op->has(kHeavy) || precedence_.is_activation(x);
-      operands.push_back(fetch(x, placement.layout_of(rule.operands[i], graph_.shape(x)), keep));
+      const Layout needed = placement.layout_of(rule.operands[i], graph_.shape(x));
+      operands.push_back(fetch(x, needed, keep));
+      explain([&] { return why_fetched(graph_, node, x, needed, placement.axes()); });
     }
     return operands;
   }
 
   void finish(ValueId y, const Unfinished& local) {
     const Layout& layout = graph_.layout(y);
+    builder_.set_source(graph_.producer(y).source);
     ValueId value = builder_.move(local.value, layout, local.terms.axes, local.terms.reducer);
+    explain([&] { return why_finished(graph_, y, result_.layout(local.value), local.terms.axes); });
     if (result_.dtype(value) != graph_.dtype(y)) {
       value = builder_.emit(ops::convert, {value}, {{"dtype", graph_.dtype(y)}}, layout);
     }
@@ -138,6 +154,7 @@ class Partitioner {
     }
     if (a) finish(a.key(), a.mapped());
     if (b) finish(b.key(), b.mapped());
+    builder_.set_source(node.source);
     return false;
   }
 
@@ -247,6 +264,21 @@ class Partitioner {
     return best;
   }
 
+  void place_loop(const Node& node) {
+    std::vector<Layout> layouts;
+    for (ValueId y : node.results) layouts.push_back(graph_.layout(y));
+    Values operands;
+    for (size_t i = 0; i < node.operands.size(); ++i) {
+      const ValueId x = node.operands[i];
+      const Layout& needed = i < layouts.size() ? layouts[i] : graph_.layout(x);
+      operands.push_back(fetch(x, needed));
+      explain([&] { return why_fetched(graph_, node, x, needed, 0); });
+    }
+    const Values results =
+        builder_.emit(*node.op, operands, node.attrs, graph_.types(node.results), layouts);
+    for (size_t i = 0; i < results.size(); ++i) copies_[node.results[i]] = {results[i]};
+  }
+
   void place(const Node& node) {
     const FactorRule rule = node.op->factors(graph_, node);
     const Placement placement = choose(node, rule);
@@ -254,6 +286,7 @@ class Partitioner {
     const Values operands = fetch_operands(node, rule, placement);
     if (placement.splits(Factor::Kind::Combined)) {
       const Values results = node.op->combine(builder_, operands, node.attrs);
+      explain([&] { return why_combined(node); });
       for (size_t i = 0; i < results.size(); ++i) define(node.results[i], {results[i]});
       return;
     }
@@ -284,6 +317,7 @@ class Partitioner {
   const std::vector<int> uses_;
   Graph result_;
   LocalBuilder builder_;
+  NodeId explained_ = 0;
   std::vector<Values> copies_;  // by global value; the first is in its propagated layout
   std::unordered_map<ValueId, Unfinished> unfinished_;
   std::unordered_map<uint64_t, int64_t> elements_received_;

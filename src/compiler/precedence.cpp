@@ -17,6 +17,8 @@ Precedence::Precedence(const ir::Graph& graph) : graph_(graph), standing_(graph.
       standing = Standing::Weight;
     } else if (node.op->has(ir::kFree)) {
       standing = Standing::Broadcast;
+    } else if (node.is(ir::ops::gather) && graph.shape(node.operands[1]).empty()) {
+      standing = standing_[node.operands[0]];  // one layer of a stack
     } else if (node.op->has(ir::kElementwise) || node.op->has(ir::kView) ||
                node.op->has(ir::kMarker)) {
       standing = node.op->has(ir::kView) ? Standing::Broadcast : Standing::Weight;

@@ -1,9 +1,12 @@
 #include "compiler/propagate.h"
 
 #include <algorithm>
+#include <unordered_map>
 
 #include "compiler/precedence.h"
+#include "compiler/repeats.h"
 #include "compiler/rewrite.h"
+#include "compiler/simplify.h"
 #include "ir/ops.h"
 
 namespace shardwise::compiler {
@@ -25,6 +28,12 @@ struct Wish {
   AxisSet refused = 0;  // axes that one of them would have to gather
 };
 
+// The body of a `repeat`, propagated from the layouts that its inputs had at the time.
+struct Body {
+  Graph graph;
+  std::optional<uint64_t> inputs_hash;
+};
+
 class Propagator {
  public:
   Propagator(Graph& graph, const std::vector<Input>& inputs, const Mesh& mesh)
@@ -43,7 +52,7 @@ class Propagator {
     }
     for (const Node& node : graph.nodes()) {
       if (node.is(ops::constrain)) annotate(node.results[0], node.attrs.get<Sharding>("sharding"));
-      rules_.push_back(node.op->factors(graph, node));
+      rules_.push_back(node.is(ops::repeat) ? FactorRule{} : node.op->factors(graph, node));
     }
   }
 
@@ -121,6 +130,10 @@ class Propagator {
         closed_[node.results[0]] = kAllDims;
         continue;
       }
+      if (node.is(ops::repeat)) {
+        settle_carries(id);
+        continue;
+      }
       const Placement placement = placement_of(node, rules_[id], false);
       for (size_t i = 0; placement.axes() != 0 && i < node.results.size(); ++i) {
         const TensorRule& tensor = rules_[id].results[i];
@@ -141,6 +154,10 @@ class Propagator {
     }
     for (NodeId id = graph_.node_count(); id-- > 0;) {
       const Node& node = graph_.node(id);
+      if (node.is(ops::repeat)) {
+        wish_for_loop_operands(id);
+        continue;
+      }
       for (ValueId result : node.results) grant_wishes(result);
       if (node.operands.empty()) continue;
 
@@ -151,6 +168,62 @@ class Propagator {
       }
       if (is_like) pass_wishes_to_model(node);
       if (is_like || node.is(ops::constrain)) produce_in_place(node);
+    }
+  }
+
+  // A carry has the layout of the loop's result throughout.
+  const Graph& propagate_body(NodeId id) {
+    const Node& node = graph_.node(id);
+    std::vector<Input> inputs;
+    uint64_t hash = 0;
+    for (size_t i = 0; i < node.operands.size(); ++i) {
+      const ValueId value = i < node.results.size() ? node.results[i] : node.operands[i];
+      inputs.push_back(body_input(graph_.layout(value), closed_[value]));
+      hash = hash_combine(hash_combine(hash, graph_.layout(value).hash()), closed_[value]);
+    }
+    Body& body = bodies_[id];
+    if (!body.inputs_hash) body.graph = simplify(*node.attrs.get<Region>("body"));
+    if (body.inputs_hash != hash)
+      propagate(body.graph, inputs, graph_.layout(node.results[0]).mesh);
+    body.inputs_hash = hash;
+    return body.graph;
+  }
+
+  // A carry takes the cuts that it starts with, then those that the body gives it or wants of it.
+  // What comes after the loop has no say, for it would be paid for on every trip.
+  void settle_carries(NodeId id) {
+    const Node& node = graph_.node(id);
+    const auto adopt_all = [&](size_t carry, const Layout& layout) {
+      for (size_t dim = 0; dim < layout.dims.size(); ++dim) {
+        if (!layout.dims[dim].is_split()) continue;
+        adopt(node.results[carry], dim, layout.mesh, layout.dims[dim], false);
+      }
+    };
+    for (size_t i = 0; i < node.results.size(); ++i) adopt_all(i, graph_.layout(node.operands[i]));
+    // Cuts are only ever added, so this ends.
+    for (std::optional<uint64_t> before; !before || before != bodies_[id].inputs_hash;) {
+      before = bodies_[id].inputs_hash;
+      const Graph& body = propagate_body(id);
+      for (size_t i = 0; i < node.results.size(); ++i) {
+        adopt_all(i, body.layout(body.outputs()[i]));
+        adopt_all(i, body.layout(body.inputs()[i]));
+      }
+    }
+  }
+
+  void wish_for_loop_operands(NodeId id) {
+    const Node& node = graph_.node(id);
+    const Graph& body = propagate_body(id);
+    for (size_t i = 0; i < node.operands.size(); ++i) {
+      const Layout& layout = body.layout(body.inputs()[i]);
+      for (size_t dim = 0; dim < layout.dims.size(); ++dim) {
+        Wish& wish = wishes_[node.operands[i]][dim];
+        if (layout.dims[dim].is_split()) {
+          add_wish(wish, layout.mesh, layout.dims[dim], false);
+        } else {
+          wish.refused = kAllAxes;
+        }
+      }
     }
   }
 
@@ -237,6 +310,7 @@ class Propagator {
   const Precedence precedence_;
   const std::vector<int> uses_;
   Balance balance_;
+  std::unordered_map<NodeId, Body> bodies_;
   std::vector<FactorRule> rules_;  // by node; all the rest is by value
   std::vector<DimSet> weak_;
   std::vector<DimSet> closed_;

@@ -33,12 +33,16 @@ std::vector<int> use_counts(const Graph& graph) {
 }
 
 void rewrite(const Graph& from, Graph& to, const NodeRewrite& rewrite_node) {
+  rewrite(from, to, rewrite_node, from.inputs());
+}
+
+void rewrite(const Graph& from, Graph& to, const NodeRewrite& rewrite_node, const Values& inputs) {
   Values mapped(from.value_count(), ir::kNoValue);
   const auto map_all = [&](Values values) {
     for (ValueId& value : values) value = mapped[value];
     return values;
   };
-  for (ValueId input : from.inputs()) {
+  for (ValueId input : inputs) {
     mapped[input] = to.add_input(from.type(input));
     if (from.has_layout(input)) to.set_layout(mapped[input], from.layout(input));
   }
@@ -54,6 +58,7 @@ void rewrite(const Graph& from, Graph& to, const NodeRewrite& rewrite_node) {
 
 Values copy_node(const Graph& from, Graph& to, const Node& node, const Values& operands) {
   const NodeId id = to.add(*node.op, operands, node.attrs, from.types(node.results), node.source);
+  to.set_reason(id, node.reason);
   const Values& results = to.node(id).results;
   for (size_t i = 0; i < results.size(); ++i) {
     if (from.has_layout(node.results[i])) to.set_layout(results[i], from.layout(node.results[i]));

@@ -20,6 +20,10 @@ using NodeRewrite = std::function<ir::Values(const ir::Node& node, const ir::Val
 // and inputs their layouts.
 void rewrite(const ir::Graph& from, ir::Graph& to, const NodeRewrite& rewrite_node);
 
+// The same with only these inputs, which are all that the outputs depend on.
+void rewrite(const ir::Graph& from, ir::Graph& to, const NodeRewrite& rewrite_node,
+             const ir::Values& inputs);
+
 // The NodeRewrite that changes nothing, layouts included.
 ir::Values copy_node(const ir::Graph& from, ir::Graph& to, const ir::Node& node,
                      const ir::Values& operands);

@@ -1,9 +1,11 @@
 #include "compiler/schedule.h"
 
 #include <algorithm>
+#include <optional>
 #include <queue>
 
-#include "ir/ops.h"
+#include "compiler/donation.h"
+#include "compiler/footprint.h"
 #include "program/views.h"
 
 namespace shardwise::compiler {
@@ -13,106 +15,176 @@ using namespace ir;
 
 // Results this small cost nothing to hold, and may be all that keeps a larger step waiting.
 constexpr int64_t kNegligibleBytes = 64;
+constexpr int kNone = -1;
 
 class Scheduler {
  public:
-  Scheduler(const Graph& graph, std::vector<Instruction> instructions)
-      : graph_(graph),
-        instructions_(std::move(instructions)),
-        reads_(instructions_.size()),
-        waiting_for_(instructions_.size()),
-        is_done_(instructions_.size()),
-        readers_(graph.value_count()),
-        readers_left_(graph.value_count()),
-        bytes_(graph.value_count()) {
-    std::vector<bool> is_written(graph.value_count());
-    for (const Instruction& instruction : instructions_) {
-      for (ValueId result : instruction.results) {
-        is_written[result] = true;
-        bytes_[result] = size_of(graph.dtype(result));
-        for (const Cuts& cuts : graph.layout(result).dims) bytes_[result] *= cuts.largest_part();
-      }
+  Scheduler(const Program& program, Order order, int64_t budget)
+      : instructions_(program.instructions),
+        footprint_(program.graph),
+        budget_(budget),
+        steps_(instructions_.size()),
+        memories_(program.graph.value_count()) {
+    for (int i = 0; i < std::ssize(steps_); ++i) {
+      for (ValueId result : instructions_[i].results) memories_[result].writer = i;
     }
-    for (ValueId output : graph.outputs()) bytes_[base_of(graph, output)] = 0;
-
-    for (int i = 0; i < std::ssize(instructions_); ++i) {
-      for (ValueId operand : instructions_[i].operands) {
-        const ValueId base = base_of(graph, operand);
-        if (!is_written[base] || (!readers_[base].empty() && readers_[base].back() == i)) continue;
-        reads_[i].push_back(base);
-        readers_[base].push_back(i);
-        ++readers_left_[base];
-        ++waiting_for_[i];
-      }
+    for (int i = 0; i < std::ssize(steps_); ++i) link(i);
+    for (const Donation& donation : donations_of(program)) {
+      Memory& donor = memories_[donation.donor];
+      donor.overwriter = memories_[donation.heir].writer;
+      steps_[donor.overwriter].held_by +=
+          donor.readers_left - contains(donor.readers, donor.overwriter);
     }
+    if (order == Order::OnDemand) rank_on_demand(program.graph);
   }
 
-  std::vector<Instruction> run() {
-    for (int i = 0; i < std::ssize(instructions_); ++i) offer(i);
-    std::vector<Instruction> ordered;
-    while (!ready_.empty()) {
-      const int next = std::get<int>(ready_.top());
-      ready_.pop();
-      if (is_done_[next]) continue;
-      retire(next);
-      ordered.push_back(std::move(instructions_[next]));
-      if (ordered.back().kind == Instruction::Kind::ExchangeStart) {
-        ordered.push_back(ordered.back());
-        ordered.back().kind = Instruction::Kind::ExchangeWait;
-      }
+  // The instructions' indices.
+  std::vector<int> run() {
+    for (int i = 0; i < std::ssize(steps_); ++i) offer(i);
+    std::vector<int> order;
+    while (const std::optional<int> next = choose()) {
+      retire(*next);
+      order.push_back(*next);
     }
-    ensure(!contains(is_done_, false), "instructions wait for each other");
-    return ordered;
+    ensure(order.size() == steps_.size(), "instructions wait for each other");
+    return order;
   }
 
  private:
-  bool is_urgent(int i) const {
-    int64_t taken = 0;
-    int64_t freed = 0;
-    for (ValueId result : instructions_[i].results) taken += bytes_[result];
-    for (ValueId base : reads_[i]) freed += readers_left_[base] == 1 ? bytes_[base] : 0;
-    return taken < freed || (taken > 0 && taken <= kNegligibleBytes);
+  struct Step {
+    Values reads;
+    int64_t rank = 0;
+    int waiting_for = 0;  // values that are yet to be written
+    int held_by = 0;      // reads, by others, of donors that it overwrites
+    bool is_done = false;
+  };
+
+  struct Memory {
+    int writer = kNone;
+    int overwriter = kNone;
+    std::vector<int> readers;
+    int readers_left = 0;
+  };
+
+  // Lowest rank first. An instruction may be in several queues, and in one more than once.
+  using Entry = std::pair<int64_t, int>;
+  using Queue = std::priority_queue<Entry, std::vector<Entry>, std::greater<>>;
+
+  void link(int i) {
+    Step& step = steps_[i];
+    step.reads = footprint_.reads_of(instructions_[i]);
+    step.rank = *std::max_element(instructions_[i].nodes.begin(), instructions_[i].nodes.end());
+    for (ValueId base : step.reads) {
+      memories_[base].readers.push_back(i);
+      ++memories_[base].readers_left;
+      step.waiting_for += memories_[base].writer != kNone;
+    }
   }
 
-  // May be called again for the same instruction, when it may have become urgent.
+  void rank_on_demand(const Graph& graph) {
+    std::vector<bool> is_seen(steps_.size());
+    std::vector<std::pair<int, size_t>> path;  // instructions, and how many reads of each are done
+    const auto visit = [&](ValueId base) {
+      const int writer = memories_[base].writer;
+      if (writer == kNone || is_seen[writer]) return;
+      is_seen[writer] = true;
+      path.emplace_back(writer, 0);
+    };
+    Values outputs = graph.outputs();
+    std::sort(outputs.begin(), outputs.end());
+    int64_t rank = 0;
+    for (ValueId output : outputs) {
+      for (visit(base_of(graph, output)); !path.empty();) {
+        Step& step = steps_[path.back().first];
+        if (path.back().second < step.reads.size()) {
+          // The latest operand first: it has the longest way to come, and the others can wait.
+          visit(step.reads[step.reads.size() - ++path.back().second]);
+        } else {
+          step.rank = rank++;
+          path.pop_back();
+        }
+      }
+    }
+  }
+
+  int64_t freed_by(int i) const {
+    int64_t freed = 0;
+    for (ValueId base : steps_[i].reads) {
+      if (memories_[base].readers_left == 1) freed += footprint_.bytes(base);
+    }
+    return freed;
+  }
+
+  // Called again whenever the instruction may have become more attractive.
   void offer(int i) {
-    if (is_done_[i] || waiting_for_[i] > 0) return;
-    const std::vector<NodeId>& nodes = instructions_[i].nodes;
-    ready_.emplace(!is_urgent(i), *std::max_element(nodes.begin(), nodes.end()), i);
+    const Step& step = steps_[i];
+    if (step.is_done || step.waiting_for > 0) return;
+    const Entry entry(step.rank, i);
+    if (step.held_by > 0) return held_.push(entry);
+    const int64_t taken = footprint_.taken_by(instructions_[i]);
+    const int64_t freed = freed_by(i);
+    if (taken < freed || (taken > 0 && taken <= kNegligibleBytes)) freeing_.push(entry);
+    if (taken == freed) neutral_.push(entry);
+    ready_.push(entry);
+  }
+
+  std::optional<int> first_of(Queue& queue) const {
+    while (!queue.empty() && steps_[queue.top().second].is_done) queue.pop();
+    return queue.empty() ? std::nullopt : std::optional(queue.top().second);
+  }
+
+  std::optional<int> choose() {
+    if (const std::optional<int> freeing = first_of(freeing_)) return freeing;
+    const std::optional<int> next = first_of(ready_);
+    if (!next) return first_of(held_);
+    if (footprint_.taken_by(instructions_[*next]) <= budget_ - live_) return next;
+    return first_of(neutral_).value_or(*next);
   }
 
   void retire(int i) {
-    is_done_[i] = true;
-    for (ValueId base : reads_[i]) --readers_left_[base];
-    for (ValueId base : reads_[i]) {
-      if (readers_left_[base] != 1) continue;
-      for (int reader : readers_[base]) offer(reader);
+    steps_[i].is_done = true;
+    live_ -= freed_by(i);
+    for (ValueId base : steps_[i].reads) --memories_[base].readers_left;
+    for (ValueId base : steps_[i].reads) {
+      const Memory& memory = memories_[base];
+      if (memory.overwriter != kNone && --steps_[memory.overwriter].held_by == 0) {
+        offer(memory.overwriter);
+      }
+      if (memory.readers_left != 1) continue;
+      for (int reader : memory.readers) offer(reader);
     }
     for (ValueId result : instructions_[i].results) {
-      for (int reader : readers_[result]) {
-        --waiting_for_[reader];
+      if (!memories_[result].readers.empty()) live_ += footprint_.bytes(result);
+      for (int reader : memories_[result].readers) {
+        --steps_[reader].waiting_for;
         offer(reader);
       }
     }
   }
 
-  using Entry = std::tuple<bool, int64_t, int>;  // can wait, place in the program, instruction
-
-  const Graph& graph_;
-  std::vector<Instruction> instructions_;
-  std::vector<Values> reads_;  // by instruction: the distinct results of others
-  std::vector<int> waiting_for_;
-  std::vector<bool> is_done_;
-  std::vector<std::vector<int>> readers_;  // by value
-  std::vector<int> readers_left_;
-  std::vector<int64_t> bytes_;  // of temporary memory on the fullest device
-  std::priority_queue<Entry, std::vector<Entry>, std::greater<>> ready_;
+  const std::vector<Instruction>& instructions_;
+  const Footprint footprint_;
+  const int64_t budget_;
+  int64_t live_ = 0;
+  std::vector<Step> steps_;       // by instruction
+  std::vector<Memory> memories_;  // by value
+  Queue freeing_;
+  Queue neutral_;
+  Queue ready_;
+  Queue held_;
 };
 
 }  // namespace
 
-std::vector<Instruction> schedule(const Graph& graph, std::vector<Instruction> instructions) {
-  return Scheduler(graph, std::move(instructions)).run();
+void schedule(Program& program, Order order, int64_t budget) {
+  std::vector<Instruction> ordered;
+  for (int i : Scheduler(program, order, budget).run()) {
+    ordered.push_back(std::move(program.instructions[i]));
+    if (ordered.back().kind != Instruction::Kind::ExchangeStart) continue;
+    ordered.push_back(ordered.back());
+    ordered.back().kind = Instruction::Kind::ExchangeWait;
+  }
+  program.instructions = std::move(ordered);
 }
 
 }  // namespace shardwise::compiler

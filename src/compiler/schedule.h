@@ -1,17 +1,25 @@
 #pragma once
 
+#include <cstdint>
 #include <vector>
 
-#include "ir/graph.h"
 #include "program/program.h"
 
 namespace shardwise::compiler {
 
-// Orders fused instructions so that they can run, and puts a wait after each start of an exchange.
+// What decides among instructions that are all ready, where memory does not.
+enum class Order : uint8_t {
+  AsWritten,  // the user's, which is usually lean already
+  OnDemand,   // depth first from the outputs: nothing is made before it is needed
+};
+
+// Orders the Program's fused instructions so that they can run in little memory, and puts a wait
+// right after each start of an exchange.
 //
-// The order is the program's own, except that an instruction which frees more memory than it takes
-// runs as soon as it can. So a weight is updated, and its gradient freed, while that is in the
-// cache.
-std::vector<Instruction> schedule(const ir::Graph& graph, std::vector<Instruction> instructions);
+// An instruction that frees more than it takes runs as soon as it can: so a weight is updated, and
+// its gradient freed, while that is in the cache. If the next one would take the temporaries past
+// `budget` bytes, one that adds nothing goes first. One that overwrites a donor waits for the
+// donor's other readers, unless they wait for it.
+void schedule(Program& program, Order order, int64_t budget);
 
 }  // namespace shardwise::compiler

@@ -2,6 +2,7 @@
 
 #include <unordered_map>
 
+#include "compiler/repeats.h"
 #include "compiler/rewrite.h"
 #include "compiler/simplify_rules.h"
 
@@ -57,7 +58,9 @@ Graph simplify(const Graph& graph) {
     }
     return results;
   });
-  return without_dead_nodes(result);
+  result = without_dead_nodes(result);
+  while (std::optional<Graph> pruned = prune_repeats(result)) result = std::move(*pruned);
+  return result;
 }
 
 }  // namespace shardwise::compiler

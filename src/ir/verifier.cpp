@@ -75,7 +75,8 @@ void verify(const Graph& graph) {
       check(!graph.has_layout(result) || tiles(graph, result), node, "a layout does not tile");
     }
     if (node.is(ops::parameter)) continue;
-    check(node.op->factors != nullptr, node, "it belongs in a partitioned graph");
+    check(!node.is(ops::narrow) && !node.is(ops::exchange), node,
+          "it belongs in a partitioned graph");
     check(node.op->infer(*node.op, graph.types(node.operands), node.attrs) ==
               graph.types(node.results),
           node, "its types are not those of the shape rule");
@@ -94,7 +95,7 @@ void verify_partitioned(const Graph& graph) {
             "a device lacks part of its box");
     } else if (node.is(ops::exchange)) {
       check(tiles(graph, node.operands[0]), node, "its operand does not tile");
-    } else if (!node.is(ops::parameter)) {
+    } else if (!node.is(ops::parameter) && !node.is(ops::repeat)) {
       check_factors(graph, node);
     }
   }

@@ -156,6 +156,15 @@ uint64_t Layout::hash() const {
 }
 
 bool covers(const Layout& outer, const Layout& inner) {
+  bool is_plain = true;  // the common cases, whatever the number of devices
+  for (size_t dim = 0; is_plain && dim < inner.dims.size(); ++dim) {
+    const Cuts& held = outer.dims[dim];
+    const auto is_held = [&](const Range& part) { return held.parts()[0].contains(part); };
+    const std::vector<Range>& needed = inner.dims[dim].parts();
+    is_plain = held.is_split() ? outer.mesh == inner.mesh && held == inner.dims[dim]
+                               : std::all_of(needed.begin(), needed.end(), is_held);
+  }
+  if (is_plain) return true;
   for (int position = 0; position < inner.mesh.size(); ++position) {
     if (inner.element_count(position) == 0) continue;
     for (size_t dim = 0; dim < inner.dims.size(); ++dim) {

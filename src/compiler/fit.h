@@ -1,0 +1,21 @@
+#pragma once
+
+#include <optional>
+
+#include "program/program.h"
+#include "program/target.h"
+
+namespace shardwise::compiler {
+
+// The Programs of the `repeat` nodes of a graph, by node; null for other nodes.
+using Bodies = std::vector<std::shared_ptr<const Program>>;
+
+// Completes a Program whose lowered graph and ports are there: fuses, schedules and assigns
+// buffers.
+//
+// With a limit, it tries ever leaner ways until the exact peak meets it, and else keeps the
+// leanest. Then it spends what memory is left, or with no limit the default allowance, on overlap.
+void fit(Program& program, const Bodies& bodies, const Target& target,
+         std::optional<int64_t> memory_limit);
+
+}  // namespace shardwise::compiler

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "ir/graph.h"
+#include "program/program.h"
+
+namespace shardwise::compiler {
+
+// How much temporary memory instructions take, as the schedulers see it: on the device with the
+// largest boxes, and with no regard for holes in the arena.
+class Footprint {
+ public:
+  explicit Footprint(const ir::Graph& graph);
+
+  // Zero for inputs, constants and outputs, whose memory is there all along.
+  int64_t bytes(ir::ValueId base) const { return bytes_[base]; }
+
+  // What the instruction's results take. A wait takes nothing: its start did.
+  int64_t taken_by(const Instruction& instruction) const;
+
+  // The distinct values whose memory it reads.
+  ir::Values reads_of(const Instruction& instruction) const;
+
+  // What is live during each of these instructions, run in this order.
+  std::vector<int64_t> profile(const std::vector<Instruction>& instructions) const;
+
+ private:
+  const ir::Graph& graph_;
+  std::vector<int64_t> bytes_;
+};
+
+// For each value that has memory, the last instruction that uses it: one past the end for an
+// output, and -1 if none does.
+std::vector<int> last_uses(const ir::Graph& graph, const std::vector<Instruction>& instructions);
+
+}  // namespace shardwise::compiler

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+
+#include "program/program.h"
+#include "program/target.h"
+
+namespace shardwise::compiler {
+
+// Hides the exchanges of a scheduled Program behind compute. Each starts earlier, and later work
+// that does not need it moves in front of its wait, until there is enough between the two to cover
+// its estimated time. No move takes the temporaries more than `allowance` bytes past their peak.
+//
+//   dot; start w2; wait w2; dot   ->   start w2; dot; wait w2; dot
+//
+// Returns whether anything moved.
+bool overlap(Program& program, const Target& target, int64_t allowance);
+
+// The allowance where there is no limit: the buffers of two of the largest exchanges.
+int64_t default_allowance(const Program& program);
+
+}  // namespace shardwise::compiler
