@@ -14,7 +14,7 @@ target_include_directories(_core PRIVATE
 
 set(stub ${CMAKE_CURRENT_BINARY_DIR}/_core.pyi)
 nanobind_add_stub(_core_stub MODULE _core OUTPUT ${stub} PYTHON_PATH $<TARGET_FILE_DIR:_core>
-  DEPENDS _core)
+  PATTERN_FILE ${CMAKE_CURRENT_SOURCE_DIR}/stub_patterns.txt DEPENDS _core)
 
 if(SKBUILD)
   set_target_properties(_core PROPERTIES INSTALL_RPATH $ORIGIN)

@@ -29,7 +29,7 @@ std::vector<T> elements(nb::handle object, const char* wanted) {
   return result;
 }
 
-// Beyond 64 bits it saturates, which every range check then refuses and every slice clamps.
+// Beyond 64 bits it saturates: an index is then out of range, and a slice is clamped.
 int64_t saturated_integer(nb::handle object) {
   const Py_ssize_t value = PyNumber_AsSsize_t(object.ptr(), nullptr);
   if (value == -1 && PyErr_Occurred() != nullptr) throw nb::python_error();
@@ -41,7 +41,9 @@ Index to_index(nb::handle object) {
   if (object.ptr() == Py_Ellipsis) return Ellipsis{};
   if (PySlice_Check(object.ptr())) {
     const auto part = [&](const char* name) {
-      return from_python<std::optional<int64_t>>(object.attr(name));
+      const nb::object bound = object.attr(name);
+      if (PyLong_Check(bound.ptr())) return std::optional(saturated_integer(bound));
+      return from_python<std::optional<int64_t>>(bound);
     };
     return Slice{part("start"), part("stop"), part("step").value_or(1)};
   }
@@ -79,7 +81,11 @@ bool FromPython<bool>::convert(nb::handle object) { return static_cast<bool>(nb:
 
 int64_t FromPython<int64_t>::convert(nb::handle object) {
   if (!is_one_integer(object)) refuse_type(object, "an integer");
-  return saturated_integer(object);
+  int overflow = 0;
+  const int64_t value = PyLong_AsLongLongAndOverflow(object.ptr(), &overflow);
+  if (overflow != 0) refuse<ShapeError>("got an integer beyond 64 bits. Give a smaller one.");
+  if (value == -1 && PyErr_Occurred() != nullptr) throw nb::python_error();
+  return value;
 }
 
 double FromPython<double>::convert(nb::handle object) {
@@ -129,7 +135,7 @@ std::vector<Operand> FromPython<std::vector<Operand>>::convert(nb::handle object
 }
 
 Shape FromPython<Shape>::convert(nb::handle object) {
-  if (is_one_integer(object)) return {saturated_integer(object)};
+  if (is_one_integer(object)) return {from_python<int64_t>(object)};
   return elements<int64_t>(object, "an integer or a tuple of them");
 }
 

@@ -80,6 +80,8 @@ void bind_dtype_functions(nb::module_& m) {
         }
         return result_type(dtypes, scalars);
       },
+      nb::sig("def result_type(*arrays_and_dtypes: ArrayLike | DTypeLike) -> "
+              "numpy.dtype[typing.Any]"),
       "The dtype of an op on these tensors, dtypes and numbers.");
   define(
       m, "astype",
@@ -123,7 +125,9 @@ void bind_creation(nb::module_& m) {
       [](const nb::args& arrays, const std::string& indexing) {
         return meshgrid(from_python<std::vector<Tensor>>(arrays), indexing);
       },
-      "arrays"_a, "indexing"_a = "xy", "Coordinate grids from vectors.");
+      "arrays"_a, "indexing"_a = "xy",
+      nb::sig("def meshgrid(*arrays: ArrayLike, indexing: str = 'xy') -> list[Tensor]"),
+      "Coordinate grids from vectors.");
 }
 
 void bind_elementwise(nb::module_& m) {
@@ -217,6 +221,7 @@ void bind_manipulation(nb::module_& m) {
       [](const nb::args& arrays) {
         return broadcast_arrays(from_python<std::vector<Tensor>>(arrays));
       },
+      nb::sig("def broadcast_arrays(*arrays: ArrayLike) -> list[Tensor]"),
       "The tensors, broadcast to one shape.");
   define<std::optional<bool>>(m, "reshape", reshape, "x"_a, "shape"_a, nb::kw_only(),
                               "copy"_a = nb::none(), "`x` in another shape; one length may be -1.");
@@ -272,7 +277,9 @@ void bind_contractions(nb::module_& m) {
       [](const std::string& subscripts, const nb::args& operands) {
         return einsum(subscripts, from_python<std::vector<Tensor>>(operands));
       },
-      "subscripts"_a, "operands"_a, "A sum of products, in NumPy's notation: \"ij,jk->ik\".");
+      "subscripts"_a, "operands"_a,
+      nb::sig("def einsum(subscripts: str, *operands: ArrayLike) -> Tensor"),
+      "A sum of products, in NumPy's notation: \"ij,jk->ik\".");
 }
 
 void bind_statistics(nb::module_& m) {

@@ -19,7 +19,7 @@ struct OtherSide {
 
 template <>
 struct nanobind::detail::type_caster<shardwise::python::OtherSide> {
-  NB_TYPE_CASTER(shardwise::python::OtherSide, const_name("numpy.typing.ArrayLike"))
+  NB_TYPE_CASTER(shardwise::python::OtherSide, const_name("ArrayLike"))
 
   bool from_python(handle source, uint32_t /*flags*/, cleanup_list* /*cleanup*/) noexcept {
     value.object = source;
@@ -168,6 +168,9 @@ void bind_operators(nb::class_<Tensor>& tensor) {
         setitem(x, key.get(), value.get());
       },
       "key"_a.none(), "value"_a);
+  tensor.def("__contains__", [](const Tensor& x, Given<Operand> value) {
+    return nb::bool_(nb::cast(any(x == value.get())));
+  });
   tensor.def("__len__", [](const Tensor& x) { return first_length("len", x); });
   tensor.def("__iter__", [](nb::handle_t<Tensor> self) {
     first_length("iter", nb::cast<const Tensor&>(self));
@@ -186,14 +189,14 @@ void bind_methods(nb::class_<Tensor>& tensor) {
         const OpScope scope("reshape");
         return reshape(x, from_python<Shape>(unpacked(shape)));
       },
-      "shape"_a);
+      nb::sig("def reshape(self, *shape: int | collections.abc.Sequence[int]) -> Tensor"));
   tensor.def(
       "transpose",
       [](const Tensor& x, const nb::args& axes) {
         const OpScope scope("transpose");
         return permute_dims(x, axes.size() == 0 ? Axes() : from_python<Axes>(unpacked(axes)));
       },
-      "axes"_a);
+      nb::sig("def transpose(self, *axes: int | collections.abc.Sequence[int]) -> Tensor"));
   define(
       tensor, "swapaxes",
       +[](const Tensor& x, int64_t axis1, int64_t axis2) {
@@ -202,6 +205,7 @@ void bind_methods(nb::class_<Tensor>& tensor) {
         return permute_dims(x, axes);
       },
       "axis1"_a, "axis2"_a);
+  tensor.def("copy", &Tensor::clone, "Another tensor with this value and annotation.");
   define(tensor, "flatten", flattened);
   define(tensor, "ravel", flattened);
   define(tensor, "squeeze", squeeze, "axis"_a = nb::none());

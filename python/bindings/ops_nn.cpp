@@ -66,7 +66,7 @@ nb::class_<Optimizer> bind_optimizer(nb::module_& m, const char* name) {
       .def(
           "update",
           [](const Optimizer& self, Given<Tensors> params, Given<Tensors> grads, Given<Tensor> step,
-             const nb::list& moments, Given<std::optional<Operand>> lr) {
+             const nb::typed<nb::list, nb::any>& moments, Given<std::optional<Operand>> lr) {
             optim::State state{step.get(), {}};
             for (nb::handle moment : moments) state.moments.push_back(from_python<Tensors>(moment));
             auto [updated, next] = self.update(params.get(), grads.get(), state, lr.get());

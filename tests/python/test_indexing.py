@@ -119,6 +119,7 @@ def test_a_loop_over_integers_reuses_its_program():
 
 def test_length_and_iteration():
     assert len(split()) == 3
+    assert (59 in split(), 60 in split()) == (True, False)
     np.testing.assert_array_equal([row.numpy() for row in split()], ARRAY)
     for function in (len, iter):
         with pytest.raises(TypeError, match=r"shape \(\)"):

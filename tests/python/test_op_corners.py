@@ -155,7 +155,7 @@ METHODS = [
     lambda x: x.transpose(1, 0, 2) + x.transpose((1, 0, 2)) + x.swapaxes(0, 1),
     lambda x: x.transpose() + x.T,
     lambda x: x[:1].squeeze().flatten().astype(np.float64),
-    lambda x: x.clip(0, 1) + x.round() + abs(-x),
+    lambda x: x.copy().clip(0, 1) + x.round() + abs(-x),
     lambda x: x.take([1, 0], 1).repeat(2, 0).argsort(),
     lambda x: np.sum(x) + np.mean(x, axis=0) + np.std(x) + np.max(x) + np.argmax(x) / 2,
 ]

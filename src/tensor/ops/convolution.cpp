@@ -11,6 +11,9 @@ namespace {
 
 namespace ops = ir::ops;
 
+// Each row and column of a pooling kernel adds nodes to the graph.
+constexpr int64_t kMaxPoolingKernel = 4096;
+
 // How a kernel slides along one spatial dimension.
 struct Window {
   int64_t length = 0;  // of the input
@@ -151,6 +154,12 @@ Tensor max_pool2d(const Tensor& input, Pair kernel_size, std::optional<Pair> str
   Windows windows =
       windows_over(input, kernel_size, stride.value_or(kernel_size), dilation, padding);
   for (Window& window : windows) {
+    if (window.length == 0 || window.kernel > kMaxPoolingKernel) {
+      refuse<ShapeError>(
+          "the input has shape {}, and the kernel a side of {}. Give an image that is not empty, "
+          "and a side of at most {}.",
+          shape_text(input), window.kernel, kMaxPoolingKernel);
+    }
     if (window.before > window.kernel / 2) {
       refuse<ShapeError>("padding is {}, for a kernel of {}. Pad by at most half the kernel.",
                          window.before, window.kernel);
