@@ -3,19 +3,71 @@
 #include <algorithm>
 #include <cstring>
 
+#include "backends/cpu/kernels/linalg/few_rows.h"
 #include "backends/cpu/kernels/linalg/onednn.h"
 #include "backends/cpu/kernels/linalg/panel.h"
 #include "backends/cpu/kernels/linalg/plain_product.h"
-#include "backends/cpu/kernels/nest.h"
 #include "base/dtype.h"
+#include "base/shape.h"
 
 namespace shardwise::cpu {
 namespace {
 
-constexpr int64_t kTinyMultiplies = 2048;
+using Blocking = Gemm::Blocking;
+using Routine = Gemm::Routine;
 
 // oneDNN's kernels cover 48 columns at a time with AVX-512, and 24 with AVX2.
 constexpr int64_t kColumnUnit = 48;
+
+constexpr int64_t kFewRows = 8;
+
+bool is_tiny(const Product& p) {
+  constexpr int64_t kMultiplies = 1024;
+  return !is_half(p.dtype) && p.m() * p.n() <= kMultiplies / std::max<int64_t>(p.k(), 1);
+}
+
+// Packing a column-major b for only some rows takes as long as multiplying it. As the first factor
+// it streams from memory while the arithmetic goes on.
+bool is_faster_transposed(const Product& p) {
+  return p.dtype == DType::Float32 && p.m() > kFewRows && p.m() <= 192 && p.n() >= 4 * p.m() &&
+         p.k() >= 128 && !p.b.is_row_major() && p.b.is_column_major();
+}
+
+Product transposed(const Product& p) {
+  return {p.dtype, p.result_dtype, p.b.transposed(), p.a.transposed(), p.result_stride};
+}
+
+// Rows that start in few of the cache's sets evict each other, and those a page apart are not
+// prefetched.
+bool has_awkward_stride(const Matrix& matrix) {
+  const int64_t bytes = matrix.leading_dimension() * int64_t{sizeof(float)};
+  return bytes >= 4096 || bytes % 2048 == 0;
+}
+
+// The sizes keep a panel of b under 400 KiB, for an L2 cache of 512 KiB or more. They also keep
+// sgemm on its path that packs nothing: the other takes buffers from the heap, and is no faster.
+Blocking blocking_for(const Product& p) {
+  const bool widens = is_half(p.dtype);
+  if (accumulator_of(p.dtype) != DType::Float32) {
+    const bool packs_a = !p.a.is_row_major() && p.n() >= 32;
+    return {Routine::Plain, 96, 1536, 256, 192, packs_a, p.m() >= kFewRows};
+  }
+  const bool b_streams = p.b.is_row_major() && !widens;
+  if (p.m() <= (b_streams ? kFewRows / 2 : kFewRows) && p.b.suits_blas()) {
+    return {Routine::FewRows, kFewRows, 3072, 4096, 3072, widens || !p.a.is_row_major(), false};
+  }
+  const bool packs_a = widens || !p.a.suits_blas() || (!p.a.is_row_major() && p.n() >= 96);
+  if (b_streams && p.m() < 96 && p.n() > 192) {
+    // Over shallow panels, sgemm fetches b from memory while it multiplies.
+    const bool is_thin = p.m() <= 16;
+    return {Routine::Sgemm, 96, 3072, is_thin ? 32 : 64, is_thin ? 3072 : 384, packs_a, false};
+  }
+  if (b_streams && !has_awkward_stride(p.b)) {
+    return {Routine::Sgemm, 768, 3072, 256, 384, packs_a, false};
+  }
+  const int64_t depth = packs_a ? 256 : p.n() <= 96 ? 768 : 384;
+  return {Routine::Sgemm, 768, 1536, depth, 192, packs_a, true};
+}
 
 // The length of equal blocks, a multiple of `unit`, that cover `length` and stay within `limit`.
 int64_t even_block(int64_t length, int64_t limit, int64_t unit) {
@@ -34,59 +86,52 @@ Gemm::Gemm(const Product& product)
     : product_(product),
       compute_dtype_(accumulator_of(product.dtype)),
       element_size_(size_of(product.dtype)),
-      compute_size_(size_of(compute_dtype_)) {
-  const int64_t m = product.m();
-  const int64_t k = product.k();
-  const int64_t n = product.n();
-  const bool widens = compute_dtype_ != product.dtype;
-  const bool narrows = compute_dtype_ != product.result_dtype;
-  const bool is_tiny = m * n <= kTinyMultiplies / std::max<int64_t>(k, 1);
-  is_plain_ = is_tiny || compute_dtype_ != DType::Float32;
-  is_one_block_ = is_tiny && !widens;
-  if (is_one_block_) return;
-
-  bool packs_a = widens;
-  bool packs_b = widens;
-  if (is_plain_) {
-    packs_b |= m >= 8;
-  } else {
-    packs_a |= !product.a.suits_blas() || (!product.a.is_row_major() && n >= 256);
-    packs_b |= !product.b.suits_blas() || m >= 64;
-  }
-  tile_rows_ = even_block(m, 512, 8);
-  tile_columns_ = narrows ? even_block(n, 1536, kColumnUnit) : n;
-  depth_ = even_block(k, is_plain_ ? 128 : 384, 16);
-  width_ = even_block(tile_columns_, 384, kColumnUnit);
+      compute_size_(size_of(compute_dtype_)),
+      is_tiny_(is_tiny(product)),
+      transposes_(is_faster_transposed(product)) {
+  if (is_tiny_) return;
+  const Product p = transposes_ ? transposed(product) : product;
+  Blocking& b = blocking_ = blocking_for(p);
+  b.tile_rows = even_block(p.m(), b.tile_rows, 8);
+  b.tile_columns = even_block(p.n(), b.tile_columns, b.width);
+  b.depth = even_block(p.k(), b.depth, 16);
+  b.width = even_block(b.tile_columns, b.width, kColumnUnit);
 
   const auto bytes = [&](int64_t rows, int64_t columns) {
     return rows * padded_stride(columns, compute_size_) * compute_size_;
   };
-  a_bytes_ = packs_a ? bytes(tile_rows_, depth_) : 0;
-  b_bytes_ = packs_b ? bytes(depth_, width_) : 0;
-  c_bytes_ = narrows ? bytes(tile_rows_, tile_columns_) : 0;
+  a_bytes_ = b.packs_a ? bytes(b.tile_rows, b.depth) : 0;
+  b_bytes_ = b.packs_b ? bytes(b.depth, b.width) : 0;
+  c_bytes_ = transposes_ || is_half(p.result_dtype) ? bytes(b.tile_rows, b.tile_columns) : 0;
 }
 
 void Gemm::run(const Product& part, const void* a, const void* b, void* c,
                std::byte* scratch) const {
-  if (is_one_block_) return plain_product(part, a, b, c, false);
-  const int64_t result_size = c_bytes_ > 0 ? element_size_ : compute_size_;
-  for (int64_t row = 0; row < part.m(); row += tile_rows_) {
-    for (int64_t column = 0; column < part.n(); column += tile_columns_) {
-      Product tile = part.resized(std::min(tile_rows_, part.m() - row), part.k(),
-                                  std::min(tile_columns_, part.n() - column));
-      const auto* tile_a = static_cast<const std::byte*>(a) + part.a.offset(row, 0) * element_size_;
-      const auto* tile_b =
-          static_cast<const std::byte*>(b) + part.b.offset(0, column) * element_size_;
-      auto* tile_c = static_cast<std::byte*>(c) + part.c().offset(row, column) * result_size;
-      if (c_bytes_ == 0) {
-        run_tile(tile, tile_a, tile_b, tile_c, scratch);
-        continue;
+  if (is_tiny_) return plain_product(part, a, b, c, false);
+  run_tiles(
+      transposes_ ? transposed(part) : part, static_cast<const std::byte*>(transposes_ ? b : a),
+      static_cast<const std::byte*>(transposes_ ? a : b), static_cast<std::byte*>(c), scratch);
+}
+
+void Gemm::run_tiles(const Product& p, const std::byte* a, const std::byte* b, std::byte* c,
+                     std::byte* scratch) const {
+  const int64_t result_size = size_of(p.result_dtype);
+  for (int64_t row = 0; row < p.m(); row += blocking_.tile_rows) {
+    for (int64_t column = 0; column < p.n(); column += blocking_.tile_columns) {
+      Product tile = p.resized(std::min(blocking_.tile_rows, p.m() - row), p.k(),
+                               std::min(blocking_.tile_columns, p.n() - column));
+      const int64_t at = transposes_ ? p.c().offset(column, row) : p.c().offset(row, column);
+      std::byte* result = c + at * result_size;
+      std::byte* sums = c_bytes_ > 0 ? scratch + a_bytes_ + b_bytes_ : result;
+      if (c_bytes_ > 0) tile.result_stride = padded_stride(tile.n(), compute_size_);
+      run_tile(tile, a + p.a.offset(row, 0) * element_size_,
+               b + p.b.offset(0, column) * element_size_, sums, scratch);
+      if (transposes_) {
+        pack_panel(compute_dtype_, sums, tile.c().transposed(), result, p.result_stride);
+      } else if (c_bytes_ > 0) {
+        narrow_panel(p.result_dtype, reinterpret_cast<const float*>(sums), tile.c(), result,
+                     p.result_stride);
       }
-      std::byte* sums = scratch + a_bytes_ + b_bytes_;
-      tile.result_stride = padded_stride(tile.n(), compute_size_);
-      run_tile(tile, tile_a, tile_b, sums, scratch);
-      narrow_panel(part.result_dtype, reinterpret_cast<const float*>(sums), tile.c(), tile_c,
-                   part.result_stride);
     }
   }
 }
@@ -105,24 +150,31 @@ void Gemm::run_tile(const Product& tile, const std::byte* a, const std::byte* b,
       std::memset(c + row * tile.result_stride * compute_size_, 0, tile.n() * compute_size_);
     }
   }
-  Product block{compute_dtype_, compute_dtype_, {}, {}, tile.result_stride};
-  for (int64_t k = 0; k < tile.k(); k += depth_) {
-    block.a = tile.a.resized(tile.m(), std::min(depth_, tile.k() - k));
+  Product block = tile;
+  for (int64_t k = 0; k < tile.k(); k += blocking_.depth) {
+    block.a = tile.a.resized(tile.m(), std::min(blocking_.depth, tile.k() - k));
     const std::byte* block_a = a + tile.a.offset(0, k) * element_size_;
-    if (a_bytes_ > 0) block_a = pack(block_a, block.a, scratch);
-    for (int64_t column = 0; column < tile.n(); column += width_) {
-      block.b = tile.b.resized(block.k(), std::min(width_, tile.n() - column));
+    if (blocking_.packs_a) block_a = pack(block_a, block.a, scratch);
+    for (int64_t column = 0; column < tile.n(); column += blocking_.width) {
+      block.b = tile.b.resized(block.k(), std::min(blocking_.width, tile.n() - column));
       const std::byte* block_b = b + tile.b.offset(k, column) * element_size_;
-      if (b_bytes_ > 0) block_b = pack(block_b, block.b, scratch + a_bytes_);
-      std::byte* block_c = c + column * compute_size_;
-      if (is_plain_) {
-        plain_product(block, block_a, block_b, block_c, k > 0);
-      } else {
-        onednn::sgemm(block, reinterpret_cast<const float*>(block_a),
-                      reinterpret_cast<const float*>(block_b), reinterpret_cast<float*>(block_c),
-                      k > 0);
-      }
+      if (blocking_.packs_b) block_b = pack(block_b, block.b, scratch + a_bytes_);
+      multiply(block, block_a, block_b, c + column * compute_size_, k > 0);
     }
+  }
+}
+
+void Gemm::multiply(const Product& block, const void* a, const void* b, void* c,
+                    bool accumulate) const {
+  switch (blocking_.routine) {
+    case Routine::Sgemm:
+      return onednn::sgemm(block, static_cast<const float*>(a), static_cast<const float*>(b),
+                           static_cast<float*>(c), accumulate);
+    case Routine::FewRows:
+      return few_rows_product(block, static_cast<const float*>(a), b, static_cast<float*>(c),
+                              accumulate);
+    case Routine::Plain:
+      return plain_product(block, a, b, c, accumulate);
   }
 }
 

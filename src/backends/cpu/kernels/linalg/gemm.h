@@ -8,10 +8,23 @@
 namespace shardwise::cpu {
 
 // One matrix product on one thread, of any dtype and strides. It is cut into blocks that fit the
-// cache, and each goes to oneDNN, or to plain_product; a block that lies badly for them is packed
-// into scratch first. Planning takes only arithmetic.
+// cache, and a block that lies badly for the routine that multiplies it is packed into scratch.
 class Gemm {
  public:
+  enum class Routine : uint8_t { Sgemm, FewRows, Plain };
+
+  // The result is cut into tiles. Within one, a is taken `depth` columns at a time, and b in panels
+  // of `depth` by `width`. All four are upper limits.
+  struct Blocking {
+    Routine routine = Routine::Sgemm;
+    int64_t tile_rows = 0;
+    int64_t tile_columns = 0;
+    int64_t depth = 0;
+    int64_t width = 0;
+    bool packs_a = false;
+    bool packs_b = false;
+  };
+
   explicit Gemm(const Product& product);
 
   int64_t scratch_bytes() const { return a_bytes_ + b_bytes_ + c_bytes_; }
@@ -24,22 +37,19 @@ class Gemm {
   void run(const Product& part, const void* a, const void* b, void* c, std::byte* scratch) const;
 
  private:
+  void run_tiles(const Product& product, const std::byte* a, const std::byte* b, std::byte* c,
+                 std::byte* scratch) const;
   void run_tile(const Product& tile, const std::byte* a, const std::byte* b, std::byte* c,
                 std::byte* scratch) const;
+  void multiply(const Product& block, const void* a, const void* b, void* c, bool accumulate) const;
 
   Product product_;
   DType compute_dtype_;
   int64_t element_size_;
   int64_t compute_size_;
-  bool is_plain_ = false;
-  bool is_one_block_ = false;
-
-  // The result is cut into tiles. Within one, a is taken `depth_` columns at a time, and b in
-  // panels of `depth_` by `width_`.
-  int64_t tile_rows_ = 0;
-  int64_t tile_columns_ = 0;
-  int64_t depth_ = 0;
-  int64_t width_ = 0;
+  bool is_tiny_;
+  bool transposes_;  // computes b' a' in scratch, and turns that round
+  Blocking blocking_;
 
   // Zero for what is used in place.
   int64_t a_bytes_ = 0;

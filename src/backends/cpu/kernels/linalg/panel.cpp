@@ -28,9 +28,6 @@ void CopyElements(const In* in, const Matrix matrix, Out* out, int64_t out_strid
   }
 }
 
-// Weights come from memory in short runs, too short for the processor to prefetch by itself.
-HWY_INLINE void PrefetchToL2(const void* address) { __builtin_prefetch(address, 0, 2); }
-
 template <class T>
 void CopyRows(const T* in, const Matrix matrix, float* out, int64_t out_stride) {
   constexpr int64_t kRowsAhead = 4;

@@ -20,6 +20,9 @@ namespace shardwise::cpu::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
+// Weights come from memory in short runs, too short for the processor to prefetch by itself.
+HWY_INLINE void PrefetchToL2(const void* address) { __builtin_prefetch(address, 0, 2); }
+
 template <class D>
 HWY_INLINE hn::Vec<D> LoadWidened(D d, const float* in) {
   return hn::LoadU(d, in);
