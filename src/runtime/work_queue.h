@@ -43,6 +43,7 @@ class WorkQueue {
   // cannot be interrupted, so `work` may use the caller's memory.
   bool run_if_idle(const std::function<void()>& work);
 
+  bool is_idle() const { return finished_ == issued_; }
   bool has_happened(Event event) const { return finished_ >= event; }
   void wait(Event event);
   void drain() { wait(issued_); }
@@ -52,7 +53,6 @@ class WorkQueue {
   const std::atomic<bool>& is_abandoning() const { return abandoning_; }
 
  private:
-  bool is_idle() const { return finished_ == issued_; }
   Event push(std::unique_ptr<Job> job, std::unique_lock<std::mutex> lock);
   void run_next(std::unique_ptr<Job> job);
   void serve();

@@ -80,6 +80,7 @@ class CpuBackend final : public Backend {
   ArrayPtr transfer(const ArrayPtr& source, const Layout& layout) override {
     begin_device_use();
     ArrayPtr destination = new_array("transfer", source->type(), layout);
+    allocate_if_next("transfer", {&destination, 1});
     submit_transfer(engine_, source, destination);
     return destination;
   }
@@ -110,6 +111,7 @@ class CpuBackend final : public Backend {
       outputs.push_back(
           std::make_shared<CpuArray>(port.type, port.layout, engine_.allocator, engine_.queue));
     }
+    allocate_if_next("launch", outputs);
     submit_launch(engine_, std::move(executable), std::move(inputs), std::move(packed), outputs);
     ++counters().executions;
     if (program.packed_bytes > 0) count_upload(program.packed_bytes);
@@ -134,14 +136,24 @@ class CpuBackend final : public Backend {
     return std::make_shared<CpuArray>(type, layout, engine_.allocator, engine_.queue);
   }
 
+  void allocate(std::string_view op, std::span<const ArrayPtr> arrays) const {
+    try {
+      for (const ArrayPtr& array : arrays) as_cpu(array).allocate();
+    } catch (const std::bad_alloc&) {
+      throw out_of_memory(op, arrays, engine_.allocator);
+    }
+  }
+
+  // Left to the queue's thread, this would race with the caller dropping its last results, and a
+  // loop would need one more generation of them at some unforeseeable step.
+  void allocate_if_next(std::string_view op, std::span<const ArrayPtr> results) const {
+    if (engine_.queue.is_idle()) allocate(op, results);
+  }
+
   // No queued job uses `destination`.
   void write(const HostSource& source, const ArrayPtr& destination) {
-    CpuArray& array = as_cpu(destination);
-    try {
-      array.allocate();
-    } catch (const std::bad_alloc&) {
-      throw out_of_memory("upload", {&destination, 1}, engine_.allocator);
-    }
+    allocate("upload", {&destination, 1});
+    const CpuArray& array = as_cpu(destination);
     const Upload copy(source, array);
     share_copy(array.bytes(), [&](int part, int parts) { copy.run(part, parts); });
     count_upload(array.bytes());

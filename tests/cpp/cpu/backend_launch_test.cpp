@@ -140,6 +140,20 @@ TEST_P(Launches, ALoopAlternatesBetweenTwoGenerationsHoweverFarItRunsAhead) {
   EXPECT_EQ(metrics().peak_bytes, 2 * 2000 + program->classes[0].arena_bytes);
 }
 
+TEST_P(Launches, AnIdleQueueGivesOutputsTheirMemoryBeforeTheCallReturns) {
+  const Shape shape = {1000};
+  const Layout layout = even(line(2), shape, {{0}});
+  const auto executable = backend_->load(chain(kIncrement, 1, shape, layout));
+  const ArrayPtr x = upload(counting(shape), shape, layout);
+  std::vector<ArrayPtr> outputs;
+  for (int step = 0; step < 20; ++step) {
+    reset_metrics();
+    outputs = backend_->launch(executable, {x}, {});
+    outputs[0]->wait();
+    ASSERT_EQ(metrics().allocations, step < 2 ? 2 : 0);
+  }
+}
+
 TEST_P(Launches, ABadIndexFailsOnlyWhatDependsOnIt) {
   const Shape shape = {6};
   const Layout layout = even(line(3), shape, {{0}});
