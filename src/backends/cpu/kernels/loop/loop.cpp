@@ -2,8 +2,6 @@
 // (tiling.h) and turns the nodes into precompiled steps over such tiles (routine.h). Each thread
 // then takes a run of consecutive tiles.
 
-#include <hwy/cache_control.h>
-
 #include <algorithm>
 #include <cstring>
 #include <memory>
@@ -14,6 +12,7 @@
 #include "backends/cpu/kernels/loop/reduction.h"
 #include "backends/cpu/kernels/loop/routine.h"
 #include "backends/cpu/kernels/loop/tiling.h"
+#include "backends/cpu/kernels/loop/traffic.h"
 #include "backends/cpu/kernels/nest.h"
 #include "base/dtype.h"
 #include "ir/ops.h"
@@ -26,9 +25,6 @@ using Access = Tiling::Access;
 
 // Elements times nodes. With less than this each, threads lose more by sharing data than they gain.
 constexpr int64_t kWorkPerThread = 32768;
-
-// A smaller stream is probably in the second-level cache.
-constexpr int64_t kPrefetchedBytes = int64_t{512} << 10;
 
 int worker_count(const Binding& binding, int64_t most) {
   const int64_t grain = kWorkPerThread / static_cast<int64_t>(binding.instruction.nodes.size() + 1);
@@ -103,24 +99,23 @@ class TiledLoop : public Kernel {
     int64_t buffer;
   };
 
-  // A cache line of a stream, to ask for while the tile before its own is computed.
-  struct Lines {
-    uint32_t stream;
-    uint32_t first;
-    uint32_t count;
+  struct StreamedResult {
+    size_t stream;
+    int64_t element_size;
+    std::array<int64_t, 2> buffers;  // one is filled while the other is written out
   };
 
   int64_t reserve(int64_t bytes) {
     return std::exchange(scratch_bytes_, scratch_bytes_ + whole_lines(bytes));
   }
-  bool moves(size_t stream) const;
-  void plan_prefetches(const Binding& binding);
+  void add_stream(const Binding& binding, size_t stream);
   bool shares_groups() const { return workers_ > 1 && group_tiles_ > 1; }
   Range tiles_of(int worker) const { return fair_share({0, tiles_}, worker, workers_); }
   void run_reduction(const Call& call) const;
 
   Tiling tiling_;
   Routine routine_;
+  Traffic traffic_;
   size_t streams_;
   int64_t tiles_;
   int64_t group_tiles_;
@@ -132,8 +127,7 @@ class TiledLoop : public Kernel {
   std::vector<UniformOperand> uniform_;  // the ones that move come first
   size_t moving_uniform_ = 0;
   std::vector<FedOperand> fed_;
-  std::vector<Lines> prefetches_;
-  std::vector<uint32_t> prefetch_ends_;  // by step: where its share of `prefetches_` ends
+  std::vector<StreamedResult> streamed_;
 
   std::optional<Reduction> reduction_;
   size_t reduced_stream_ = 0;
@@ -141,6 +135,7 @@ class TiledLoop : public Kernel {
   int64_t scratch_bytes_ = 0;
   int64_t pointers_offset_ = 0;
   int64_t contents_offset_ = 0;
+  int64_t parcels_offset_ = 0;
   int64_t registers_offset_ = 0;
   int64_t reduction_offset_ = 0;
 };
@@ -153,9 +148,11 @@ class TiledLoop::Walk {
         levels_(loop.tiling_.levels),
         scratch_(call.scratch),
         positions_(reinterpret_cast<std::byte**>(scratch_ + loop.pointers_offset_)),
-        splatted_(positions_ + loop.streams_),
+        destinations_(positions_ + loop.streams_),
+        splatted_(destinations_ + loop.streams_),
         slots_(splatted_ + loop.uniform_.size()),
-        contents_(reinterpret_cast<Feed::Contents*>(scratch_ + loop.contents_offset_)) {
+        contents_(reinterpret_cast<Feed::Contents*>(scratch_ + loop.contents_offset_)),
+        parcels_(reinterpret_cast<Traffic::Parcel*>(scratch_ + loop.parcels_offset_)) {
     std::byte** position = positions_;
     for (const std::byte* operand : call.operands) *position++ = const_cast<std::byte*>(operand);
     for (std::byte* result : call.results) *position++ = result;
@@ -171,7 +168,17 @@ class TiledLoop::Walk {
     }
     std::fill_n(splatted_, loop.uniform_.size(), nullptr);
     std::uninitialized_default_construct_n(contents_, loop.fed_.size());
+    for (const StreamedResult& result : loop.streamed_) parcels_[result.stream] = {};
     refresh_uniform(loop.uniform_.size());
+  }
+
+  Walk(const Walk&) = delete;
+  Walk& operator=(const Walk&) = delete;
+
+  ~Walk() {
+    for (const StreamedResult& result : loop_.streamed_) {
+      loop_.traffic_.finish(parcels_[result.stream]);
+    }
   }
 
   // Computes the next tile, and says whether it was a short one.
@@ -185,17 +192,19 @@ class TiledLoop::Walk {
       slots_[fed.stream] = fed.feed.fetch(positions_[fed.stream], indices_[levels_.size() - 1],
                                           is_short, scratch_ + fed.buffer, contents_[i]);
     }
+    for (const StreamedResult& result : loop_.streamed_) {
+      slots_[result.stream] = scratch_ + result.buffers[parity_];
+      destinations_[result.stream] = positions_[result.stream];
+    }
     advance();
 
     const int64_t count = loop_.tile_elements_[is_short];
-    const std::vector<Step>& steps = loop_.routine_.steps;
-    size_t prefetched = 0;
-    for (size_t i = 0; i < loop_.prefetch_ends_.size(); ++i) {
-      for (; prefetched < loop_.prefetch_ends_[i]; ++prefetched) {
-        prefetch(loop_.prefetches_[prefetched]);
-      }
-      if (i < steps.size()) steps[i].run(slots_, count);
+    run_steps(count);
+    for (const StreamedResult& result : loop_.streamed_) {
+      parcels_[result.stream] = {destinations_[result.stream], slots_[result.stream],
+                                 count * result.element_size};
     }
+    parity_ ^= 1U;
     return is_short;
   }
 
@@ -233,49 +242,48 @@ class TiledLoop::Walk {
     for (const Step& step : loop_.routine_.uniform_steps) step.run(slots_, elements);
   }
 
-  void prefetch(const Lines& lines) const {
-    const std::byte* first = positions_[lines.stream] + lines.first * kCacheLine;
-    for (uint32_t i = 0; i < lines.count; ++i) hwy::Prefetch(first + i * kCacheLine);
+  void run_steps(int64_t count) const {
+    const std::vector<Step>& steps = loop_.routine_.steps;
+    const Traffic& traffic = loop_.traffic_;
+    if (traffic.idle()) {
+      for (const Step& step : steps) step.run(slots_, count);
+      return;
+    }
+    size_t share = 0;
+    for (const Step& step : steps) {
+      step.run(slots_, count);
+      traffic.run_share(share++, positions_, parcels_);
+    }
+    if (steps.empty()) traffic.run_share(0, positions_, parcels_);
   }
 
   const TiledLoop& loop_;
   const std::vector<Tiling::Dim>& levels_;
   std::byte* scratch_;
-  std::byte** positions_;  // by stream: the next tile
-  std::byte** splatted_;   // by uniform operand: the element that its buffer repeats
+  std::byte** positions_;     // by stream: the next tile
+  std::byte** destinations_;  // by stream: where a streamed result's tile belongs
+  std::byte** splatted_;      // by uniform operand: the element that its buffer repeats
   std::byte** slots_;
   Feed::Contents* contents_;
+  Traffic::Parcel* parcels_;  // by stream
+  size_t parity_ = 0;
   std::array<int64_t, kMaxRank> indices_;  // of the next tile
 };
 
 TiledLoop::TiledLoop(const Binding& binding)
     : tiling_(choose_tiling(binding)),
       routine_(compile_routine(binding, tiling_)),
+      traffic_(binding, tiling_, std::max<size_t>(routine_.steps.size(), 1)),
       streams_(binding.operands.size() + binding.results.size()),
       tiles_(tiling_.tile_count()),
       group_tiles_(tiling_.tiles_per_group()),
       tile_elements_{tiling_.tile_elements(false), tiling_.tile_elements(true)},
       workers_(worker_count(binding, tiles_)) {
-  for (size_t stream = 0; stream < streams_; ++stream) {
-    if (moves(stream)) moving_.push_back(stream);
-    if (stream >= binding.operands.size() || tiling_.access[stream] == Access::Dense) {
-      dense_.push_back(stream);
-      continue;
-    }
-    const int64_t size = size_of(binding.operands[stream].dtype);
-    if (tiling_.access[stream] == Access::Uniform) {
-      const auto place = moves(stream) ? uniform_.begin() + moving_uniform_++ : uniform_.end();
-      uniform_.insert(place,
-                      {stream, splat_step(binding.operands[stream].dtype), reserve(kChunk * size)});
-    } else {
-      Feed feed(tiling_, stream, size);
-      const int64_t buffer = reserve(feed.buffer_bytes());
-      fed_.push_back({stream, std::move(feed), buffer});
-    }
-  }
-  const size_t pointers = 2 * streams_ + uniform_.size() + routine_.register_offsets.size();
+  for (size_t stream = 0; stream < streams_; ++stream) add_stream(binding, stream);
+  const size_t pointers = 3 * streams_ + uniform_.size() + routine_.register_offsets.size();
   pointers_offset_ = reserve(pointers * sizeof(std::byte*));
   contents_offset_ = reserve(fed_.size() * sizeof(Feed::Contents));
+  parcels_offset_ = reserve(streams_ * sizeof(Traffic::Parcel));
   registers_offset_ = reserve(routine_.register_bytes);
   if (const int result = reduced_result(binding); result >= 0) {
     reduced_stream_ = binding.operands.size() + result;
@@ -283,49 +291,27 @@ TiledLoop::TiledLoop(const Binding& binding)
                        tiling_);
     reduction_offset_ = reserve(reduction_->scratch_bytes());
   }
-  plan_prefetches(binding);
 }
 
-bool TiledLoop::moves(size_t stream) const {
-  return std::any_of(tiling_.levels.begin(), tiling_.levels.end(), [&](const Tiling::Dim& level) {
-    return level.extent > 1 && level.strides[stream] != 0;
-  });
-}
-
-// Each step reads only some streams, so memory would idle during the others. Instead, every step
-// first asks for an equal share of the next tile.
-void TiledLoop::plan_prefetches(const Binding& binding) {
-  const size_t operands = binding.operands.size();
-  std::vector<Lines> wanted;
-  int64_t total = 0;
-  for (const size_t stream : dense_) {
-    const bool is_result = stream >= operands;
-    if (is_result && (stream == reduced_stream_ || routine_.streamed[stream - operands])) continue;
-    const LocalView& view =
-        is_result ? binding.results[stream - operands] : binding.operands[stream];
-    const int64_t tile_bytes = tile_elements_[0] * size_of(view.dtype);
-    int64_t bytes = tile_bytes;
-    for (const Tiling::Dim& level : tiling_.levels) {
-      if (level.strides[stream] != 0) bytes *= level.extent;
-    }
-    if (bytes < kPrefetchedBytes) continue;
-    wanted.push_back({static_cast<uint32_t>(stream), 0,
-                      static_cast<uint32_t>(ceil_div(tile_bytes, kCacheLine))});
-    total += wanted.back().count;
-  }
-
-  const auto shares = static_cast<int64_t>(std::max<size_t>(routine_.steps.size(), 1));
-  auto rest = wanted.begin();
-  for (int64_t share = 0; share < shares; ++share) {
-    for (int64_t lines = fair_share({0, total}, share, shares).size(); lines > 0;) {
-      const auto count = static_cast<uint32_t>(std::min<int64_t>(lines, rest->count));
-      prefetches_.push_back({rest->stream, rest->first, count});
-      lines -= count;
-      rest->first += count;
-      rest->count -= count;
-      if (rest->count == 0) ++rest;
-    }
-    prefetch_ends_.push_back(prefetches_.size());
+void TiledLoop::add_stream(const Binding& binding, size_t stream) {
+  const bool moves = std::any_of(
+      tiling_.levels.begin(), tiling_.levels.end(),
+      [&](const Tiling::Dim& level) { return level.extent > 1 && level.strides[stream] != 0; });
+  if (moves) moving_.push_back(stream);
+  const DType dtype = stream_view(binding, stream).dtype;
+  const int64_t size = size_of(dtype);
+  if (tiling_.residence[stream] == Tiling::Residence::Streamed) {
+    const int64_t bytes = round_up(tile_elements_[0], kChunk) * size;
+    streamed_.push_back({stream, size, {reserve(bytes), reserve(bytes)}});
+  } else if (stream >= binding.operands.size() || tiling_.access[stream] == Access::Dense) {
+    dense_.push_back(stream);
+  } else if (tiling_.access[stream] == Access::Uniform) {
+    const auto place = moves ? uniform_.begin() + moving_uniform_++ : uniform_.end();
+    uniform_.insert(place, {stream, splat_step(dtype), reserve(kChunk * size)});
+  } else {
+    Feed feed(tiling_, stream, size);
+    const int64_t buffer = reserve(feed.buffer_bytes());
+    fed_.push_back({stream, std::move(feed), buffer});
   }
 }
 
@@ -341,7 +327,6 @@ void TiledLoop::run(const Call& call) const {
     Walk walk(*this, call, tiles.begin);
     for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) walk.compute_tile();
   }
-  if (contains(routine_.streamed, true)) hwy::FlushStream();
 }
 
 // A group belongs to the thread that has its first tile. Later threads that start inside the group

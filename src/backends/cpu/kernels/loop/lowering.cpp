@@ -11,8 +11,8 @@ namespace {
 namespace ops = ir::ops;
 
 StepFn find_step(const ir::Op& op, DType dtype) {
-  if (const StepFn step = find_plain_step(op, dtype)) return step;
   if (const StepFn step = find_vector_step(op, dtype)) return step;
+  if (const StepFn step = find_plain_step(op, dtype)) return step;
   return find_library_step(op, dtype);
 }
 

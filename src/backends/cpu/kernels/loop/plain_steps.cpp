@@ -20,7 +20,6 @@ HWY_BEFORE_NAMESPACE();
 namespace shardwise::cpu::loop::HWY_NAMESPACE {
 namespace {
 
-namespace hn = hwy::HWY_NAMESPACE;
 namespace ops = ir::ops;
 
 constexpr auto kSame = [](auto x) { return x; };
@@ -151,23 +150,6 @@ void splat(const StepArgs& args) {
   for (int64_t i = 0; i < kChunk; ++i) out[i] = element;
 }
 
-// Only whole cache lines are streamed; `in` is not uniform.
-template <class T>
-void stream(const StepArgs& args) {
-  const hn::ScalableTag<uint32_t> d;
-  const int64_t bytes = args.count * sizeof(T);
-  std::byte* out = args.out;
-  const std::byte* in = args.in[0];
-  int64_t done = std::min<int64_t>(-reinterpret_cast<uintptr_t>(out) % kCacheLine, bytes);
-  if (done > 0) std::memcpy(out, in, done);
-  for (const int64_t end = bytes - (bytes - done) % kCacheLine; done < end;
-       done += hn::Lanes(d) * sizeof(uint32_t)) {
-    hn::Stream(hn::LoadU(d, reinterpret_cast<const uint32_t*>(in + done)), d,
-               reinterpret_cast<uint32_t*>(out + done));
-  }
-  if (done < bytes) std::memcpy(out + done, in + done, bytes - done);
-}
-
 }  // namespace
 
 StepFn FindPlain(const ir::Op* op, DType dtype) {
@@ -188,10 +170,6 @@ StepFn FindCopy(DType dtype) {
   return dispatch_bits(dtype, []<class T>(T) { return unary<T>(kSame); });
 }
 
-StepFn FindStream(DType dtype) {
-  return dispatch_bits(dtype, []<class T>(T) -> StepFn { return stream<T>; });
-}
-
 StepFn FindSplat(DType dtype) {
   return dispatch_bits(dtype, []<class T>(T) -> StepFn { return splat<T>; });
 }
@@ -204,7 +182,6 @@ namespace shardwise::cpu::loop {
 
 HWY_EXPORT(FindPlain);
 HWY_EXPORT(FindCopy);
-HWY_EXPORT(FindStream);
 HWY_EXPORT(FindSplat);
 
 StepFn find_plain_step(const ir::Op& op, DType dtype) {
@@ -212,7 +189,6 @@ StepFn find_plain_step(const ir::Op& op, DType dtype) {
 }
 
 StepFn copy_step(DType dtype) { return HWY_DYNAMIC_DISPATCH(FindCopy)(dtype); }
-StepFn streaming_copy_step(DType dtype) { return HWY_DYNAMIC_DISPATCH(FindStream)(dtype); }
 StepFn splat_step(DType dtype) { return HWY_DYNAMIC_DISPATCH(FindSplat)(dtype); }
 
 }  // namespace shardwise::cpu::loop

@@ -11,19 +11,12 @@ namespace {
 
 using Access = Tiling::Access;
 
-// A result of this size would push itself out of the caches, so reading its lines first is waste.
-constexpr int64_t kStreamedBytes = int64_t{16} << 20;
-
-bool same_place(const LocalView& a, const LocalView& b) {
-  return a.block == b.block && a.index == b.index && a.offset == b.offset;
-}
-
 // Which blocks share memory is not known when binding, except within the arena.
 bool may_alias(const LocalView& operand, const LocalView& result) {
   if (size_of(operand.dtype) != size_of(result.dtype)) return false;
   const bool in_arena = operand.block == Storage::Kind::Temporary;
   if (in_arena != (result.block == Storage::Kind::Temporary)) return false;
-  return !in_arena || same_place(operand, result);
+  return !in_arena || operand.offset == result.offset;
 }
 
 // Decides where each term lives, and orders the steps.
@@ -42,7 +35,6 @@ class Scheduler {
     const int reduced = reduced_result(binding_);
     if (reduced >= 0) make_varying(lowered_.results[reduced]);
     find_last_uses(reduced);
-    routine_.streamed.resize(binding_.results.size());
     for (int result = 0; result < binding_.results.size(); ++result) {
       if (result != reduced) place_result(result);
     }
@@ -79,18 +71,17 @@ class Scheduler {
   }
 
   // Appends a term that fills a whole tile with `source`.
-  int append_copy(int source, bool streaming) {
+  int append_copy(int source) {
     const DType dtype = lowered_.terms[source].dtype;
     const int term = static_cast<int>(states_.size());
-    lowered_.terms.push_back(
-        {streaming ? streaming_copy_step(dtype) : copy_step(dtype), dtype, {source, -1, -1}});
+    lowered_.terms.push_back({copy_step(dtype), dtype, {source, -1, -1}});
     states_.push_back({.last_use = term});
     states_[source].last_use = std::max(states_[source].last_use, term);
     return term;
   }
 
   void make_varying(int& term) {
-    if (states_[term].uniform) term = append_copy(term, false);
+    if (states_[term].uniform) term = append_copy(term);
   }
 
   void find_last_uses(int reduced) {
@@ -98,7 +89,7 @@ class Scheduler {
     if (reduced >= 0) {
       // The reduction runs after all steps, when a result may have overwritten any operand.
       int& term = lowered_.results[reduced];
-      if (term < operands_ && binding_.results.size() > 1) term = append_copy(term, false);
+      if (term < operands_ && binding_.results.size() > 1) term = append_copy(term);
       states_[term].last_use = kForever;
     }
     for (int term = static_cast<int>(states_.size()) - 1; term >= operands_; --term) {
@@ -110,7 +101,7 @@ class Scheduler {
     // A result that merely repeats an operand needs a step too.
     for (int result = 0; result < lowered_.results.size(); ++result) {
       int& term = lowered_.results[result];
-      if (result != reduced && term < operands_) term = append_copy(term, false);
+      if (result != reduced && term < operands_) term = append_copy(term);
     }
   }
 
@@ -125,20 +116,18 @@ class Scheduler {
     return false;
   }
 
-  bool should_stream(const LocalView& result) const {
-    return element_count(result.box) * size_of(result.dtype) >= kStreamedBytes &&
-           std::none_of(binding_.operands.begin(), binding_.operands.end(),
-                        [&](const LocalView& operand) { return same_place(operand, result); });
+  // Whether steps use the stream where it lies, and not in a buffer.
+  bool in_memory(int stream) const {
+    if (stream < operands_) return tiling_.access[stream] == Access::Dense;
+    return tiling_.residence[stream] != Tiling::Residence::Streamed;
   }
 
   // A result is computed straight into its memory if it can be, and otherwise copied at the end.
   void place_result(int result) {
     int term = lowered_.results[result];
-    const bool streamed = !states_[term].uniform && should_stream(binding_.results[result]);
-    routine_.streamed[result] = streamed;
-    if (streamed || states_[term].uniform || states_[term].slot >= 0 ||
-        overwrites_operand(result, term)) {
-      term = append_copy(term, streamed);
+    if (states_[term].uniform || states_[term].slot >= 0 ||
+        (in_memory(operands_ + result) && overwrites_operand(result, term))) {
+      term = append_copy(term);
     }
     states_[term].slot = operands_ + result;
   }
@@ -167,9 +156,7 @@ class Scheduler {
     const int slot = states_[term].slot;
     step.slots[argument] = slot;
     step.sizes[argument] = element_size(term);
-    const bool in_memory =
-        slot < operands_ ? tiling_.access[slot] == Access::Dense : slot < streams_;
-    if (in_memory) step.unpadded |= 1U << argument;
+    if (slot < streams_ && in_memory(slot)) step.unpadded |= 1U << argument;
   }
 
   void emit(int term) {

@@ -37,8 +37,7 @@ struct Routine {
   Ints register_offsets;  // in bytes
   int64_t register_bytes = 0;
 
-  int reduced_slot = 0;        // the tile to reduce; 16-bit floats have been widened to float32
-  std::vector<bool> streamed;  // by result: whether it is written past the caches
+  int reduced_slot = 0;  // the tile to reduce; 16-bit floats have been widened to float32
 };
 
 Routine compile_routine(const Binding& binding, const Tiling& tiling);

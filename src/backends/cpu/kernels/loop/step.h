@@ -34,8 +34,9 @@ struct StepArgs {
 
 using StepFn = void (*)(const StepArgs& args);
 
-// Each of these three gives the step of an elementwise op on operands of `dtype`, or null. Of the
-// 16-bit floats they know only ops that look at bits; the rest go through float32.
+// Each of these three, the fastest first, gives the step of an elementwise op on operands of
+// `dtype`, or null. Of the 16-bit floats they know only ops that look at bits; the rest go through
+// float32.
 StepFn find_vector_step(const ir::Op& op, DType dtype);   // float functions in Highway
 StepFn find_plain_step(const ir::Op& op, DType dtype);    // what the compiler can vectorise
 StepFn find_library_step(const ir::Op& op, DType dtype);  // libm and integer division
@@ -51,8 +52,7 @@ StepFn conversion_step(DType from, DType to);
 StepFn rounding_step(DType half);
 
 StepFn copy_step(DType dtype);
-StepFn streaming_copy_step(DType dtype);  // past the caches; the caller fences afterwards
-StepFn splat_step(DType dtype);           // fills one chunk with the element at in[0]
+StepFn splat_step(DType dtype);  // fills one chunk with the element at in[0]
 
 // Reduces the middle dimension of a dense array. `out` may be `in`.
 struct FoldShape {

@@ -12,11 +12,18 @@ namespace {
 
 using Dim = Tiling::Dim;
 using Access = Tiling::Access;
+using Residence = Tiling::Residence;
 
 // Leaves room in a 32 KiB cache for the next tile to arrive.
 constexpr int64_t kTileBytes = 12 * 1024;
 constexpr int64_t kMinTile = 256;
 constexpr int64_t kMaxTile = 2048;
+
+// A smaller stream is probably in the second-level cache.
+constexpr int64_t kPrefetchedBytes = int64_t{512} << 10;
+
+// More than a core can expect to keep of the last-level cache.
+constexpr int64_t kStreamedBytes = int64_t{16} << 20;
 
 // Below this, a tile per row costs more than gathering operands for several rows.
 constexpr int64_t kShortRow = 128;
@@ -86,8 +93,7 @@ int64_t tile_limit(const Binding& binding, const Dim& innermost) {
   int64_t bytes = 0;
   int64_t widest = 1;
   for (size_t i = 0; i < innermost.strides.size(); ++i) {
-    const size_t operands = binding.operands.size();
-    const LocalView& view = i < operands ? binding.operands[i] : binding.results[i - operands];
+    const LocalView& view = stream_view(binding, i);
     if (innermost.strides[i] == 0) continue;
     bytes += size_of(view.dtype);
     widest = std::max(widest, size_of(view.dtype));
@@ -159,7 +165,42 @@ void arrange_levels(Tiling& tiling) {
   }
 }
 
+bool should_stream(const Binding& binding, const LocalView& result, int64_t bytes) {
+  const auto in_place = [&](const LocalView& operand) {
+    return operand.block == result.block && operand.index == result.index &&
+           operand.offset == result.offset;
+  };
+  if (std::any_of(binding.operands.begin(), binding.operands.end(), in_place)) return false;
+  if (bytes >= kStreamedBytes || result.block != Storage::Kind::Output)
+    return bytes >= kStreamedBytes;
+  // Outputs, such as an optimizer's state, also push one another out. Their sizes are global.
+  int64_t room = 4 * kStreamedBytes;
+  for (const ir::ValueId output : binding.graph.outputs()) {
+    room -= binding.graph.type(output).bytes();
+    if (room <= 0) return true;
+  }
+  return false;
+}
+
+Residence residence_of(const Binding& binding, const Tiling& tiling, size_t stream) {
+  const LocalView& view = stream_view(binding, stream);
+  int64_t bytes = tiling.tile_elements(false) * size_of(view.dtype);
+  for (const Dim& level : tiling.levels) bytes *= level.strides[stream] != 0 ? level.extent : 1;
+  if (bytes < kPrefetchedBytes) return Residence::Cached;
+  const size_t operands = binding.operands.size();
+  if (stream < operands) {
+    return tiling.access[stream] == Access::Dense ? Residence::Prefetched : Residence::Cached;
+  }
+  if (static_cast<int>(stream - operands) == reduced_result(binding)) return Residence::Cached;
+  return should_stream(binding, view, bytes) ? Residence::Streamed : Residence::Prefetched;
+}
+
 }  // namespace
+
+const LocalView& stream_view(const Binding& binding, size_t stream) {
+  const size_t operands = binding.operands.size();
+  return stream < operands ? binding.operands[stream] : binding.results[stream - operands];
+}
 
 Shape Tiling::tile_shape(bool is_short) const {
   Shape shape;
@@ -224,6 +265,9 @@ Tiling choose_tiling(const Binding& binding) {
     tiling.access.push_back(access_of(tiling.tile, i, size_of(binding.operands[i].dtype)));
   }
   arrange_levels(tiling);
+  for (size_t i = 0; i < operands + binding.results.size(); ++i) {
+    tiling.residence.push_back(residence_of(binding, tiling, i));
+  }
   return tiling;
 }
 

@@ -29,11 +29,19 @@ struct Tiling {
     Transposed,  // anyhow, but next to those of the tiles that follow on the last level
   };
 
-  std::vector<Dim> tile;       // at least one
-  std::vector<Dim> levels;     // at least one
-  size_t split_level = 0;      // the one whose last tile may be short
-  int64_t short_extent = 1;    // of that tile, in place of tile[0].extent
-  std::vector<Access> access;  // by operand
+  // How the tiles of a stream get to the core, or away from it.
+  enum class Residence : uint8_t {
+    Cached,      // by themselves
+    Prefetched,  // it is dense, and too long for the second-level cache
+    Streamed,    // a result that nothing will read while it is in any cache
+  };
+
+  std::vector<Dim> tile;             // at least one
+  std::vector<Dim> levels;           // at least one
+  size_t split_level = 0;            // the one whose last tile may be short
+  int64_t short_extent = 1;          // of that tile, in place of tile[0].extent
+  std::vector<Access> access;        // by operand
+  std::vector<Residence> residence;  // by stream
 
   Shape tile_shape(bool is_short) const;
   int64_t tile_elements(bool is_short) const;
@@ -45,6 +53,8 @@ struct Tiling {
 
 // For a Loop instruction whose box is not empty.
 Tiling choose_tiling(const Binding& binding);
+
+const LocalView& stream_view(const Binding& binding, size_t stream);
 
 // The index, among the results, of the reduced one; or -1.
 int reduced_result(const Binding& binding);

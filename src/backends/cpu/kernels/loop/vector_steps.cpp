@@ -29,6 +29,9 @@ HWY_FLATTEN void map_vectors(const StepArgs& args) {
   auto* out = reinterpret_cast<T*>(args.out);
   const std::array<int64_t, 3> paces = {args.pace(0), args.pace(1), args.pace(2)};
   for (const T* end = out + args.count; out < end; out += kChunk) {
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+#pragma GCC unroll 4
+#endif
     for (size_t i = 0; i < kChunk; i += hn::Lanes(d)) {
       const auto x = hn::LoadU(d, a + i);
       if constexpr (kInputs == 1) {
@@ -161,6 +164,9 @@ StepFn find_float32(const ir::Op* op) {
 
 template <class T>
 StepFn find_any_float(const ir::Op* op) {
+  if (op == &ops::add) return step<2, T>([](auto, auto a, auto b) { return hn::Add(a, b); });
+  if (op == &ops::subtract) return step<2, T>([](auto, auto a, auto b) { return hn::Sub(a, b); });
+  if (op == &ops::multiply) return step<2, T>([](auto, auto a, auto b) { return hn::Mul(a, b); });
   if (op == &ops::divide) return step<2, T>([](auto, auto a, auto b) { return hn::Div(a, b); });
   if (op == &ops::sqrt) return step<1, T>([](auto, auto x) { return hn::Sqrt(x); });
   if (op == &ops::rsqrt) {
