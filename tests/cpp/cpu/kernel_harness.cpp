@@ -11,7 +11,11 @@
 #include <thread>
 
 #include "backends/cpu/kernels/kernels.h"
+#include "backends/cpu/kernels/simd/targets.h"
 #include "base/dtype.h"
+
+// After targets.h.
+#include <hwy/targets.h>
 
 namespace shardwise::cpu::harness {
 namespace {
@@ -36,6 +40,12 @@ class Memory {
 
   int64_t size_;
   std::vector<std::byte> bytes_;
+};
+
+class SimdTarget {
+ public:
+  explicit SimdTarget(int64_t target) { hwy::SetSupportedTargetsForTest(target); }
+  ~SimdTarget() { hwy::SetSupportedTargetsForTest(0); }
 };
 
 class TestTeam final : public Team {
@@ -206,6 +216,8 @@ Ints Bench::strides_for(const Part& part) {
 void Bench::check(const ir::Op& op, const ir::Attrs& attrs, const std::vector<Part>& operands,
                   const std::vector<Part>& results, double tolerance) {
   omp_set_num_threads(1);
+  static const auto kTargets = hwy::SupportedAndGeneratedTargets();
+  const SimdTarget target(pick(kTargets));
   ir::Graph graph;
   Instruction instruction;
   Binding binding{graph, instruction, {}, {}, one_in(2) ? 1 : static_cast<int>(between(2, 5))};

@@ -9,7 +9,7 @@
 #include "ir/ops.h"
 #include "mesh/box.h"
 
-// Runs one node's kernel on boxes of arrays, with random strides and team sizes.
+// Runs one node's kernel on boxes of arrays, with random strides, team size and SIMD target.
 namespace shardwise::cpu::harness {
 
 inline const std::vector<DType> kAllDTypes = {

@@ -21,32 +21,38 @@ using V = hn::Vec<Floats>;
 constexpr Floats d;
 constexpr int64_t kLanes = hn::MaxLanes(d);
 
-// b is read this many lines (rows or columns) at a time, while the next ones are prefetched.
+// b is read this many lines (rows or columns) at a time, while later ones are prefetched.
 constexpr int kLines = 4;
+constexpr int64_t kBytesAhead = 4096;
 
 template <class T>
 class FewRows {
  public:
   FewRows(const Product& product, const float* a, const void* b, float* c)
-      : p_(product), a_(a), b_(static_cast<const T*>(b)), c_(c) {}
+      : p_(product),
+        a_(a),
+        b_(static_cast<const T*>(b)),
+        c_(c),
+        by_rows_(p_.b.is_row_major() && (p_.n() > 1 || p_.b.row_stride != 1)),
+        lines_ahead_(kLines *
+                     (1 + kBytesAhead / (kLines * sizeof(T) * (by_rows_ ? p_.n() : p_.k())))) {}
 
   // Adds to c.
   void Run() const {
-    const bool by_rows = p_.b.is_row_major() && (p_.n() > 1 || p_.b.row_stride != 1);
-    const int64_t lines = by_rows ? p_.k() : p_.n();
+    const int64_t lines = by_rows_ ? p_.k() : p_.n();
     int64_t line = 0;
-    for (; line + kLines <= lines; line += kLines) Sweep<kLines>(by_rows, line);
-    for (; line < lines; ++line) Sweep<1>(by_rows, line);
+    for (; line + kLines <= lines; line += kLines) Sweep<kLines>(line);
+    for (; line < lines; ++line) Sweep<1>(line);
   }
 
  private:
   template <int kCount>
-  HWY_INLINE void Sweep(bool by_rows, int64_t line) const {
+  HWY_INLINE void Sweep(int64_t line) const {
     int64_t row = 0;
     for (; row + 2 <= p_.m(); row += 2) {
-      by_rows ? AddRows<2, kCount>(row, line) : DotColumns<2, kCount>(row, line);
+      by_rows_ ? AddRows<2, kCount>(row, line) : DotColumns<2, kCount>(row, line);
     }
-    if (row < p_.m()) by_rows ? AddRows<1, kCount>(row, line) : DotColumns<1, kCount>(row, line);
+    if (row < p_.m()) by_rows_ ? AddRows<1, kCount>(row, line) : DotColumns<1, kCount>(row, line);
   }
 
   // Each pass over the same lines prefetches others of the next, so that memory is never idle.
@@ -56,7 +62,7 @@ class FewRows {
                    : rows <= 6 ? kLines / 2
                                : kLines / 4),
           stride(stride),
-          next(lines + (kLines + row / 2 * per_pass % kLines) * stride) {}
+          next(lines + row / 2 * per_pass % kLines * stride) {}
 
     HWY_INLINE void At(int64_t i) const {
       for (int64_t line = 0; line < per_pass; ++line) PrefetchToL2(next + line * stride + i);
@@ -75,7 +81,7 @@ class FewRows {
     const int64_t c_stride = p_.result_stride;
     const T* b = b_ + k * b_stride;
     float* c = c_ + row * c_stride;
-    const Prefetcher prefetcher(b, b_stride, row, p_.m());
+    const Prefetcher prefetcher(b + lines_ahead_ * b_stride, b_stride, row, p_.m());
     V factors[kRows * kCount];
 #pragma GCC unroll 8
     for (int i = 0; i < kRows * kCount; ++i) {
@@ -111,7 +117,7 @@ class FewRows {
     const int64_t b_stride = p_.b.column_stride;
     const float* a = a_ + row * a_stride;
     const T* b = b_ + column * b_stride;
-    const Prefetcher prefetcher(b, b_stride, row, p_.m());
+    const Prefetcher prefetcher(b + lines_ahead_ * b_stride, b_stride, row, p_.m());
     V sums[kRows * kCount];
 #pragma GCC unroll 8
     for (V& sum : sums) sum = hn::Zero(d);
@@ -138,6 +144,8 @@ class FewRows {
   const float* a_;
   const T* b_;
   float* c_;
+  bool by_rows_;
+  int64_t lines_ahead_;
 };
 
 void FewRowsProduct(const Product& product, const float* a, const void* b, float* c,

@@ -22,8 +22,8 @@ constexpr int64_t kColumnUnit = 48;
 constexpr int64_t kFewRows = 8;
 
 bool is_tiny(const Product& p) {
-  constexpr int64_t kMultiplies = 1024;
-  return !is_half(p.dtype) && p.m() * p.n() <= kMultiplies / std::max<int64_t>(p.k(), 1);
+  const int64_t multiplies = p.b.column_stride == 1 ? 4096 : 1024;
+  return !is_half(p.dtype) && p.m() * p.n() <= multiplies / std::max<int64_t>(p.k(), 1);
 }
 
 // Packing a column-major b for only some rows takes as long as multiplying it. As the first factor

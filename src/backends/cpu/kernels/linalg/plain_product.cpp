@@ -55,6 +55,7 @@ class Multiplication {
     int64_t column = 0;
     if (p_.b.column_stride == 1) {
       column = Strips<kWideBytes, 2>(column);
+      column = Strips<kWideBytes, 1>(column);
       column = Strips<kNarrowBytes, 1>(column);
     }
     for (int64_t row = 0; row < p_.m(); ++row) {
