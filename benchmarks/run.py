@@ -126,14 +126,15 @@ def duration(seconds):
 
 
 def table_of(title, contenders, results):
-    numbers = [
-        Column(name, justify="right") for name in ("median", "ratio", "range", "first", "RSS")
-    ]
-    table = Table("", *numbers, "", title=title, title_justify="left", box=box.SIMPLE_HEAD)
+    headers = ("median", "ratio", "range", "first", "RSS")
+    numbers = [Column(header, justify="right", no_wrap=True) for header in headers]
+    table = Table(
+        Column(title), *numbers, box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1)
+    )
     for contender in contenders:
         result = results[contender]
         if result.failure:
-            table.add_row(contender.title, "failed", *[""] * 4, result.failure)
+            table.add_row(contender.title, "failed")
             continue
         ratios, is_floor = result.ratios, contender.library == "floor"
         table.add_row(
@@ -143,7 +144,6 @@ def table_of(title, contenders, results):
             f"{min(ratios):.2f}-{max(ratios):.2f}" if ratios else "",
             "" if is_floor else duration(result.first_seconds),
             "" if is_floor else f"{result.rss / 2**30:.1f} GiB",
-            result.note,
         )
     return table
 
@@ -161,8 +161,8 @@ def verdict(results):
 
 
 def main():
-    flags, size_of_terminal = parse_flags(), shutil.get_terminal_size((140, 0))
-    console = Console(width=size_of_terminal.columns, markup=False, highlight=False)
+    flags = parse_flags()
+    console = Console(width=None if sys.stdout.isatty() else 100, markup=False, highlight=False)
     size = SIZES[flags.size]
     console.print(describe_machine())
     console.print(f"{size}, float32, {DEVICES} devices.")
@@ -188,6 +188,9 @@ def main():
             results = run_warm(groups, name, flags.size, rounds, announce)
         announce("")
         console.print(table_of(workload.title.format(n=size.matrix), contenders, results))
+        for contender, result in results.items():
+            if remark := result.failure or result.note:
+                console.print(f"  {contender.title}: {remark}")
         console.print(verdict(results))
         has_failed |= any(result.failure for result in results.values())
     return int(has_failed)

@@ -1,5 +1,4 @@
 #include <nanobind/nanobind.h>
-#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -31,7 +30,8 @@ void bind_files(nb::module_& module) {
   nb::register_exception_translator(translate_filesystem_error);
   module.def(
       "load",
-      [](const std::filesystem::path& path, const std::optional<NamedTensors>& like) {
+      [](const nb::bytes& encoded, const std::optional<NamedTensors>& like) {
+        const std::string path(encoded.c_str(), encoded.size());
         return like ? load(path, *like) : load(path);
       },
       nb::arg("path"), nb::arg("like").none());

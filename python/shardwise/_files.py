@@ -3,8 +3,9 @@
 import os
 from collections.abc import Mapping
 
-from shardwise import _core
 from shardwise._core import Tensor
+
+from shardwise import _core
 
 
 def load(
@@ -18,7 +19,7 @@ def load(
     Raises `FormatError` for a damaged or unsupported file, or one that lacks what `like` asks for.
     """
     if like is None:
-        return _core.load(os.fspath(path), None)
+        return _core.load(os.fsencode(path), None)
     if not isinstance(like, Mapping):
         raise TypeError(f"load: `like` is a {type(like).__name__}. Give a dict of tensors by name.")
     for name, model in like.items():
@@ -27,5 +28,5 @@ def load(
                 f"load: like[{name!r}] is a {type(model).__name__}. "
                 "Give a flat dict from names to tensors."
             )
-    loaded = _core.load(os.fspath(path), dict(like))
+    loaded = _core.load(os.fsencode(path), dict(like))
     return {name: loaded[name] for name in like}

@@ -1,0 +1,16 @@
+"""Our side of the benchmarks runs, at a size that says nothing about speed."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+DRIVER = Path(__file__).parents[2] / "benchmarks" / "run.py"
+
+
+def test_every_workload_runs():
+    flags = ["--size", "tiny", "--rounds", "1", "--contenders", "shardwise-dp"]
+    result = subprocess.run([sys.executable, DRIVER, *flags], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert len(re.findall(r"Shardwise, tensor-parallel +\d", result.stdout)) == 9
+    assert len(re.findall(r"Shardwise, data-parallel +\d", result.stdout)) == 2

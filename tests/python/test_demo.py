@@ -1,0 +1,114 @@
+"""The demo: its model, its reading of texts and flags, and the command itself."""
+
+import os
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import shardwise as sw
+from shardwise._demo import inputs
+from shardwise._demo.generation import generate
+from shardwise._demo.gpt import GPT
+from shardwise._demo.training import train
+
+TEXT = "Ünïcode café, “quoted”.\nA second line follows the first.\n" * 4
+TINY = GPT(layers=2, heads=4, width=32, vocabulary=11, positions=16)
+MESHES = ["model=1", "model=3", "data=2,model=2"]
+
+
+def demo(*flags, **environment):
+    command = [sys.executable, "-m", "shardwise._demo", *map(str, flags)]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+
+
+@pytest.mark.parametrize("axes", MESHES)
+def test_it_learns_to_count_and_counts_on_from_its_cache(axes):
+    mesh = inputs.mesh(axes)
+    params, text = TINY.random_params(mesh, seed=0), np.arange(200) % 11
+    losses = list(
+        train(TINY, params, mesh, text, steps=60, batch=5, context=16, peak_rate=1e-2, seed=0)
+    )
+    assert losses[0] > 2 and losses[-1] < 0.1
+    assert list(generate(TINY, params, mesh, [5, 6, 7], 13)) == [(8 + i) % 11 for i in range(13)]
+
+
+def test_tokens_after_the_second_compile_nothing():
+    mesh = inputs.mesh("model=3")
+    tokens = generate(TINY, TINY.random_params(mesh, seed=0), mesh, [1, 2], 12, temperature=1.0)
+    next(tokens), next(tokens)
+    sw.reset_metrics()
+    assert len(list(tokens)) == 10
+    assert (sw.metrics()["compiles"], sw.metrics()["executions"]) == (0, 10)
+
+
+def test_samples_depend_on_the_seed_and_not_on_the_mesh():
+    def sample(axes, seed):
+        mesh = inputs.mesh(axes)
+        return list(generate(TINY, TINY.random_params(mesh, 0), mesh, [1], 15, 1.0, seed))
+
+    assert sample("model=1", 0) == sample("model=3", 0) != sample("model=3", 1)
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_a_text_reads_the_same_however_it_was_saved(encoding, newline, tmp_path):
+    (tmp_path / "text").write_text(TEXT, encoding, newline=newline)
+    assert inputs.read_text(str(tmp_path / "text")).content == TEXT
+
+
+def test_an_encoding_may_be_named(tmp_path):
+    (tmp_path / "text").write_text("日本語", "shift_jis")
+    assert inputs.read_text(str(tmp_path / "text"), "shift_jis").content == "日本語"
+    for wrong in ("utf-8", "base64", "no such"):
+        with pytest.raises(inputs.InputError, match=wrong):
+            inputs.read_text(str(tmp_path / "text"), wrong)
+
+
+def test_a_long_text_is_cut_between_characters(tmp_path, monkeypatch):
+    monkeypatch.setattr(inputs, "MAX_TEXT_BYTES", 5)
+    (tmp_path / "text").write_text("éééé", "utf-8")
+    assert inputs.read_text(str(tmp_path / "text")).content == "éé"
+
+
+def test_the_command_shows_layouts_a_falling_loss_and_samples():
+    result = demo("--steps", 10)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert re.search(r"mlp.c_fc.weight .* dim 1 over model: 256 \+ 256", result.stdout)
+    losses = [float(loss) for loss in re.findall(r"^step .* loss (.*)$", result.stdout, re.M)]
+    assert len(losses) == 10 and losses[-1] < losses[0] - 1
+    assert len(re.findall(r"^  \[.+\].", result.stdout, re.M)) == 4
+    assert "\033" not in result.stdout
+
+
+def test_the_shortest_text_on_an_ascii_terminal(tmp_path):
+    (tmp_path / "[ü] text").write_text("語" * 22, "utf-8")
+    result = demo("--text", tmp_path / "[ü] text", "--steps", 1, PYTHONIOENCODING="ascii")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "66 bytes" in result.stdout
+
+
+@pytest.mark.parametrize(
+    "data, flags, cause",
+    [
+        (None, [], "No such file"),
+        (b"\xef\xbb\xbf\r\n", [], "is empty"),
+        (b"Too short.", [], "10 bytes"),
+        (bytes(range(256)), [], "is not .* text"),
+        (TEXT.encode(), ["--mesh", "model=0"], "not a mesh"),
+        (TEXT.encode(), ["--mesh", "model=2,model=3"], "not a mesh"),
+        (TEXT.encode(), ["--mesh", "data=100,model=100"], "too many devices"),
+        (TEXT.encode(), ["--steps", "0"], "--steps"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_mistake_gets_one_line(data, flags, cause, tmp_path):
+    if data is not None:
+        (tmp_path / "text").write_bytes(data)
+    result = demo("--text", tmp_path / "text", *flags)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert re.fullmatch(f"error: .*{cause}.*\n", result.stderr)
