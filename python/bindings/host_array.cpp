@@ -5,6 +5,7 @@
 #include "base/dtype.h"
 #include "base/error.h"
 #include "base/shape.h"
+#include "gil.h"
 #include "meshes.h"
 #include "shardwise/ops.h"
 #include "tensor/host_view.h"
@@ -154,7 +155,7 @@ Tensor as_tensor(const char* op, nb::handle object, std::optional<DType> dtype) 
   if (holds_tensor(op, object)) return stacked(op, object, dtype);
 
   const HostArray array(to_ndarray(op, object, dtype));
-  std::optional<nb::gil_scoped_release> released;
+  std::optional<WithoutGil> released;
   if (array.bytes() >= kMinBytesWithoutGil) released.emplace();
   return asarray(array.view());
 }
@@ -165,11 +166,13 @@ Tensor to_tensor(nb::handle object) {
 }
 
 nb::object empty_ndarray(const char* op, DType dtype, const Shape& shape) {
+  const TensorType type{dtype, shape};
+  check_room_for_copy(op, type, type.bytes());
   try {
     return numpy().attr("empty")(to_tuple(shape), numpy_dtype(dtype));
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_MemoryError)) throw;
-    fail_no_host_memory(op, {dtype, shape});
+    fail_no_host_memory(op, type);
   }
 }
 

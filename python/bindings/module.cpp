@@ -1,6 +1,7 @@
-#include <nanobind/stl/string.h>
+#include <unistd.h>
 
 #include <cstring>
+#include <string>
 #include <string_view>
 
 #include "bindings.h"
@@ -38,6 +39,7 @@ void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
 }
 
 void check_signals() {
+  if (gettid() != getpid()) return;  // Python runs handlers on its main thread alone
   const nb::gil_scoped_acquire gil;
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }

@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "base/error.h"
+#include "gil.h"
 #include "host_array.h"
 #include "meshes.h"
 
@@ -46,7 +47,7 @@ struct Where {
 nb::handle mark(nb::handle object, nb::handle mesh, nb::handle spec) {
   const Tensor& x = tensor_in("mark_sharding", object);
   const Where where("mark_sharding", mesh, spec);
-  const nb::gil_scoped_release released;
+  const WithoutGil released;
   where.sharding ? mark_sharding(x, *where.sharding) : mark_sharding(x, where.mesh, where.spec);
   return object;
 }
@@ -54,7 +55,7 @@ nb::handle mark(nb::handle object, nb::handle mesh, nb::handle spec) {
 Tensor shard_anything(nb::handle object, nb::handle mesh, nb::handle spec) {
   const Where where("shard", mesh, spec);
   const Tensor x = as_tensor("shard", object);
-  const nb::gil_scoped_release released;
+  const WithoutGil released;
   return where.sharding ? shard(x, *where.sharding) : shard(x, where.mesh, where.spec);
 }
 
@@ -65,7 +66,7 @@ Tensor join_shards(const nb::iterable& arrays, nb::handle mesh, nb::handle spec)
   for (nb::handle array : arrays) {
     views.push_back(held.emplace_back(to_ndarray("from_shards", array)).view());
   }
-  const nb::gil_scoped_release released;
+  const WithoutGil released;
   return from_shards(views, where.mesh, where.spec);
 }
 
@@ -79,7 +80,7 @@ std::string signature(const char* start) {
 }  // namespace
 
 void bind_placement(nb::module_& module) {
-  const auto without_gil = nb::call_guard<nb::gil_scoped_release>();
+  const auto without_gil = nb::call_guard<WithoutGil>();
   module.def(
       "mark_sharding", mark, nb::arg("x").none(), nb::arg("mesh").none(),
       nb::arg("spec") = nb::none(), nb::sig(signature("mark_sharding(x: Tensor").c_str()),
@@ -105,7 +106,7 @@ void bind_placement(nb::module_& module) {
       [](nb::handle a, nb::handle b) {
         const Tensor value = as_tensor("shard_like", a);
         const Tensor& model = tensor_in("shard_like", b);
-        const nb::gil_scoped_release released;
+        const WithoutGil released;
         return shard_like(value, model);
       },
       nb::arg("a"), nb::arg("b"), nb::sig("def shard_like(a: object, b: Tensor) -> Tensor"),

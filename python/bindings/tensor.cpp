@@ -6,6 +6,7 @@
 
 #include "base/dtype.h"
 #include "base/error.h"
+#include "gil.h"
 #include "host_array.h"
 #include "meshes.h"
 #include "tensor/impl.h"
@@ -44,7 +45,7 @@ nb::object to_numpy(const Tensor& x, nb::handle out = nb::none()) {
   nb::object array = out.is_none() ? empty_ndarray("numpy", x.dtype(), x.shape()) : nb::borrow(out);
   const HostArray host(array);
   {
-    const nb::gil_scoped_release released;
+    const WithoutGil released;
     x.read(host.data(), host.view().byte_strides);
   }
   return array;
@@ -53,7 +54,7 @@ nb::object to_numpy(const Tensor& x, nb::handle out = nb::none()) {
 nb::object item(const Tensor& x, const char* op) {
   const OpScope scope(op);
   const Scalar value = [&] {
-    const nb::gil_scoped_release released;
+    const WithoutGil released;
     return x.item();
   }();
   return std::visit([](auto number) { return nb::cast(number); }, value.value());
@@ -74,7 +75,7 @@ nb::object to_list(const Tensor& x) {
 
 std::vector<HostShard> shards_of(const Tensor& x) {
   std::vector<Shard> shards = [&] {
-    const nb::gil_scoped_release released;
+    const WithoutGil released;
     return x.shards();
   }();
   std::vector<HostShard> result;
@@ -95,12 +96,12 @@ std::vector<HostShard> shards_of(const Tensor& x) {
 void copy_from(Tensor& x, nb::handle source) {
   if (holds_tensor("copy_", source)) {
     const Tensor tensor = as_tensor("copy_", source);
-    const nb::gil_scoped_release released;
+    const WithoutGil released;
     x.copy_(tensor);
     return;
   }
   const HostArray array(to_ndarray("copy_", source, x.dtype()));
-  const nb::gil_scoped_release released;
+  const WithoutGil released;
   x.copy_(array.view());
 }
 

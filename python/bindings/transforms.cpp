@@ -2,6 +2,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "gil.h"
 #include "tensor/record.h"
 #include "tensor/trace.h"
 
@@ -12,7 +13,7 @@ void bind_transforms(nb::module_& module) {
 
   nb::class_<Trace>(module, "Trace", "What a function did to arguments of one signature.")
       .def(nb::init<const TensorFunction&, const Tensors&>(), nb::arg("f"), nb::arg("arguments"))
-      .def("run", &Trace::run, nb::arg("arguments"), nb::call_guard<nb::gil_scoped_release>());
+      .def("run", &Trace::run, nb::arg("arguments"), nb::call_guard<WithoutGil>());
   module.def(
       "signature_of",
       [](const Tensors& arguments) -> std::optional<nb::bytes> {

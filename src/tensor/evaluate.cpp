@@ -106,6 +106,8 @@ std::exception_ptr launch_what_can_run(const Values& values) {
   try {
     make_resident("sync", values);
     return nullptr;
+  } catch (const StateError&) {
+    throw;  // of the process, so no value would fare better
   } catch (const Error&) {
     if (values.size() == 1) return std::current_exception();
   }

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "base/error.h"
+#include "runtime/machine.h"
 #include "runtime/strided_copy.h"
 #include "tensor/impl.h"
 #include "tensor/record.h"
@@ -155,6 +156,10 @@ TensorType checked_type(std::string_view op, const HostView& array) {
   return {array.dtype, array.shape};
 }
 
+void check_room_for_copy(std::string_view op, const TensorType& type, int64_t bytes) {
+  if (bytes > machine_memory_bytes() / 2) fail_no_host_memory(op, type);
+}
+
 std::vector<std::byte> host_buffer(std::string_view op, const TensorType& type) {
   try {
     return std::vector<std::byte>(type.bytes());
@@ -165,7 +170,8 @@ std::vector<std::byte> host_buffer(std::string_view op, const TensorType& type) 
 
 void fail_no_host_memory(std::string_view op, const TensorType& type) {
   fail<MemoryLimitError>(
-      "{}: there is no room for a {} array of shape {}, which takes {}. Use a part of it at a "
+      "{}: there is no room on the host for a {} array of shape {}, which takes {}. Use a part of "
+      "it at a "
       "time.",
       op, name_of(type.dtype), to_string(type.shape), bytes_to_string(type.bytes()));
 }

@@ -79,6 +79,12 @@ Scalar Tensor::item() const {
 std::vector<Shard> Tensor::shards() const {
   const lazy::ResidentPtr resident = lazy::resident_of("shards", lazy::value_of(*this));
   const Layout& layout = resident->sharding.layout();
+  int64_t elements = 0;
+  for (int position = 0; position < layout.mesh.size(); ++position) {
+    elements += layout.element_count(position);
+  }
+  check_room_for_copy("shards", *impl_->type, elements * size_of(dtype()));
+
   std::vector<Shard> result(layout.mesh.size());
   for (int position = 0; position < result.size(); ++position) {
     const Box box = layout.box(position);

@@ -1,0 +1,33 @@
+"""Ways to put tensors on devices, and to see what happens there."""
+
+import numpy as np
+
+import shardwise as sw
+
+ROWS, COLUMNS = ("x", None), (None, "x")
+
+
+def uploaded(array, mesh, spec):
+    tensor = sw.shard(array, mesh, spec)
+    sw.sync(tensor)
+    return tensor
+
+
+def shard_shapes(tensor):
+    return [shard.data.shape for shard in tensor.shards()]
+
+
+def cost_of(action):
+    """The metrics of calling `action` and computing what it returns."""
+    sw.reset_metrics()
+    sw.sync(action())
+    return sw.metrics()
+
+
+def same(tensor, expected):
+    np.testing.assert_array_equal(tensor.numpy(), expected, strict=True)
+
+
+def close(tensor, expected):
+    assert tensor.shape == np.shape(expected)
+    np.testing.assert_allclose(tensor.numpy(), expected, rtol=1e-4, atol=1e-5)
