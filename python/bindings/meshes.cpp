@@ -255,7 +255,9 @@ void bind_sharding(nb::module_& module) {
       .def("__repr__", &Sharding::to_string)
       .def("__reduce__", [](const Sharding& self) -> nb::typed<nb::tuple, nb::any, nb::ellipsis> {
         nb::list entries;
-        for (const Split& split : self.spec()) entries.append(Split(split));
+        for (const Split& split : self.spec()) {
+          entries.append(split.any ? nb::borrow(any_entry) : nb::cast(Split(split)));
+        }
         return nb::make_tuple(nb::type<Sharding>(),
                               nb::make_tuple(Mesh(self.mesh()), entries, self.shape()));
       });

@@ -30,8 +30,8 @@ void check_destination(const Tensor& x, nb::handle out) {
   if (!has_shape || !out.attr("dtype").equal(numpy_dtype(x.dtype()))) {
     fail<ShapeError>(
         "numpy: the tensor has shape {} and dtype {}, but `out` has {} and {}. Make them agree.",
-        to_string(x.shape()), name_of(x.dtype()), nb::str(out.attr("shape")).c_str(),
-        nb::str(out.attr("dtype")).c_str());
+        to_string(x.shape()), name_of(x.dtype()), nb::repr(out.attr("shape")).c_str(),
+        nb::str("{}").format(out.attr("dtype")).c_str());
   }
   if (!nb::cast<bool>(out.attr("flags").attr("writeable"))) {
     fail<ShapeError>("numpy: `out`, of shape {}, is read-only. Give an array that can be written.",
@@ -158,7 +158,7 @@ void bind_properties(nb::class_<Tensor>& type) {
           "The mesh that the tensor is on; for one on none, a mesh of one device and no axes.")
       .def_prop_ro(
           "state", [](const Tensor& x) { return name_of(x.state()); },
-          R"("pending" until it is launched or uploaded, then "ready", or "failed".)")
+          "One of 'pending' (not yet launched or uploaded), 'ready' and 'failed'.")
       .def_prop_ro("annotation", &Tensor::annotation, "The sharding that was asked for, or None.")
       .def_prop_ro("sharding", &Tensor::sharding,
                    "The layout once it is known, else the annotation, else None.");
@@ -166,8 +166,7 @@ void bind_properties(nb::class_<Tensor>& type) {
 
 void bind_reads(nb::class_<Tensor>& type) {
   type.def("numpy", to_numpy, nb::arg("out") = nb::none(),
-           nb::sig("def numpy(self, out: numpy.typing.NDArray[typing.Any] | None = None) -> "
-                   "numpy.typing.NDArray[typing.Any]"),
+           nb::sig("def numpy(self, out: NDArray[Any] | None = None) -> NDArray[Any]"),
            "Computes the tensor and copies it to a new array, or into `out`.")
       .def(
           "item", [](const Tensor& x) { return item(x, "item"); },
@@ -191,8 +190,8 @@ void bind_protocols(nb::class_<Tensor>& type) {
   // Above an ndarray's, so that `array + tensor` is the tensor's to compute.
   type.attr("__array_priority__") = 100;
   type.def("__array__", to_array, nb::arg("dtype") = nb::none(), nb::arg("copy") = nb::none(),
-           nb::sig("def __array__(self, dtype: typing.Any = None, copy: bool | None = None) -> "
-                   "numpy.typing.NDArray[typing.Any]"))
+           nb::sig(
+               "def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]"))
       .def("__dlpack__", to_dlpack,
            nb::sig("def __dlpack__(self, /, **options: typing.Any) -> typing.Any"))
       .def("__dlpack_device__",

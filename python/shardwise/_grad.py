@@ -1,7 +1,7 @@
 """Gradients of functions of trees."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from shardwise import _core
@@ -43,7 +43,7 @@ def value_and_grad(f: Callable[..., Any], has_aux: bool = False) -> Callable[...
         leaves, structure = flatten(args[0])
         returned = None
 
-        def flat(tensors: list[Tensor]) -> list[Tensor]:
+        def flat(tensors: Sequence[Tensor]) -> list[Tensor]:
             nonlocal returned
             returned = f(unflatten(structure, tensors), *args[1:], **kwargs)
             return [_loss_in(returned, has_aux)]

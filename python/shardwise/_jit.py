@@ -6,7 +6,7 @@ import inspect
 import types
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar, cast, overload
 
 import numpy as np
@@ -48,7 +48,7 @@ def _sort_leaves(tree: Any) -> tuple[Structure, tuple[Any, ...], list[Tensor]]:
     return structure, tuple(roles), tensors
 
 
-def _rebuild(structure: Structure, roles: tuple[Any, ...], tensors: list[Tensor]) -> Any:
+def _rebuild(structure: Structure, roles: tuple[Any, ...], tensors: Sequence[Tensor]) -> Any:
     rest = iter(tensors)
     leaves = [
         next(rest)
@@ -101,7 +101,7 @@ class Jitted(Generic[R]):
             return cast(R, unflatten(traced.structure, results))
         return cast(R, _rebuild(traced.structure, traced.roles, results))
 
-    def _call(self, key: tuple[Any, ...], tensors: list[Tensor]) -> R:
+    def _call(self, key: tuple[Any, ...], tensors: Sequence[Tensor]) -> R:
         structure, roles, _, is_positional = key
         tree = _rebuild(structure, roles, tensors)
         return self._f(*tree) if is_positional else self._f(*tree[0], **tree[1])
@@ -110,7 +110,7 @@ class Jitted(Generic[R]):
         leaves: list[Any] = []
         structure = None
 
-        def flat(tracers: list[Tensor]) -> list[Tensor]:
+        def flat(tracers: Sequence[Tensor]) -> list[Tensor]:
             nonlocal leaves, structure
             leaves, structure = flatten(self._call(key, tracers))
             return [leaf for leaf in leaves if isinstance(leaf, Tensor)]

@@ -22,15 +22,16 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
 
 
 def _flatten(node: Any, leaves: list[Any], depth: int) -> Structure:
-    kind = type(node)
+    kind: Any = type(node)
     keys = None
     if kind is tuple or kind is list:
         children = node
     elif isinstance(node, dict):
         keys, children = tuple(node), node.values()
-        kind = kind if kind in (OrderedDict, defaultdict) else dict
-        if kind is defaultdict:
+        if isinstance(node, defaultdict):
             kind = _DefaultDictMaker((node.default_factory,))
+        elif kind is not OrderedDict:
+            kind = dict
     elif isinstance(node, (list, tuple)):
         children = node
         kind = kind._make if hasattr(kind, "_make") else list if isinstance(node, list) else tuple

@@ -20,6 +20,8 @@ struct Registry {
     since_sweep = 0;
     left_behind = std::min(left_behind, values.size());
   }
+
+  bool is_full() const { return values.size() >= left_behind + kFlushCount; }
 };
 
 Registry& registry() {
@@ -36,7 +38,7 @@ void note_pending(const ValuePtr& value) {
   pending.values.push_back(value);
   if (++pending.since_sweep < kSweepPeriod) return;
   pending.sweep();
-  if (pending.values.size() >= pending.left_behind + kFlushCount) is_flush_due = true;
+  if (pending.is_full()) is_flush_due = true;
 }
 
 Values pending_values() {
@@ -51,7 +53,13 @@ Values pending_values() {
   return held;
 }
 
-bool take_flush_request() { return is_flush_due && is_flush_due.exchange(false); }
+bool take_flush_request() {
+  if (!is_flush_due || !is_flush_due.exchange(false)) return false;
+  // The request may date from inside a grad, and the graph have been read or dropped since.
+  const auto lock = lock_graph();
+  registry().sweep();
+  return registry().is_full();
+}
 
 void note_flushed() {
   const auto lock = lock_graph();

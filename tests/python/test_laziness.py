@@ -111,6 +111,7 @@ def test_a_long_chain_is_dropped_without_recursion():
 
     with pytest.raises(LookupError):
         sw.grad(abandon)(sw.ones(()))
+    assert cost_of(lambda: sw.ones(()) + 1)["executions"] == 1
 
 
 def test_the_program_cache_is_bounded():

@@ -52,8 +52,7 @@ def test_a_forked_child_cannot_use_devices_and_the_parent_still_can(run_script):
         x = sw.shard(np.ones(4), sw.Mesh({"x": 2}), ("x",))
         sw.sync(x)
         if os.fork() == 0:
-            y = x + 1
-            for use in (x.numpy, y.numpy, sw.sync, lambda: x.copy_(np.zeros(4))):
+            for use in (x.numpy, lambda: (x + 1).numpy(), sw.sync, lambda: x.copy_(np.zeros(4))):
                 try:
                     use()
                 except sw.StateError:
