@@ -107,7 +107,7 @@ def running(function, identity):
 
 
 def spread(function):
-    return lambda x, axis, keepdims, correction: function(
+    return lambda x, axis, keepdims=False, correction=0: function(
         x, axis, ddof=correction, keepdims=keepdims
     )
 

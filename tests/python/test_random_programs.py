@@ -28,7 +28,7 @@ class Program:
     def __init__(self, draw):
         self.draw, self.mesh = draw, draw.mesh()
         self.inputs, self.steps, self.values = [], [], []
-        self.input(draw.shape(1, 3, least=2))
+        self.input(draw.shape(1, 4, least=2))
 
     def input(self, shape):
         self.inputs.append(self.draw.array(shape, -1, 1))
@@ -81,6 +81,7 @@ def _assigned(x, key, value):
 # (ours, reference) for the steps that are not rows of the table.
 OTHER_STEPS = {
     "shard": (sw.shard, lambda x, mesh, spec: x),
+    "shard_like": (sw.shard_like, lambda x, model: x),
     "getitem": (lambda x, key: x[key],) * 2,
     "setitem": (_assigned,) * 2,
 }
@@ -141,11 +142,43 @@ def _axis_step(p, d, x):
     return "setitem", call(x, key, p.like(np.zeros(x.shape)[key].shape))
 
 
+def _rare_step(p, d, x):
+    axis = d.integer(0, x.ndim - 1)
+    kind = d.pick(*range(10))
+    if kind == 0:
+        return d.pick("sort", "max", "min", "var", "nn.softmax"), call(x, axis)
+    if kind == 1:
+        return "repeat", call(x, d.integer(1, 3), axis)
+    if kind == 2:
+        return "broadcast_to", call(x, (d.integer(1, 4), *x.shape))
+    if kind == 3:
+        return "dynamic_slice", call(x, **op_arguments.dynamic_slice(d, x.shape))
+    if kind == 4:
+        update = p.like(op_arguments.with_length(x.shape, axis, d.integer(1, x.shape[axis])))
+        return "dynamic_update_slice", call(x, update, d.integer(0, x.shape[axis]), axis)
+    if kind == 5:
+        return "index_add", call(
+            x, d.indices((x.shape[axis],), x.shape[axis]), p.like(x.shape), axis
+        )
+    if kind == 6:
+        return "nn.cross_entropy", call(
+            x, np.asarray(d.rng.integers(0, x.shape[-1], x.shape[:-1])), None, -100
+        )
+    if kind == 7:
+        return "shard_like", call(x, p.like(x.shape))
+    if x.ndim == 4 and d.chance(0.7):
+        return "nn.attention", call(x, p.like(x.shape), p.like(x.shape), d.chance(), None, None)
+    if x.ndim in (3, 4):
+        return "nn.conv2d", call(x, p.like((2, x.shape[-3], 3, 2)), None, d.integer(1, 2), 1, 1, 1)
+    return "nn.rms_norm", call(x, p.like(x.shape[-1:]), 0.5)
+
+
 def random_program(draw):
     program = Program(draw)
     for _ in range(draw.integer(3, 14)):
         x = program.recent()
-        step = _axis_step if x.ndim > 0 and draw.chance(0.55) else _any_rank_step
+        steps = [_any_rank_step] * 2 + ([_axis_step, _axis_step, _rare_step] if x.ndim else [])
+        step = draw.pick(*steps)
         program.add(*step(program, draw, x))
     return program.case()
 
