@@ -93,6 +93,12 @@ def test_long_sums_of_16_bit_floats(dtype):
     assert_matches(nn.cross_entropy(sw.zeros((70_000, 4), dtype), sw.zeros(70_000, "int8")), 1.3863)
 
 
+@pytest.mark.parametrize("sizes", [[0, 1, 2], [3, 0, 0], [2, 0, 1]])
+def test_a_scan_with_as_many_elements_as_parts(sizes):
+    x = sw.shard(np.array([2, 3, 4]), LINE, (sw.Split("x", sizes=sizes),))
+    assert sw.cumulative_prod(x).tolist() == [2, 6, 24]
+
+
 def test_a_fully_masked_row_gives_zeros_and_a_finite_gradient():
     x, mask = split(np.ones((1, 1, 2, 3))), np.array([[False, False], [True, False]])
     assert nn.attention(x, x, x, mask=mask).tolist() == [[[[0, 0, 0], [1, 1, 1]]]]

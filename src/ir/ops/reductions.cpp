@@ -123,8 +123,8 @@ Values cumulative_combine(LocalBuilder& builder, const Values& operands, const A
 
   Layout reduced = layout;
   reduced.dims.erase(reduced.dims.begin() + axis);
-  const ValueId total =
-      builder.emit(reduce, {x}, {{"axes", Ints{axis}}, {"reducer", reducer_of(attrs)}}, reduced);
+  const Attrs over_axis{{"axes", Ints{axis}}, {"reducer", reducer_of(attrs)}};
+  const ValueId total = builder.emit(reduce, {x}, over_axis, reduced);
   const Attrs stacked{{"shape", per_part.shape}, {"dims", other_dims(type.rank(), {axis})}};
   const ValueId totals =
       builder.move(builder.emit(broadcast, {total}, stacked, one_each), all_parts);
@@ -144,8 +144,9 @@ Values cumulative_combine(LocalBuilder& builder, const Values& operands, const A
                    {{"starts", to}, {"steps", steps}}, all_parts);
   const ValueId own = builder.move(builder.emit(cumulative, {shifted}, attrs, all_parts), one_each);
 
-  const Attrs along_box{{"shape", type.shape}, {"dims", sequence(type.rank())}};
-  const ValueId carry = builder.emit(broadcast, {own}, along_box, {type}, {layout})[0];
+  // Reducing a device's one entry only drops the axis, which the broadcast then gives its length.
+  const ValueId carry = builder.emit(broadcast, {builder.emit(reduce, {own}, over_axis, reduced)},
+                                     stacked.with("shape", type.shape), layout);
   const ValueId local = builder.emit(cumulative, {x}, attrs, layout);
   return {builder.emit(is_sum ? add : multiply, {local, carry}, {}, layout)};
 }
