@@ -55,7 +55,7 @@ logged() {
 
 install_package() {
   local pip=(.venv/bin/python -m pip --disable-pip-version-check) build_requirements
-  mapfile -t build_requirements < <(grep '^requires = ' pyproject.toml | grep -oP '"\K[^", ]+')
+  mapfile -t build_requirements < <(grep '^requires = ' pyproject.toml | grep -oP '"\K[^"]+(?="[],])')
   echo "setup: building and installing shardwise[${extras[*]}]; the first time takes minutes"
   rm -f "$stamps/package"
   logged "${pip[@]}" install "${build_requirements[@]}"
