@@ -17,33 +17,22 @@ struct Way {
                // afford
 };
 
-constexpr std::array<Way, 4> kWays = {{{Order::AsWritten, true},
-                                       {Order::OnDemand, true},
-                                       {Order::AsWritten, false},
-                                       {Order::OnDemand, false}}};
+// None depends on the limit, so a peak that was once reported is a limit that can be met.
+constexpr Way kUsualWay = {Order::AsWritten, true};
+constexpr std::array<Way, 4> kLeanerWays = {{{Order::Frugal, true},
+                                             {Order::OnDemand, true},
+                                             {Order::Frugal, false},
+                                             {Order::OnDemand, false}}};
 
-void arrange(Program& program, const Bodies& bodies, Target target, const Way& way,
-             int64_t budget) {
+void arrange(Program& program, const Bodies& bodies, Target target, const Way& way) {
   if (!way.fuses) target.max_loop_nodes = 2;
   program.instructions = fuse(program.graph, target);
   for (Instruction& instruction : program.instructions) {
     instruction.body = bodies[instruction.nodes[0]];
   }
-  schedule(program, way.order, budget);
+  schedule(program, way.order);
   protect_donors(program);
   assign_buffers(program, target);
-}
-
-void arrange_within(Program& program, const Bodies& bodies, const Target& target, int64_t limit) {
-  const Program bare = program;
-  arrange(program, bodies, target, kWays[0], INT64_MAX);
-  const int64_t budget = limit - peak_bytes(program) + program.classes[0].arena_bytes;
-  for (const Way& way : kWays) {
-    if (peak_bytes(program) <= limit) return;
-    Program other = bare;
-    arrange(other, bodies, target, way, std::max<int64_t>(budget, 0));
-    if (peak_bytes(other) < peak_bytes(program)) program = std::move(other);
-  }
 }
 
 // The overlap pass does not see holes in the arena, so the exact peak has the last word.
@@ -62,6 +51,33 @@ void overlap_within(Program& program, const Target& target, int64_t allowance) {
   if (has_changed) assign_buffers(program, target);
 }
 
+void arrange_freely(Program& program, const Bodies& bodies, const Target& target) {
+  arrange(program, bodies, target, kUsualWay);
+  overlap_within(program, target, default_allowance(program));
+}
+
+void arrange_within(Program& program, const Bodies& bodies, const Target& target, int64_t limit) {
+  const Program bare = program;
+  const auto keep_if_leaner = [&](Program& other) {
+    if (peak_bytes(other) < peak_bytes(program)) program = std::move(other);
+  };
+  arrange(program, bodies, target, kUsualWay);
+  for (const Way& way : kLeanerWays) {
+    if (peak_bytes(program) <= limit) break;
+    Program other = bare;
+    arrange(other, bodies, target, way);
+    keep_if_leaner(other);
+  }
+  if (peak_bytes(program) <= limit) {
+    overlap_within(program, target, limit - peak_bytes(program));
+    return;
+  }
+  // Overlap may happen to leave fewer holes in the arena.
+  Program other = bare;
+  arrange_freely(other, bodies, target);
+  keep_if_leaner(other);
+}
+
 }  // namespace
 
 void fit(Program& program, const Bodies& bodies, const Target& target,
@@ -69,11 +85,8 @@ void fit(Program& program, const Bodies& bodies, const Target& target,
   if (memory_limit) {
     arrange_within(program, bodies, target, *memory_limit);
   } else {
-    arrange(program, bodies, target, kWays[0], INT64_MAX);
+    arrange_freely(program, bodies, target);
   }
-  const int64_t allowance =
-      memory_limit ? *memory_limit - peak_bytes(program) : default_allowance(program);
-  if (allowance >= 0) overlap_within(program, target, allowance);
   drop_idle_copies(program);
 }
 

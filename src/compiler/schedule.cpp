@@ -19,10 +19,10 @@ constexpr int kNone = -1;
 
 class Scheduler {
  public:
-  Scheduler(const Program& program, Order order, int64_t budget)
+  Scheduler(const Program& program, Order order)
       : instructions_(program.instructions),
         footprint_(program.graph),
-        budget_(budget),
+        order_(order),
         steps_(instructions_.size()),
         memories_(program.graph.value_count()) {
     for (int i = 0; i < std::ssize(steps_); ++i) {
@@ -124,7 +124,7 @@ class Scheduler {
     const int64_t taken = footprint_.taken_by(instructions_[i]);
     const int64_t freed = freed_by(i);
     if (taken < freed || (taken > 0 && taken <= kNegligibleBytes)) freeing_.push(entry);
-    if (taken == freed) neutral_.push(entry);
+    if (taken == freed && order_ != Order::AsWritten) neutral_.push(entry);
     ready_.push(entry);
   }
 
@@ -135,15 +135,13 @@ class Scheduler {
 
   std::optional<int> choose() {
     if (const std::optional<int> freeing = first_of(freeing_)) return freeing;
+    if (const std::optional<int> neutral = first_of(neutral_)) return neutral;
     const std::optional<int> next = first_of(ready_);
-    if (!next) return first_of(held_);
-    if (footprint_.taken_by(instructions_[*next]) <= budget_ - live_) return next;
-    return first_of(neutral_).value_or(*next);
+    return next ? next : first_of(held_);
   }
 
   void retire(int i) {
     steps_[i].is_done = true;
-    live_ -= freed_by(i);
     for (ValueId base : steps_[i].reads) --memories_[base].readers_left;
     for (ValueId base : steps_[i].reads) {
       const Memory& memory = memories_[base];
@@ -154,7 +152,6 @@ class Scheduler {
       for (int reader : memory.readers) offer(reader);
     }
     for (ValueId result : instructions_[i].results) {
-      if (!memories_[result].readers.empty()) live_ += footprint_.bytes(result);
       for (int reader : memories_[result].readers) {
         --steps_[reader].waiting_for;
         offer(reader);
@@ -164,8 +161,7 @@ class Scheduler {
 
   const std::vector<Instruction>& instructions_;
   const Footprint footprint_;
-  const int64_t budget_;
-  int64_t live_ = 0;
+  const Order order_;
   std::vector<Step> steps_;       // by instruction
   std::vector<Memory> memories_;  // by value
   Queue freeing_;
@@ -176,9 +172,9 @@ class Scheduler {
 
 }  // namespace
 
-void schedule(Program& program, Order order, int64_t budget) {
+void schedule(Program& program, Order order) {
   std::vector<Instruction> ordered;
-  for (int i : Scheduler(program, order, budget).run()) {
+  for (int i : Scheduler(program, order).run()) {
     ordered.push_back(std::move(program.instructions[i]));
     if (ordered.back().kind != Instruction::Kind::ExchangeStart) continue;
     ordered.push_back(ordered.back());
