@@ -1,17 +1,33 @@
 #include "program/plan.h"
 
-#include <fmt/core.h>
+#include <mutex>
+#include <optional>
+#include <utility>
+
+#include "program/cost.h"
+#include "program/memory_use.h"
+#include "program/report/report.h"
+#include "program/traffic.h"
+#include "program/work.h"
 
 namespace shardwise {
-
-struct Plan::Data {
-  std::shared_ptr<const Program> program;
-  Target target;
-  PortNames names;
-  std::vector<Collective> collectives;
-};
-
 namespace {
+
+// A value that the first thread to ask for it works out.
+template <class T>
+class Lazy {
+ public:
+  template <class F>
+  const T& get(const F& make) const {
+    const std::lock_guard lock(mutex_);
+    if (!value_) value_ = make();
+    return *value_;
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  mutable std::optional<T> value_;
+};
 
 std::vector<Sharding> shardings_of(const std::vector<Program::Port>& ports) {
   std::vector<Sharding> shardings;
@@ -22,29 +38,68 @@ std::vector<Sharding> shardings_of(const std::vector<Program::Port>& ports) {
 
 }  // namespace
 
+struct Plan::Data {
+  std::shared_ptr<const Program> program;
+  Target target;
+  PortNames given_names;
+
+  Lazy<double> lazy_flops;
+  Lazy<Traffic> lazy_traffic;
+  Lazy<Timeline> lazy_timeline;
+
+  PortNames names() const { return complete_names(*program, given_names); }
+
+  const Rates& rates() const {
+    return target.measured_rates != nullptr ? target.measured_rates() : target.rates;
+  }
+
+  double flops() const {
+    return lazy_flops.get([&] { return total_flops(*program); });
+  }
+
+  const Traffic& traffic() const {
+    return lazy_traffic.get([&] { return traffic_of(*program, names()); });
+  }
+
+  const Timeline& timeline() const {
+    return lazy_timeline.get([&] { return CostModel(rates()).simulate(*program); });
+  }
+
+  report::Facts facts() const {
+    PortNames all = names();
+    MemoryUse memory = memory_use(*program, all);
+    return {*program, std::move(all), rates(), flops(), traffic(), timeline(), std::move(memory)};
+  }
+};
+
 Plan make_plan(std::shared_ptr<const Program> program, const Target& target, PortNames names) {
-  return Plan(
-      std::make_shared<Plan::Data>(Plan::Data{std::move(program), target, std::move(names)}));
+  auto data = std::make_shared<Plan::Data>();
+  data->program = std::move(program);
+  data->target = target;
+  data->given_names = std::move(names);
+  return Plan(std::move(data));
 }
 
-std::string describe_largest_tensors(const Program& program, const PortNames& /*names*/) {
-  std::string text;
-  for (const Program::Port& port : program.outputs) text += "  " + to_string(port.type.shape);
-  return text;
+std::string describe_largest_tensors(const Program& program, const PortNames& names) {
+  return report::largest_tensors(memory_use(program, complete_names(program, names)));
 }
 
 Plan::Plan(std::shared_ptr<const Data> data) : data_(std::move(data)) {}
+
 int64_t Plan::peak_bytes() const { return shardwise::peak_bytes(*data_->program); }
-double Plan::flops() const { return 0; }
-int64_t Plan::bytes_exchanged() const { return 0; }
-double Plan::estimated_seconds() const { return 0; }
-const std::vector<Collective>& Plan::collectives() const { return data_->collectives; }
+double Plan::flops() const { return data_->flops(); }
+int64_t Plan::bytes_exchanged() const { return data_->traffic().bytes; }
+double Plan::estimated_seconds() const { return data_->timeline().seconds; }
+const std::vector<Collective>& Plan::collectives() const { return data_->traffic().collectives; }
+
 std::vector<Sharding> Plan::input_shardings() const { return shardings_of(data_->program->inputs); }
+
 std::vector<Sharding> Plan::output_shardings() const {
   return shardings_of(data_->program->outputs);
 }
-std::string Plan::to_string() const { return shardwise::to_string(*data_->program); }
-std::string Plan::to_json() const { return "{}"; }
-std::string Plan::to_html() const { return {}; }
+
+std::string Plan::to_string() const { return report::to_text(data_->facts()); }
+std::string Plan::to_json() const { return report::to_json(data_->facts()); }
+std::string Plan::to_html() const { return report::to_html(data_->facts()); }
 
 }  // namespace shardwise

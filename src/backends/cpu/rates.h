@@ -1,0 +1,14 @@
+#pragma once
+
+#include "program/target.h"
+
+namespace shardwise::cpu {
+
+// Those of one typical core with this processor's instruction set.
+Rates typical_rates();
+
+// Those of this machine. The first call times a matmul and a pass over memory on the calling
+// thread, for some tens of milliseconds. It starts no thread and touches no device.
+const Rates& measured_rates();
+
+}  // namespace shardwise::cpu

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "program/names.h"
+#include "program/program.h"
+
+namespace shardwise {
+
+struct LiveTensor {
+  std::string_view role;  // "input", "donated", "output" or "temporary"
+  std::string name;
+  std::string source;
+  TensorType type;
+  Layout layout;
+  int64_t bytes = 0;  // on the device
+};
+
+// What the fullest device holds. Inputs and outputs stay for the whole run, and so does the arena,
+// in which temporaries come and go.
+struct MemoryUse {
+  int device = 0;
+  int64_t peak_bytes = 0;  // the sum of the next three
+  int64_t input_bytes = 0;
+  int64_t output_bytes = 0;  // of those that have no donor
+  int64_t arena_bytes = 0;
+
+  std::vector<int64_t> temporary_bytes;  // in use, by instruction
+
+  // At the first instruction where most is in use; the largest first. They leave `gap_bytes` of
+  // the arena unused.
+  int peak_instruction = 0;
+  std::vector<LiveTensor> at_peak;
+  int64_t gap_bytes = 0;
+};
+
+// `names` is complete.
+MemoryUse memory_use(const Program& program, const PortNames& names);
+
+}  // namespace shardwise

@@ -1,0 +1,233 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "base/saturating.h"
+#include "program/report/groups.h"
+#include "program/report/pictures.h"
+#include "program/report/report.h"
+#include "program/report/style.h"
+#include "program/report/wording.h"
+
+// All text reaches the page through element(), which escapes it.
+namespace shardwise::report {
+namespace {
+
+constexpr size_t kTensorRows = 12;
+constexpr size_t kCollectiveRows = 24;
+constexpr size_t kPictures = 32;
+
+std::string wrap(std::string_view tag, std::string_view style, std::string_view html) {
+  if (style.empty()) return fmt::format("<{0}>{1}</{0}>", tag, html);
+  return fmt::format(R"(<{0} class="{1}">{2}</{0}>)", tag, style, html);
+}
+
+std::string element(std::string_view tag, std::string_view style, std::string_view text) {
+  return wrap(tag, style, escaped(text));
+}
+
+std::string heading(std::string_view tag, std::string_view title, std::string_view note) {
+  return "\n" + wrap(tag, "", escaped(title) + " " + element("span", "sw-note", note)) + "\n";
+}
+
+std::string percent(double part, double whole) {
+  return fmt::format("{:.0f}%", whole > 0 ? 100 * part / whole : 0);
+}
+
+// ---- The headline
+
+std::string card(std::string_view title, std::string_view figure, std::string_view note) {
+  return wrap("div", "",
+              escaped(title) + element("b", "", figure) + element("span", "sw-note", note));
+}
+
+std::string cards(const Facts& facts) {
+  const Timeline& time = facts.timeline;
+  const int devices = facts.program.mesh.size();
+  const double rate = time.seconds > 0 ? facts.flops / devices / time.seconds : 0;
+  return wrap(
+      "div", "sw-cards",
+      card("Peak memory", bytes_to_string(facts.memory.peak_bytes), "on the fullest device") +
+          card("Estimated time", seconds_to_string(time.seconds),
+               percent(time.exchange_seconds, time.seconds) + " waiting for exchanges") +
+          card("Arithmetic", flops_to_string(facts.flops),
+               flops_to_string(rate) + "/s per device") +
+          card("Exchanged", bytes_to_string(facts.traffic.bytes),
+               "in " + counted(std::ssize(facts.traffic.collectives), "collective")));
+}
+
+std::string memory_section(const Facts& facts) {
+  const MemoryUse& memory = facts.memory;
+  const auto key = [](std::string_view style, const std::string& text) {
+    return wrap("span", fmt::format("sw-key {}", style), "") + escaped(text);
+  };
+  return heading("h2", "Memory over time", fmt::format("on device {}", memory.device)) +
+         memory_chart(facts) +
+         wrap("p", "sw-note",
+              key("sw-input", "inputs, " + bytes_to_string(memory.input_bytes)) +
+                  key("sw-output",
+                      "results with no donor, " + bytes_to_string(memory.output_bytes)) +
+                  key("sw-temporary",
+                      "temporaries, in an arena of " + bytes_to_string(memory.arena_bytes)) +
+                  key("sw-exchange", "waiting for exchanges"));
+}
+
+// ---- The tables, whose first three columns are bytes, a bar and a count
+
+std::string amount_cells(int64_t bytes, int64_t most, std::string_view style,
+                         std::string_view count) {
+  const double share = std::min(static_cast<double>(bytes) / static_cast<double>(most), 1.0);
+  return element("td", "sw-number", bytes_to_string(bytes)) +
+         wrap("td", "sw-share",
+              fmt::format(R"(<span class="sw-bar {}" style="width:{:.1f}%"></span>)", style,
+                          100 * share)) +
+         element("td", "sw-number", count);
+}
+
+std::string source_cell(const std::string& source) {
+  return fmt::format(R"(<td class="sw-code" title="{}">{}</td>)", escaped(printable(source)),
+                     escaped(printable(without_folders(source))));
+}
+
+std::string remainder_row(int64_t bytes, int64_t most, std::string_view count,
+                          std::string_view text) {
+  return wrap("tr", "",
+              amount_cells(bytes, most, "sw-spare", count) +
+                  fmt::format(R"(<td class="sw-note" colspan="5">{}</td>)", escaped(text)));
+}
+
+// The first `limit` groups, and one row for the rest.
+template <class Group, class Cells>
+std::string rows_of(const std::vector<Group>& groups, size_t limit, const Cells& cells) {
+  std::string html;
+  int64_t other_count = 0;
+  int64_t other_bytes = 0;
+  for (size_t i = 0; i < groups.size(); ++i) {
+    if (i < limit) {
+      html += wrap("tr", "", cells(groups[i])) + "\n";
+    } else {
+      other_count = saturating_add(other_count, groups[i].count);
+      other_bytes = saturating_add(other_bytes, groups[i].bytes);
+    }
+  }
+  if (other_count == 0) return html;
+  return html + remainder_row(other_bytes, groups[0].bytes, with_commas(other_count),
+                              "others, which to_json() lists");
+}
+
+std::string table(std::string_view style, std::initializer_list<std::string_view> titles,
+                  const std::string& rows) {
+  std::string head = element("th", "sw-number", "Bytes") + element("th", "", "") +
+                     element("th", "sw-number", "Count");
+  for (std::string_view title : titles) head += element("th", "", title);
+  return wrap(
+      "div", "sw-scroll",
+      wrap("table", style, wrap("thead", "", wrap("tr", "", head)) + wrap("tbody", "", rows)));
+}
+
+std::string tensor_section(const MemoryUse& memory) {
+  const std::vector<TensorGroup> groups = group_tensors(memory);
+  if (groups.empty()) return {};
+  const int64_t most = groups[0].bytes;
+  std::string rows = rows_of(groups, kTensorRows, [&](const TensorGroup& group) {
+    const LiveTensor& tensor = *group.first;
+    return amount_cells(group.bytes, most, fmt::format("sw-{}", tensor.role),
+                        with_commas(group.count)) +
+           element("td", "sw-word", tensor.role) +
+           element("td", "sw-code", group.names.to_string()) +
+           element("td", "", type_to_string(tensor.type)) +
+           element("td", "", spec_to_string(tensor.layout)) + source_cell(tensor.source);
+  });
+  if (memory.gap_bytes > 0) {
+    rows += remainder_row(memory.gap_bytes, most, "", "unused, between temporaries");
+  }
+  return heading("h2", "Live at the peak", "bytes on that device; shapes of whole tensors") +
+         table("sw-tensors", {"Role", "Tensor", "Type", "Layout", "Source"}, rows);
+}
+
+std::string collective_section(const Facts& facts) {
+  const std::vector<CollectiveGroup> groups = group_collectives(facts);
+  if (groups.empty()) return heading("h2", "Collectives", "none: nothing moves between devices");
+  const std::string rows = rows_of(groups, kCollectiveRows, [&](const CollectiveGroup& group) {
+    const Collective& collective = *group.first;
+    const std::string names = group.names.to_string();
+    const std::string tensor = (names.empty() ? "" : element("span", "sw-code", names) + " ") +
+                               escaped(type_to_string(group.detail->type()));
+    return amount_cells(group.bytes, groups[0].bytes, "sw-exchange", with_commas(group.count)) +
+           element("td", "sw-word", collective.kind) +
+           element("td", "", axes_to_string(collective.axes)) +
+           element("td", "sw-word", seconds_to_string(group.seconds)) +
+           wrap("td", "", tensor + element("div", "sw-note", printable(collective.reason))) +
+           source_cell(collective.source);
+  });
+  return heading("h2", "Collectives", "bytes over the whole mesh; time if nothing hid it") +
+         table("sw-collectives", {"Kind", "Axes", "Time", "Tensor and reason", "Source"}, rows);
+}
+
+// ---- The layouts
+
+std::string shard_note(const Layout& layout) {
+  if (layout.mesh.size() == 1) return "on the one device";
+  if (layout.axis_set() == 0) return "whole on each of " + counted(layout.mesh.size(), "device");
+  Shape largest;
+  bool is_even = true;
+  int64_t boxes = 1;
+  int64_t filled = 1;
+  for (const Cuts& cuts : layout.dims) {
+    const Ints sizes = cuts.sizes();
+    largest.push_back(cuts.largest_part());
+    is_even = is_even && *std::min_element(sizes.begin(), sizes.end()) == cuts.largest_part();
+    boxes *= std::ssize(sizes);
+    filled *= std::ssize(sizes) - std::count(sizes.begin(), sizes.end(), 0);
+  }
+  std::string note = fmt::format("{} of {}{}", counted(boxes, "shard"), is_even ? "" : "up to ",
+                                 to_string(largest));
+  if (filled < boxes) note += fmt::format(", {} empty", with_commas(boxes - filled));
+  const int64_t copies = layout.mesh.size() / boxes;
+  return copies == 1 ? note : fmt::format("{}, each on {}", note, counted(copies, "device"));
+}
+
+std::string layout_section(const Facts& facts) {
+  const std::vector<LayoutGroup> groups = group_layouts(facts);
+  if (groups.empty()) return {};
+  std::string figures;
+  for (size_t i = 0; i < std::min(groups.size(), kPictures); ++i) {
+    const LayoutGroup& group = groups[i];
+    const Layout& layout = *group.layout;
+    const std::string caption =
+        element("b", "", to_string(*group.shape)) + " " + escaped(spec_to_string(layout)) +
+        element("div", "sw-note", shard_note(layout)) +
+        wrap("div", "",
+             element("span", "sw-code", group.names.to_string()) +
+                 (group.has_other_names ? element("span", "sw-note", " and others") : ""));
+    figures +=
+        wrap("figure", "", layout_picture(layout, *group.shape) + wrap("figcaption", "", caption));
+    figures += '\n';
+  }
+  std::string html = heading("h2", "Layouts", "each shard shows the first device that holds it") +
+                     wrap("div", "sw-layouts", figures);
+  if (groups.size() <= kPictures) return html;
+  return html +
+         element("p", "sw-note",
+                 fmt::format("to_json() lists {} of smaller tensors.",
+                             counted(std::ssize(groups) - int64_t{kPictures}, "more layout")));
+}
+
+}  // namespace
+
+std::string to_html(const Facts& facts) {
+  const Mesh& mesh = facts.program.mesh;
+  const std::string title = "Plan for " + counted(mesh.size(), "device");
+  const std::string body = heading("h1", title, mesh_to_string(mesh)) + cards(facts) +
+                           memory_section(facts) + tensor_section(facts.memory) +
+                           collective_section(facts) + layout_section(facts);
+  return fmt::format(R"(<!DOCTYPE html>
+<html lang="en"><head><meta charset="utf-8">
+<meta name="viewport" content="width=device-width,initial-scale=1">
+{}<style>{}</style></head>
+<body>{}</body></html>
+)",
+                     element("title", "", title), kStyle, wrap("div", "sw-plan", body));
+}
+
+}  // namespace shardwise::report

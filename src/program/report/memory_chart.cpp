@@ -1,0 +1,139 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "program/report/pictures.h"
+#include "program/report/wording.h"
+
+namespace shardwise::report {
+namespace {
+
+// In pixels. The plot has one column of data for each.
+constexpr int kLeft = 72;
+constexpr int kColumns = 1000;
+constexpr int kRight = 8;
+constexpr int kTop = 24;
+constexpr int kBottom = kTop + 170;
+constexpr int kStripTop = kBottom + 5;
+constexpr int kStripHeight = 12;
+constexpr int kHeight = kStripTop + kStripHeight + 20;
+
+struct Column {
+  double temporaries = 0;  // the most, in bytes
+  double exchanging = 0;   // as a share of its time
+};
+
+double column_at(const Timeline& timeline, size_t step) {
+  return step == 0 ? 0 : timeline.steps[step - 1].end / timeline.seconds * kColumns;
+}
+
+std::vector<Column> columns_of(const Facts& facts) {
+  std::vector<Column> columns(kColumns);
+  const Timeline& timeline = facts.timeline;
+  for (size_t step = 0; step < timeline.steps.size(); ++step) {
+    const double begin = column_at(timeline, step);
+    const double end = column_at(timeline, step + 1);
+    const double exchanging = timeline.steps[step].exchange / timeline.seconds * kColumns;
+    const int last = std::min(static_cast<int>(end), kColumns - 1);
+    for (int i = std::min(static_cast<int>(begin), last); i <= last; ++i) {
+      Column& column = columns[i];
+      column.temporaries =
+          std::max(column.temporaries, static_cast<double>(facts.memory.temporary_bytes[step]));
+      const double overlap = std::min<double>(end, i + 1) - std::max<double>(begin, i);
+      if (overlap > 0) column.exchanging += exchanging * overlap / (end - begin);
+    }
+  }
+  return columns;
+}
+
+// The area between the line y = `base` and, in each column, y_of(column).
+template <class F>
+std::string area(std::string_view style, const std::vector<Column>& columns, double base,
+                 const F& y_of) {
+  std::string path = fmt::format("M{} {:.1f}", kLeft, base);
+  std::string previous;
+  for (int i = 0; i < kColumns; ++i) {
+    const std::string y = fmt::format("{:.1f}", y_of(columns[i]));
+    if (y != previous) path += fmt::format("H{}V{}", kLeft + i, y);
+    previous = y;
+  }
+  return fmt::format(R"(<path class="{}" d="{}H{}V{:.1f}Z"/>)", style, path, kLeft + kColumns,
+                     base);
+}
+
+std::string band(std::string_view style, double top, double bottom) {
+  return fmt::format(R"(<rect class="{}" x="{}" y="{:.1f}" width="{}" height="{:.1f}"/>)", style,
+                     kLeft, top, kColumns, bottom - top);
+}
+
+std::string label(double x, double y, std::string_view anchor, std::string_view text) {
+  return fmt::format(R"(<text x="{:.1f}" y="{:.1f}" text-anchor="{}">{}</text>)", x, y, anchor,
+                     text);
+}
+
+// The least of 1, 2 and 5 times a power of ten that is at least `least`.
+double round_step(double least) {
+  const double power = std::pow(10, std::floor(std::log10(least)));
+  for (const double factor : {1, 2, 5}) {
+    if (factor * power >= least) return factor * power;
+  }
+  return 10 * power;
+}
+
+std::string time_axis(double seconds) {
+  std::string svg;
+  const double step = round_step(seconds / 8);
+  for (int i = 0; i * step <= 0.97 * seconds; ++i) {
+    svg += label(kLeft + i * step / seconds * kColumns, kHeight - 4, i == 0 ? "start" : "middle",
+                 seconds_to_string(i * step));
+  }
+  return svg;
+}
+
+}  // namespace
+
+std::string memory_chart(const Facts& facts) {
+  const MemoryUse& memory = facts.memory;
+  const double seconds = facts.timeline.seconds;
+  if (memory.peak_bytes == 0 || !(seconds > 0) || !std::isfinite(seconds)) return {};
+  const auto peak = static_cast<double>(memory.peak_bytes);
+  const auto inputs = static_cast<double>(memory.input_bytes);
+  const double ports = inputs + static_cast<double>(memory.output_bytes);
+  const auto y = [&](double bytes) {
+    return kBottom - (kBottom - kTop) * std::min(bytes / peak, 1.0);
+  };
+  const std::vector<Column> columns = columns_of(facts);
+
+  std::string svg = fmt::format(
+      R"(<svg class="sw-chart" viewBox="0 0 {} {}" role="img" aria-label="Memory over time">)",
+      kLeft + kColumns + kRight, kHeight);
+  svg += band("sw-spare", kTop, y(ports));
+  svg += band("sw-output", y(ports), y(inputs));
+  svg += band("sw-input", y(inputs), kBottom);
+  svg += area("sw-temporary", columns, y(ports),
+              [&](const Column& column) { return y(ports + column.temporaries); });
+
+  const double step = std::max(1.0, std::exp2(std::ceil(std::log2(peak / 5))));
+  for (int i = 0; i * step <= peak && i * step < static_cast<double>(INT64_MAX); ++i) {
+    svg +=
+        fmt::format(R"(<path class="sw-rule" d="M{} {:.1f}h{}"/>)", kLeft, y(i * step), kColumns);
+    svg +=
+        label(kLeft - 8, y(i * step) + 4, "end", bytes_to_string(static_cast<int64_t>(i * step)));
+  }
+
+  const double x = kLeft + column_at(facts.timeline, memory.peak_instruction);
+  const bool is_late = x > kLeft + kColumns - 150;
+  svg += fmt::format(R"(<path class="sw-peak" d="M{:.1f} {}V{}"/>)", x, kTop - 16, kBottom);
+  svg += label(is_late ? x - 6 : x + 6, kTop - 7, is_late ? "end" : "start",
+               "peak, " + bytes_to_string(memory.peak_bytes));
+
+  svg += band("sw-spare", kStripTop, kStripTop + kStripHeight);
+  svg += area("sw-exchange", columns, kStripTop + kStripHeight, [](const Column& column) {
+    return kStripTop + kStripHeight * (1 - std::min(column.exchanging, 1.0));
+  });
+  svg += label(kLeft - 8, kStripTop + kStripHeight - 1, "end", "waiting");
+  return svg + time_axis(seconds) + "</svg>";
+}
+
+}  // namespace shardwise::report

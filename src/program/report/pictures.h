@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string>
+
+#include "program/report/report.h"
+
+// SVG elements for the page, whose style sheet gives them their colours.
+namespace shardwise::report {
+
+// The memory of the fullest device over time, and below it, when devices wait for exchanges.
+std::string memory_chart(const Facts& facts);
+
+// Two dimensions of a tensor, the split ones first, and which device holds each box. Of many parts,
+// only the first and last few are drawn.
+std::string layout_picture(const Layout& layout, const Shape& shape);
+
+}  // namespace shardwise::report

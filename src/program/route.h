@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+
+#include "mesh/exchange.h"
+
+namespace shardwise {
+
+// Where the data of an exchange goes, apart from any reduction.
+struct Route {
+  AxisSet axes = 0;    // of from.mesh: those along which some device reads from another
+  double lacking = 0;  // about the most elements that a device needs and does not hold
+};
+
+// Looks at each dimension's cuts by themselves, and so at far fewer cases than there are devices.
+Route route_of(const Exchange& exchange);
+
+// Devices that differ only along some axes form a group, which lies on one or more hosts.
+struct Spread {
+  double hosts = 1;  // the most that any group spans
+  double local = 1;  // its devices on each of them
+
+  double devices() const { return hosts * local; }
+};
+
+// Device d is on host d / devices_per_host.
+Spread spread_of(const Mesh& mesh, AxisSet axes, int64_t devices_per_host);
+
+// Stands for the exchange in a table of what has been worked out.
+uint64_t hash_of(const Exchange& exchange);
+
+}  // namespace shardwise

@@ -1,0 +1,76 @@
+#include "program/traffic.h"
+
+#include <unordered_map>
+
+#include "base/saturating.h"
+#include "program/route.h"
+#include "program/work.h"
+
+namespace shardwise {
+namespace {
+
+// All about an exchange that its layouts decide.
+struct Pattern {
+  std::string_view kind;
+  std::vector<std::string> axes;
+  int64_t elements = 0;
+};
+
+// Whether Exchange::elements_received can sum what devices need without overflowing.
+bool is_countable(const Exchange& exchange) {
+  const auto count = [&](AxisSet axes) { return part_count(exchange.from.mesh, axes_in(axes)); };
+  const int64_t terms = exchange.has_second_phase()
+                            ? 2 * count(exchange.reduced & exchange.to.axis_set())
+                            : count(exchange.reduced);
+  return saturating_multiply(exchange.to.largest_box(), terms * exchange.to.mesh.size()) <
+         INT64_MAX;
+}
+
+Pattern pattern_of(const Exchange& exchange) {
+  Pattern pattern{exchange.kind()};
+  pattern.elements = is_countable(exchange) ? exchange.elements_received() : INT64_MAX;
+  for (int axis : axes_in(exchange.reduced | route_of(exchange).axes)) {
+    const Mesh::Axis& named = exchange.from.mesh.shape()[axis];
+    if (named.size > 1) pattern.axes.push_back(named.name);
+  }
+  return pattern;
+}
+
+using Patterns = std::unordered_map<uint64_t, Pattern>;
+
+void add_exchanges(const Program& program, const std::vector<std::string>& inputs, int64_t trips,
+                   Patterns& patterns, Traffic& traffic) {
+  const ir::Graph& graph = program.graph;
+  for (const Instruction& instruction : program.instructions) {
+    if (instruction.kind == Instruction::Kind::Repeat) {
+      add_exchanges(*instruction.body, body_inputs(graph, instruction, inputs),
+                    saturating_multiply(trips, trips_of(graph, instruction)), patterns, traffic);
+    }
+    if (instruction.kind != Instruction::Kind::ExchangeStart) continue;
+    const ir::Node& node = graph.node(instruction.nodes[0]);
+    const Exchange exchange = exchange_of(graph, node);
+    const auto [entry, is_new] = patterns.try_emplace(hash_of(exchange));
+    if (is_new) entry->second = pattern_of(exchange);
+    const Pattern& pattern = entry->second;
+
+    const int64_t bytes = saturating_multiply(
+        saturating_multiply(pattern.elements, size_of(graph.dtype(node.results[0]))), trips);
+    if (bytes == 0) continue;
+    traffic.bytes = saturating_add(traffic.bytes, bytes);
+    traffic.collectives.push_back(
+        {std::string(pattern.kind), pattern.axes, bytes, node.source.to_string(), node.reason});
+    traffic.details.push_back(
+        {&graph, &instruction, trips, input_behind(graph, node.operands[0], inputs)});
+  }
+}
+
+}  // namespace
+
+Traffic traffic_of(const Program& program, const PortNames& names) {
+  Traffic traffic;
+  Patterns patterns;
+  add_exchanges(program, names.inputs, 1, patterns, traffic);
+  return traffic;
+}
+
+}  // namespace shardwise

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <unordered_map>
+
+#include "program/program.h"
+
+namespace shardwise {
+
+// What one device does in a Kernel or a Loop.
+struct Work {
+  // Two per multiply-add of a product, and one per element of each other op that does arithmetic.
+  double flops = 0;
+
+  double product_flops = 0;  // the part of them in matmuls, convolutions and attention
+  double operations = 0;     // all else, counted in additions that would take as long
+  double bytes = 0;          // read and written
+  double cached_bytes = 0;   // the part of them in temporaries that are small enough for a cache
+};
+
+// Counts from the cuts of each dimension, in a time that does not grow with the mesh.
+class WorkCounter {
+ public:
+  enum class Device : uint8_t {
+    Busiest,
+    Average,  // times the size of the mesh, this is the exact total
+  };
+
+  // Temporaries of up to `cache_bytes` count as cached.
+  Work count(const ir::Graph& graph, const Instruction& instruction, Device device,
+             double cache_bytes = 0);
+
+ private:
+  class Tally;
+  std::unordered_map<uint64_t, double> mean_parts_;  // by the hash of the cuts
+};
+
+// Of all devices and all trips.
+double total_flops(const Program& program);
+
+int64_t trips_of(const ir::Graph& graph, const Instruction& repeat);
+
+}  // namespace shardwise
