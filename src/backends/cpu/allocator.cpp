@@ -172,8 +172,4 @@ Lease::~Lease() {
   if (!devices_lost_in_fork()) allocator_.give_back(allocations_, use_);
 }
 
-int64_t saturating_add(int64_t a, int64_t b) {
-  return a + std::min(b, std::numeric_limits<int64_t>::max() - a);
-}
-
 }  // namespace shardwise::cpu

@@ -7,6 +7,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "base/saturating.h"
 #include "runtime/host_block.h"
 
 namespace shardwise::cpu {
@@ -93,8 +94,5 @@ class Lease {
   std::span<Allocation> allocations_;
   Allocator::Use use_;
 };
-
-// a + b for sizes, stopping at the largest int64_t.
-int64_t saturating_add(int64_t a, int64_t b);
 
 }  // namespace shardwise::cpu

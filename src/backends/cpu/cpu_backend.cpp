@@ -6,6 +6,7 @@
 #include "backends/cpu/engine.h"
 #include "backends/cpu/host_copy.h"
 #include "backends/cpu/jobs.h"
+#include "backends/cpu/rates.h"
 #include "backends/cpu/room.h"
 #include "base/error.h"
 #include "runtime/counters.h"
@@ -173,7 +174,10 @@ class CpuBackend final : public Backend {
     }
   }
 
-  Target target_{.name = "cpu", .has_kernel = has_kernel};
+  Target target_{.name = "cpu",
+                 .has_kernel = has_kernel,
+                 .rates = typical_rates(),
+                 .measured_rates = measured_rates};
   Engine engine_;
 };
 
