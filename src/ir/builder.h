@@ -37,6 +37,7 @@ class Builder {
   Builder& operator=(const Builder&) = delete;
 
   Graph& graph() const { return graph_; }
+  Source source() const { return source_; }
   void set_source(Source source) { source_ = source; }
   Vals wrap(const Values& values);
 

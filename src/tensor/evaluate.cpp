@@ -23,9 +23,9 @@ void check_has_value(std::string_view name, const Value& value) {
   if (!value.lineage.trace) return;
   check_not_escaped(name, value);
   fail<StateError>(
-      "{}: a tensor of shape {} is being traced by jit, and has no value yet. Return it and read "
+      "{}: a tensor of shape {} is being traced by {}, and has no value yet. Return it and read "
       "it outside, or choose between values with `where`.",
-      name, to_string(value.type->shape));
+      name, to_string(value.type->shape), value.lineage.trace->tracer_name());
 }
 
 // Bound groups come first: what is on no mesh may be computed on their way. The rest runs apart,

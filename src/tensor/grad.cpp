@@ -5,6 +5,7 @@
 #include "tensor/extraction.h"
 #include "tensor/impl.h"
 #include "tensor/record.h"
+#include "tensor/region.h"
 #include "tensor/transform_scope.h"
 
 namespace shardwise {
@@ -58,25 +59,9 @@ Forward extract(const lazy::Region& tape, const lazy::Values& aliases,
 // Records the backward pass on the forward pass's own values, so the two share their work.
 lazy::Values record_backward(Forward forward) {
   ir::Graph& graph = forward.graph;
-  lazy::Values& values = forward.values;
   const ir::NodeId first = graph.node_count();
-  const ir::Values gradients = ir::differentiate(graph, forward.output, forward.inputs);
-
-  values.resize(graph.value_count());
-  for (ir::NodeId id = first; id < graph.node_count(); ++id) {
-    const ir::Node& node = graph.node(id);
-    lazy::Values operands;
-    operands.reserve(node.operands.size());
-    for (ir::ValueId operand : node.operands) operands.push_back(values[operand]);
-    lazy::Values results = lazy::add_node("grad", *node.op, std::move(operands), node.attrs,
-                                          graph.types(node.results), node.source);
-    for (size_t i = 0; i < results.size(); ++i) values[node.results[i]] = std::move(results[i]);
-  }
-
-  lazy::Values recorded;
-  recorded.reserve(gradients.size());
-  for (ir::ValueId gradient : gradients) recorded.push_back(values[gradient]);
-  return recorded;
+  graph.set_outputs(ir::differentiate(graph, forward.output, forward.inputs));
+  return lazy::record_nodes("grad", graph, first, std::move(forward.values));
 }
 
 ValueAndGrad differentiate(const TensorFunction& f, const std::vector<Tensor>& arguments) {

@@ -41,7 +41,7 @@ std::optional<Sharding> final_layout(const ValuePtr& value) {
 void check_may_leave_devices(const Value& value, const Mesh& mesh) {
   if (!TransformScope::is_active() && !value.lineage.is_transformed()) return;
   fail<ShardingError>(
-      "{}: a tensor of shape {} cannot move from {} to {} inside jit or grad, where only its "
+      "{}: a tensor of shape {} cannot move from {} to {} inside jit, grad or scan, where only its "
       "layout may change. Call shard outside, or use a mesh over the same devices.",
       OpScope::current_name(), to_string(value.type->shape), value.lineage.mesh->to_string(),
       mesh.to_string());

@@ -1,12 +1,13 @@
 #include "tensor/transform_scope.h"
 
+#include <array>
+
 namespace shardwise::lazy {
 namespace {
 
 int& depth_of(TransformScope::Kind kind) {
-  thread_local int jit_depth = 0;
-  thread_local int grad_depth = 0;
-  return kind == TransformScope::Kind::Jit ? jit_depth : grad_depth;
+  thread_local std::array<int, 3> depths = {};
+  return depths.at(static_cast<size_t>(kind));
 }
 
 }  // namespace
@@ -23,7 +24,9 @@ TransformScope::~TransformScope() {
   for (const ValuePtr& value : taped) spent.push_back(std::move(value->contents.producer));
 }
 
-bool TransformScope::is_active() { return is_active(Kind::Jit) || is_active(Kind::Grad); }
+bool TransformScope::is_active() {
+  return is_active(Kind::Jit) || is_active(Kind::Grad) || is_active(Kind::Body);
+}
 
 bool TransformScope::is_active(Kind kind) { return depth_of(kind) > 0; }
 

@@ -4,10 +4,11 @@
 
 namespace shardwise::lazy {
 
-// Keeps a Region open while this thread runs a function under jit or grad.
+// Keeps a Region open while this thread runs a function under jit or grad, or to make it the body
+// of a node.
 class TransformScope {
  public:
-  enum class Kind : uint8_t { Jit, Grad };
+  enum class Kind : uint8_t { Jit, Grad, Body };
 
   explicit TransformScope(Kind kind);
   ~TransformScope();

@@ -21,10 +21,35 @@ void join_tapes(Lineage& lineage, const std::shared_ptr<Region>& tape) {
   if (!lineage.is_taped() || tape->serial < lineage.tape->serial) lineage.tape = tape;
 }
 
+// A body may use what an enclosing function traces; that becomes an operand of its node.
+void join_traces(std::string_view name, std::shared_ptr<Region>& trace,
+                 const std::shared_ptr<Region>& other) {
+  if (trace == other) return;
+  const bool are_two = trace != nullptr;
+  if (!trace || other->serial > trace->serial) trace = other;
+  if (!are_two || trace->body_of != nullptr) return;
+  fail<StateError>(
+      "{}: the operands are traced by two different calls of jit. Pass tensors between jitted "
+      "functions as arguments and results.",
+      name);
+}
+
+// Binds `mesh` by the constraint that a node is, or by those in its body.
+void join_constraints(std::string_view name, std::optional<Mesh>& mesh, const ir::Op& op,
+                      const ir::Attrs& attrs) {
+  if (&op == &ir::ops::constrain) join_meshes(name, mesh, attrs.get<Sharding>("sharding").mesh());
+  for (const ir::Attrs::Entry& entry : attrs.entries()) {
+    const auto* body = std::get_if<ir::Region>(&entry.second);
+    if (body == nullptr) continue;
+    for (const ir::Node& node : (*body)->nodes())
+      join_constraints(name, mesh, *node.op, node.attrs);
+  }
+}
+
 // Needs the lock.
 Lineage lineage_of(std::string_view name, const Node& node) {
   Lineage lineage;
-  if (node.op == &ir::ops::constrain) lineage.mesh = node.attrs.get<Sharding>("sharding").mesh();
+  join_constraints(name, lineage.mesh, *node.op, node.attrs);
   for (const ValuePtr& operand : node.operands) {
     const Lineage& inherited = operand->lineage;
     join_meshes(name, lineage.mesh, inherited.mesh);
@@ -33,13 +58,7 @@ Lineage lineage_of(std::string_view name, const Node& node) {
         operand->contents.resident ? operand->type->bytes() <= kMaxPackedBytes : inherited.is_tiny;
     if (!inherited.trace) continue;
     check_not_escaped(name, *operand);
-    if (lineage.trace && lineage.trace != inherited.trace) {
-      fail<StateError>(
-          "{}: the operands are traced by two different calls of jit. Pass tensors between jitted "
-          "functions as arguments and results.",
-          name);
-    }
-    lineage.trace = inherited.trace;
+    join_traces(name, lineage.trace, inherited.trace);
   }
   return lineage;
 }
@@ -160,9 +179,9 @@ Contents contents_of(const ValuePtr& value) {
 void check_not_escaped(std::string_view name, const Value& value) {
   if (!value.lineage.trace || value.lineage.trace->is_open) return;
   fail<StateError>(
-      "{}: a tensor of shape {} escaped from the function that jit traced, and has no value. "
+      "{}: a tensor of shape {} escaped from the function that {} traced, and has no value. "
       "Return it from that function instead of storing it.",
-      name, to_string(value.type->shape));
+      name, to_string(value.type->shape), value.lineage.trace->tracer_name());
 }
 
 void join_meshes(std::string_view name, std::optional<Mesh>& mesh,

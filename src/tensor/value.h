@@ -32,17 +32,20 @@ constexpr int64_t kMaxPackedBytes = 256;
 // Counts nodes, values and regions as they are made. Operands are older than their users.
 uint64_t next_serial();
 
-// One run of a function under jit or grad.
+// One run of a function under jit or grad, or as the body of a node.
 struct Region {
   const uint64_t serial = next_serial();
   std::atomic<bool> is_open = true;
-  Values taped;  // computed while it was open, and still holding their producers
+  Values taped;                   // computed while it was open, and still holding their producers
+  const char* body_of = nullptr;  // such as "scan"
+
+  const char* tracer_name() const { return body_of != nullptr ? body_of : "jit"; }
 };
 
 // What a value inherits from its operands.
 struct Lineage {
   std::optional<Mesh> mesh;       // that an annotation upstream binds it to
-  std::shared_ptr<Region> trace;  // the jit trace on whose arguments it depends
+  std::shared_ptr<Region> trace;  // the innermost jit or body on whose arguments it depends
   std::shared_ptr<Region> tape;   // the outermost grad on whose arguments it depends
   bool is_tiny = true;            // nothing on the way to it exceeds kMaxPackedBytes
 

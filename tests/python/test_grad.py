@@ -120,6 +120,6 @@ def test_what_has_no_gradient(f, argument, has_aux, message):
 
 
 def test_the_devices_cannot_change_inside(pair, trio):
-    with pytest.raises(sw.ShardingError, match="inside jit or grad"):
+    with pytest.raises(sw.ShardingError, match="inside jit, grad or scan"):
         sw.grad(lambda x: sw.sum(sw.shard(x, trio, ())))(sw.shard(np.ones(2), pair, ()))
     assert len(sw.shard(uploaded(np.ones(2), pair, ()), trio, ()).shards()) == 3
