@@ -128,3 +128,18 @@ def test_a_stencil_does_not_shift_the_cuts(name, layout):
     """Otherwise each step of a loop over it would need a new Program."""
     x = sw.shard(np.ones(SHAPE, np.float32), *LAYOUTS[layout]) * 1
     assert boxes(STENCILS[name](x)) == boxes(x)
+
+
+@pytest.mark.parametrize(
+    "shape, spec, new_shape",
+    [
+        ((2, 9001), (None, "x"), (18002,)),
+        ((18002,), ("x",), (2, 9001)),
+        ((3, 2, 4000), (None, None, "x"), (2, 12000)),
+    ],
+)
+def test_a_reshape_of_a_few_long_rows_stays_spread(shape, spec, new_shape):
+    array = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+    y = sw.reshape(sw.shard(array, sw.Mesh({"x": 8}), spec), new_shape)
+    assert max(shard.data.size for shard in y.shards()) < 1.2 * array.size / 8
+    np.testing.assert_array_equal(y.numpy(), array.reshape(new_shape))
