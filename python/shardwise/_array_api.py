@@ -5,6 +5,7 @@ from math import e, inf, nan, pi
 from typing import Any, NoReturn
 
 import numpy as np
+
 from shardwise._core import (
     Mesh,
     abs,
