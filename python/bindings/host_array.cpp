@@ -7,6 +7,7 @@
 #include "base/shape.h"
 #include "gil.h"
 #include "meshes.h"
+#include "runtime/machine.h"
 #include "shardwise/ops.h"
 #include "tensor/host_view.h"
 #include "tensor/placement.h"
@@ -63,6 +64,15 @@ nb::object import_dlpack(nb::handle object) {
   return nb::cast(bits).attr("view")(numpy_dtype(DType::BFloat16));
 }
 
+// NumPy takes any byte but 0 as true, as in a view of other data. Kernels count on 0 or 1.
+nb::object with_plain_bools(const nb::object& array) {
+  // A broadcast that is too large will be refused, and would take hours to scan.
+  if (nb::cast<int64_t>(array.attr("size")) > machine_memory_bytes()) return array;
+  const nb::object bytes = array.attr("view")(numpy_dtype(DType::UInt8));
+  const bool is_plain = nb::cast<int>(bytes.attr("max")(nb::arg("initial") = 0)) <= 1;
+  return is_plain ? array : bytes.attr("astype")(numpy_dtype(DType::Bool));
+}
+
 nb::object convert(const char* op, nb::handle object, std::optional<DType> dtype) {
   const nb::object asarray = numpy().attr("asarray");
   const bool is_foreign =
@@ -79,6 +89,7 @@ nb::object convert(const char* op, nb::handle object, std::optional<DType> dtype
     fail<DTypeError>("{}: in converting an object of type {}: {}", op,
                      nb::inst_name(object).c_str(), error.what());
   }
+  if (found == DType::Bool) array = with_plain_bools(array);
   if (found == DType::Float64 && !keeps_float64) found = DType::Float32;
   // From Python's own numbers, NumPy refuses one that is out of range.
   const bool checks_range = is_python_data && dtype && is_integer(*dtype);
@@ -166,13 +177,11 @@ Tensor to_tensor(nb::handle object) {
 }
 
 nb::object empty_ndarray(const char* op, DType dtype, const Shape& shape) {
-  const TensorType type{dtype, shape};
-  check_room_for_copy(op, type, type.bytes());
   try {
     return numpy().attr("empty")(to_tuple(shape), numpy_dtype(dtype));
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_MemoryError)) throw;
-    fail_no_host_memory(op, type);
+    fail_no_host_memory(op, {dtype, shape});
   }
 }
 

@@ -9,6 +9,7 @@
 #include "gil.h"
 #include "host_array.h"
 #include "meshes.h"
+#include "tensor/host_view.h"
 #include "tensor/impl.h"
 #include "tensor/placement.h"
 #include "tensor/record.h"
@@ -41,7 +42,7 @@ void check_destination(const Tensor& x, nb::handle out) {
 
 nb::object to_numpy(const Tensor& x, nb::handle out = nb::none()) {
   const OpScope scope("numpy");
-  if (!out.is_none()) check_destination(x, out);
+  out.is_none() ? check_room_for_copy("numpy", x, x.nbytes()) : check_destination(x, out);
   nb::object array = out.is_none() ? empty_ndarray("numpy", x.dtype(), x.shape()) : nb::borrow(out);
   const HostArray host(array);
   {

@@ -95,11 +95,6 @@ void upload(const ValuePtr& value) {
   settle(value, contents, Sharding(layout));
 }
 
-void mark_refused(const ValuePtr& value) {
-  const auto lock = lock_graph();
-  resolve(value)->was_refused = true;
-}
-
 // One value that cannot run must not hold up the others, so after a failure the halves are tried
 // apart. Returns the first error.
 std::exception_ptr launch_what_can_run(const Values& values) {
@@ -146,6 +141,11 @@ void make_resident(std::string_view name, const Values& values) {
 ResidentPtr resident_of(std::string_view name, const ValuePtr& value) {
   make_resident(name, {value});
   return contents_of(value).resident;
+}
+
+void mark_refused(const ValuePtr& value) {
+  const auto lock = lock_graph();
+  resolve(value)->was_refused = true;
 }
 
 void flush_if_due() {

@@ -14,6 +14,9 @@ void compute(std::string_view name, const Values& values);
 void make_resident(std::string_view name, const Values& values);
 ResidentPtr resident_of(std::string_view name, const ValuePtr& value);
 
+// Notes that the user has been told why `value` cannot run, so that sync_all passes it over.
+void mark_refused(const ValuePtr& value);
+
 // Launches all that is pending, if a graph has grown to kFlushCount. What cannot run is left for
 // whoever reads it to hear about.
 void flush_if_due();

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "runtime/machine.h"
 #include "runtime/strided_copy.h"
+#include "tensor/evaluate.h"
 #include "tensor/impl.h"
 #include "tensor/record.h"
 
@@ -156,8 +157,10 @@ TensorType checked_type(std::string_view op, const HostView& array) {
   return {array.dtype, array.shape};
 }
 
-void check_room_for_copy(std::string_view op, const TensorType& type, int64_t bytes) {
-  if (bytes > machine_memory_bytes() / 2) fail_no_host_memory(op, type);
+void check_room_for_copy(std::string_view op, const Tensor& x, int64_t bytes) {
+  if (bytes <= machine_memory_bytes() / 2) return;
+  lazy::mark_refused(lazy::value_of(x));
+  fail_no_host_memory(op, {x.dtype(), x.shape()});
 }
 
 std::vector<std::byte> host_buffer(std::string_view op, const TensorType& type) {

@@ -10,9 +10,9 @@ namespace shardwise {
 // The type of a caller's array. ShapeError, starting with `op`, if it cannot be a tensor's.
 TensorType checked_type(std::string_view op, const HostView& array);
 
-// MemoryLimitError if the machine cannot hold `bytes` both on its devices and on the host. The
+// Refuses `x` if the machine cannot hold `bytes` of it both on its devices and on the host. The
 // system would promise the memory, and then kill the process for using it.
-void check_room_for_copy(std::string_view op, const TensorType& type, int64_t bytes);
+void check_room_for_copy(std::string_view op, const Tensor& x, int64_t bytes);
 
 // Host memory for an array of that type, or MemoryLimitError.
 std::vector<std::byte> host_buffer(std::string_view op, const TensorType& type);

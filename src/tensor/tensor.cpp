@@ -83,7 +83,7 @@ std::vector<Shard> Tensor::shards() const {
   for (int position = 0; position < layout.mesh.size(); ++position) {
     elements += layout.element_count(position);
   }
-  check_room_for_copy("shards", *impl_->type, elements * size_of(dtype()));
+  check_room_for_copy("shards", *this, elements * size_of(dtype()));
 
   std::vector<Shard> result(layout.mesh.size());
   for (int position = 0; position < result.size(); ++position) {

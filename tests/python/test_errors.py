@@ -52,7 +52,8 @@ def cyclic():
         (1.0, "float33", sw.DTypeError),
         ([[1], [1, 2]], None, sw.ShapeError),
         (cyclic(), None, sw.ShapeError),
-        (np.zeros((1,) * 32).tolist(), "int99", sw.DTypeError),
+        ([np.zeros((1,) * 32).tolist()], None, sw.ShapeError),
+        (np.broadcast_to(True, HUGE), None, sw.MemoryLimitError),
         (np.broadcast_to(0.0, HUGE), None, sw.MemoryLimitError),
         (np.broadcast_to(0.0, HUGE), sw.float32, sw.MemoryLimitError),
     ],
@@ -82,6 +83,7 @@ def test_a_tensor_too_large_is_refused_when_it_is_launched(pair, read):
     for _ in range(2):
         with pytest.raises(sw.MemoryLimitError):
             read(x)
+    sw.sync()
     assert (x.state, x.sharding.sizes(0)) == ("pending", [2**23] * 2)
     assert sw.sum(sw.ones(3)).item() == 3
 

@@ -52,6 +52,11 @@ def test_a_dtype_is_reached_without_passing_through_float32():
     same(sw.asarray(0.1, dtype="float64"), np.array(0.1))
 
 
+def test_any_byte_but_zero_is_true():
+    flags = sw.asarray(np.uint8([0, 1, 2, 255]).view(bool))
+    assert (sw.sum(flags).item(), (~flags).tolist()) == (3, [True, False, False, False])
+
+
 def unaligned(array):
     return np.frombuffer(b"\0" + array.tobytes(), array.dtype, offset=1).reshape(array.shape)
 
