@@ -67,7 +67,7 @@ SHARDWISE_FROM_PYTHON(Shape, "int | collections.abc.Sequence[int]");
 SHARDWISE_FROM_PYTHON(Axes, "int | collections.abc.Sequence[int]");
 SHARDWISE_FROM_PYTHON(PadWidths, "ArrayLike");
 SHARDWISE_FROM_PYTHON(std::vector<Index>, "object");
-SHARDWISE_FROM_PYTHON(random::Seed, "ArrayLike");
+SHARDWISE_FROM_PYTHON(random::Seed, "ArrayLike | tuple[ArrayLike, ...]");
 SHARDWISE_FROM_PYTHON(nn::Pair, "int | collections.abc.Sequence[int]");
 SHARDWISE_FROM_PYTHON(nn::Padding, "int | collections.abc.Sequence[int] | str");
 SHARDWISE_FROM_PYTHON(NoOut, "None");

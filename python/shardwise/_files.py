@@ -3,9 +3,8 @@
 import os
 from collections.abc import Mapping
 
-from shardwise._core import Tensor
-
 from shardwise import _core
+from shardwise._core import Tensor
 
 
 def load(
