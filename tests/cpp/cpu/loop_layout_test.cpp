@@ -208,8 +208,11 @@ TEST(LoopLayouts, ResultsTooLargeForTheCachesAreWhole) {
   for (int64_t i = 0; i < shape[1]; ++i) columns.set_bits(i, i);
   Rig rig;
   const ir::ValueId y = rig.add(ops::add, {rig.input(rows), rig.input(columns)});
+  const ir::ValueId tops = rig.reduce(y, {0}, Reducer::Max);
   on_every_target([&] {
-    const Array got = rig.run_loop({y}, 2)[0];
+    const std::vector<Array> results = rig.run_loop({y, tops}, 2);
+    const Array& got = results[0];
+    EXPECT_EQ(results[1].value(shape[1] - 1), got.size() - 1);
     const auto* elements = reinterpret_cast<const uint32_t*>(got.at(0));
     for (int64_t i = 0, size = got.size(); i < size; ++i) ASSERT_TRUE(elements[i] == i) << i;
   });

@@ -110,15 +110,14 @@ void Reduction::Total::store_result(std::byte* result) {
 uint64_t identity_bits(Reducer reducer, DType dtype) {
   if (reducer == Reducer::Sum) return 0;
   if (reducer == Reducer::Product) return element_bits(dtype, int64_t{1});
-  return dispatch(dtype, [&]<class T>(T) {
-    using Limits = std::numeric_limits<std::conditional_t<std::is_integral_v<T>, T, double>>;
-    if constexpr (std::is_integral_v<T>) {
-      return element_bits(dtype, reducer == Reducer::Max ? Limits::min() : Limits::max());
-    } else {
-      return element_bits(dtype,
-                          reducer == Reducer::Max ? -Limits::infinity() : Limits::infinity());
-    }
-  });
+  const bool lowest = reducer == Reducer::Max;
+  if (is_float(dtype)) {
+    constexpr double kInfinity = std::numeric_limits<double>::infinity();
+    return element_bits(dtype, lowest ? -kInfinity : kInfinity);
+  }
+  const uint64_t sign = uint64_t{1} << (8 * size_of(dtype) - 1);
+  if (is_signed(dtype)) return lowest ? sign : sign - 1;
+  return lowest ? 0 : element_bits(dtype, ~uint64_t{0});
 }
 
 }  // namespace shardwise::cpu::loop
