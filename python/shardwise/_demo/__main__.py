@@ -33,7 +33,7 @@ def main() -> None:
         "--mesh", type=inputs.mesh, default="data=2,model=2", help="default: %(default)s"
     )
     parser.add_argument(
-        "--steps", type=inputs.integer(1, 10**9), default=1500, help="default: %(default)s"
+        "--steps", type=inputs.integer(1, 10**9), default=2000, help="default: %(default)s"
     )
     parser.add_argument("--seed", type=inputs.integer(0, 2**31), default=0)
     flags = parser.parse_args()
@@ -66,7 +66,7 @@ def main() -> None:
         steps=flags.steps,
         batch=BATCH,
         context=MODEL.positions,
-        peak_rate=5e-3,
+        peak_rate=2e-3,
         seed=flags.seed,
     )
     display.follow(losses, flags.steps, console)
@@ -78,7 +78,7 @@ def main() -> None:
         piece = text.content[offset : offset + PROMPT_BYTES]
         prompt = piece.encode(errors="replace")[:PROMPT_BYTES]
         count = MODEL.positions - len(prompt)
-        written = bytes(generate(MODEL, params, flags.mesh, prompt, count, 0.6, flags.seed))
+        written = bytes(generate(MODEL, params, flags.mesh, prompt, count, 0.6, int(offset)))
         head = prompt.decode(errors="ignore")
         rest = (prompt + written).decode(errors="replace").removeprefix(head)
         console.print(display.printable(f"  [{head}]{rest}".replace("\n", " ")))
