@@ -22,7 +22,7 @@ constexpr Floats d;
 constexpr int64_t kLanes = hn::MaxLanes(d);
 
 // b is read this many lines (rows or columns) at a time, while later ones are prefetched.
-constexpr int kLines = 4;
+constexpr int kLines = 8;
 constexpr int64_t kBytesAhead = 4096;
 
 template <class T>
@@ -83,7 +83,7 @@ class FewRows {
     float* c = c_ + row * c_stride;
     const Prefetcher prefetcher(b + lines_ahead_ * b_stride, b_stride, row, p_.m());
     V factors[kRows * kCount];
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (int i = 0; i < kRows * kCount; ++i) {
       factors[i] = hn::Set(d, a_[(row + i / kCount) * p_.a.row_stride + k + i % kCount]);
     }
@@ -93,7 +93,7 @@ class FewRows {
       V sums[kRows];
 #pragma GCC unroll 2
       for (int r = 0; r < kRows; ++r) sums[r] = hn::LoadU(d, c + r * c_stride + j);
-#pragma GCC unroll 8
+#pragma GCC unroll 16
       for (int i = 0; i < kRows * kCount; ++i) {
         const V element = LoadWidened(d, b + i % kCount * b_stride + j);
         sums[i / kCount] = hn::MulAdd(factors[i], element, sums[i / kCount]);
@@ -102,7 +102,7 @@ class FewRows {
       for (int r = 0; r < kRows; ++r) hn::StoreU(sums[r], d, c + r * c_stride + j);
     }
     for (; j < n; ++j) {
-#pragma GCC unroll 8
+#pragma GCC unroll 16
       for (int i = 0; i < kRows * kCount; ++i) {
         c[i / kCount * c_stride + j] += hn::GetLane(factors[i]) * b[i % kCount * b_stride + j];
       }
@@ -119,18 +119,18 @@ class FewRows {
     const T* b = b_ + column * b_stride;
     const Prefetcher prefetcher(b + lines_ahead_ * b_stride, b_stride, row, p_.m());
     V sums[kRows * kCount];
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (V& sum : sums) sum = hn::Zero(d);
     int64_t k = 0;
     for (; k + kLanes <= depth; k += kLanes) {
       prefetcher.At(k);
-#pragma GCC unroll 8
+#pragma GCC unroll 16
       for (int i = 0; i < kRows * kCount; ++i) {
         sums[i] = hn::MulAdd(hn::LoadU(d, a + i / kCount * a_stride + k),
                              LoadWidened(d, b + i % kCount * b_stride + k), sums[i]);
       }
     }
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (int i = 0; i < kRows * kCount; ++i) {
       float sum = hn::GetLane(hn::SumOfLanes(d, sums[i]));
       for (int64_t rest = k; rest < depth; ++rest) {

@@ -53,7 +53,7 @@ Blocking blocking_for(const Product& p) {
     return {Routine::Plain, 96, 1536, 256, 192, packs_a, p.m() >= kFewRows};
   }
   const bool b_streams = p.b.is_row_major() && !widens;
-  if (p.m() <= (b_streams ? kFewRows / 2 : kFewRows) && p.b.suits_blas()) {
+  if (p.m() <= (b_streams ? 3 : kFewRows) && p.b.suits_blas()) {
     return {Routine::FewRows, kFewRows, 3072, 4096, 3072, widens || !p.a.is_row_major(), false};
   }
   const bool packs_a = widens || !p.a.suits_blas() || (!p.a.is_row_major() && p.n() >= 96);
