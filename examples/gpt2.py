@@ -24,11 +24,14 @@ from shardwise._demo.gpt import GPT, spec_of
 from shardwise._demo.inputs import InputError
 from shardwise._demo.training import train
 
+INSTALL = "Run: pip install huggingface_hub 'tokenizers<1'"
 try:
     from huggingface_hub import snapshot_download
     from tokenizers import Tokenizer
 except ImportError as error:
-    sys.exit(f"error: {error}. Run: pip install huggingface_hub tokenizers")
+    sys.exit(f"error: {error}. {INSTALL}")
+if not hasattr(Tokenizer, "encode"):
+    sys.exit(f"error: this version of tokenizers has another interface. {INSTALL}")
 
 # Settings of config.json that change the arithmetic, with the one value that the model implements.
 FIXED_SETTINGS = {
@@ -94,16 +97,13 @@ def read_config(folder):
 
 
 def read_tokenizer(folder):
+    """One that neither pads nor truncates, whatever it was saved with."""
     path = folder / "tokenizer.json"
     try:
-        tokenizer = Tokenizer.from_file(str(path))
+        settings = json.loads(path.read_bytes()) | {"padding": None, "truncation": None}
+        return Tokenizer.from_str(json.dumps(settings))
     except Exception as error:  # the library raises nothing more specific
-        raise InputError(
-            f"cannot read {path}: {error}. Save the model's tokenizer there."
-        ) from None
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
+        raise InputError(f"cannot read {path}: {error}. Save the tokenizer there.") from None
 
 
 def load_params(folder, model, mesh):
