@@ -5,6 +5,8 @@ The model is written for one device. Only `SPECS` and the cache's spec know abou
 
 from dataclasses import dataclass
 
+import numpy as np
+
 import shardwise as sw
 
 Params = dict[str, sw.Tensor]
@@ -66,9 +68,9 @@ class GPT:
         return params
 
     def empty_cache(self, mesh: sw.Mesh, length: int) -> Cache:
-        shape = (1, self.heads, length, self.width // self.heads)
+        zeros = np.zeros((1, self.heads, length, self.width // self.heads), np.float32)
         names = [f"h.{i}.{part}" for i in range(self.layers) for part in ("keys", "values")]
-        return {name: sw.mark_sharding(sw.zeros(shape), mesh, CACHE_SPEC) for name in names}
+        return {name: sw.shard(zeros, mesh, CACHE_SPEC) for name in names}
 
     def loss(self, params: Params, tokens: sw.Tensor) -> sw.Tensor:
         """The mean cross-entropy of each token, given those before it in its row."""
