@@ -4,6 +4,7 @@
 #include "shardwise/dtype.h"
 #include "shardwise/error.h"
 #include "shardwise/io.h"
+#include "shardwise/loops.h"
 #include "shardwise/mesh.h"
 #include "shardwise/metrics.h"
 #include "shardwise/nn.h"

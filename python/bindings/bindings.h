@@ -17,6 +17,7 @@ nb::class_<Tensor> bind_tensor(nb::module_& module);
 void bind_arrays(nb::module_& module);
 void bind_placement(nb::module_& module);
 void bind_transforms(nb::module_& module);
+void bind_loops(nb::module_& module);
 void bind_ops(nb::module_& module, nb::class_<Tensor>& tensor);
 void bind_files(nb::module_& module);
 void bind_plan(nb::module_& module);

@@ -126,6 +126,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_arrays(module);
   bind_placement(module);
   bind_transforms(module);
+  bind_loops(module);
   bind_ops(module, tensor);
   bind_files(module);
 }

@@ -40,6 +40,7 @@ from shardwise._execution import sync, visualize
 from shardwise._files import load
 from shardwise._grad import grad, value_and_grad
 from shardwise._jit import jit
+from shardwise._loops import remat, scan
 from shardwise._plan import Plan
 from shardwise._trees import tree_map
 
@@ -98,7 +99,9 @@ __all__ = [
     "nn",
     "optim",
     "random",
+    "remat",
     "reset_metrics",
+    "scan",
     "shard",
     "shard_like",
     "sync",

@@ -14,7 +14,7 @@ Precedence::Precedence(const ir::Graph& graph) : graph_(graph), standing_(graph.
   for (const Node& node : graph.nodes()) {
     Standing standing = Standing::Activation;
     if (node.is(ir::ops::parameter)) {
-      standing = Standing::Weight;
+      standing = node.attrs.flag("activation") ? Standing::Activation : Standing::Weight;
     } else if (node.op->has(ir::kFree)) {
       standing = Standing::Broadcast;
     } else if (node.is(ir::ops::gather) && graph.shape(node.operands[1]).empty()) {

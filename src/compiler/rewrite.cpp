@@ -43,7 +43,7 @@ void rewrite(const Graph& from, Graph& to, const NodeRewrite& rewrite_node, cons
     return values;
   };
   for (ValueId input : inputs) {
-    mapped[input] = to.add_input(from.type(input));
+    mapped[input] = to.add_input(from.type(input), from.producer(input).attrs.flag("activation"));
     if (from.has_layout(input)) to.set_layout(mapped[input], from.layout(input));
   }
   const std::vector<bool> is_live = live_nodes(from);

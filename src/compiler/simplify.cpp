@@ -2,6 +2,7 @@
 
 #include <unordered_map>
 
+#include "compiler/inline_regions.h"
 #include "compiler/repeats.h"
 #include "compiler/rewrite.h"
 #include "compiler/simplify_rules.h"
@@ -46,6 +47,7 @@ class Simplifier : public Builder {
 }  // namespace
 
 Graph simplify(const Graph& graph) {
+  if (const std::optional<Graph> flat = inline_regions(graph)) return simplify(*flat);
   const std::vector<int> uses = use_counts(graph);
   Graph result;
   Simplifier simplifier(result);

@@ -52,12 +52,6 @@ Result drop_identity(const Candidate& node) {
   return changes_nothing(node) ? Result(Vals{node.operands[0]}) : std::nullopt;
 }
 
-// An op with no factor rule exists only to be differentiated as a whole.
-Result inline_region(const Candidate& node) {
-  if (node.op.factors != nullptr || node.op.decompose == nullptr) return std::nullopt;
-  return node.op.decompose(node.builder, node.operands, node.attrs);
-}
-
 Result drop_factor_of_one(const Candidate& node) {
   if (&node.op != &ops::multiply) return std::nullopt;
   for (size_t i : {0, 1}) {
@@ -234,11 +228,15 @@ Result merge_disjoint_updates(const Candidate& node) {
 }
 
 constexpr std::array kRules = {
-    drop_identity,           inline_region,
-    drop_factor_of_one,      widen_halves,
-    separate_scatter_sum,    merge_views,
-    normalize_reshape,       compute_before_broadcast,
-    fold_transposed_operand, fold_transposed_result,
+    drop_identity,
+    drop_factor_of_one,
+    widen_halves,
+    separate_scatter_sum,
+    merge_views,
+    normalize_reshape,
+    compute_before_broadcast,
+    fold_transposed_operand,
+    fold_transposed_result,
     merge_disjoint_updates,
 };
 

@@ -20,10 +20,9 @@ void Backward::accumulate(ValueId value, Val gradient) {
 
 void Backward::give(size_t i, Val gradient) { accumulate(node_->operands[i], gradient); }
 
-void Backward::through_decomposition() {
-  const Node& composite = *node_;
+void Backward::through(decltype(Op::decompose) equivalent) {
   const NodeId begin = builder_.graph().node_count();
-  const Vals results = composite.op->decompose(builder_, operands(), composite.attrs);
+  const Vals results = equivalent(builder_, operands(), attrs());
   const NodeId end = builder_.graph().node_count();
   activate(begin, end);
   for (size_t i = 0; i < results.size(); ++i) {
@@ -63,23 +62,37 @@ void Backward::sweep(NodeId begin, NodeId end) {
   }
 }
 
-Values Backward::run(ValueId output, const Values& inputs) {
+Values Backward::run(const std::vector<Seed>& seeds, const Values& inputs) {
   const Graph& graph = builder_.graph();
   const NodeId end = graph.node_count();
   is_active_.assign(graph.value_count(), false);
-  for (ValueId input : inputs) is_active_[input] = true;
+  for (ValueId input : inputs) {
+    if (input != kNoValue) is_active_[input] = true;
+  }
   activate(0, end);
-  builder_.set_source(graph.producer(output).source);
-  accumulate(output, builder_.full(graph.type(output), 1));
+  for (const Seed& seed : seeds) {
+    builder_.set_source(graph.producer(seed.output).source);
+    accumulate(seed.output, {builder_, seed.gradient});
+  }
   sweep(0, end);
 
   Values result;
-  for (ValueId input : inputs) result.push_back(gradient_of(input).id());
+  for (ValueId input : inputs) result.push_back(input == kNoValue ? kNoValue : gradients_[input]);
   return result;
 }
 
+Values pull_back(Graph& graph, const std::vector<Seed>& seeds, const Values& inputs) {
+  return Backward(graph).run(seeds, inputs);
+}
+
 Values differentiate(Graph& graph, ValueId output, const Values& inputs) {
-  return Backward(graph).run(output, inputs);
+  Builder builder(graph);
+  builder.set_source(graph.producer(output).source);
+  Values gradients = pull_back(graph, {{output, builder.full(graph.type(output), 1).id()}}, inputs);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (gradients[i] == kNoValue) gradients[i] = builder.full(graph.type(inputs[i]), 0).id();
+  }
+  return gradients;
 }
 
 }  // namespace shardwise::ir

@@ -9,4 +9,13 @@ namespace shardwise::ir {
 // An input that the output does not depend on gets zeros.
 Values differentiate(Graph& graph, ValueId output, const Values& inputs);
 
+struct Seed {
+  ValueId output = kNoValue;
+  ValueId gradient = kNoValue;  // by that output, and of its type
+};
+
+// The same for any outputs, given the gradients by them. An input that none depends on, or that is
+// kNoValue itself, gets kNoValue.
+Values pull_back(Graph& graph, const std::vector<Seed>& seeds, const Values& inputs);
+
 }  // namespace shardwise::ir

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "ir/autodiff.h"
 #include "ir/builder.h"
 
 namespace shardwise::ir {
@@ -29,11 +30,12 @@ class Backward {
   void give(size_t i, Val gradient);
   bool wants(size_t i) const { return is_active_[node_->operands[i]]; }
 
-  // In place of a rule: differentiates the composite's decomposition.
-  void through_decomposition();
+  // In place of a rule: differentiates other nodes that give the same results.
+  void through(decltype(Op::decompose) equivalent);
+  void through_decomposition() { through(op().decompose); }
 
-  // See differentiate().
-  Values run(ValueId output, const Values& inputs);
+  // See pull_back().
+  Values run(const std::vector<Seed>& seeds, const Values& inputs);
 
  private:
   Val gradient_of(ValueId value);

@@ -19,9 +19,9 @@ NodeId Graph::add(const Op& op, Values operands, Attrs attrs, const Types& resul
   return id;
 }
 
-ValueId Graph::add_input(const TensorType& type) {
-  const auto index = static_cast<int64_t>(inputs_.size());
-  inputs_.push_back(node(add(ops::parameter, {}, {{"index", index}}, {type}, {})).results[0]);
+ValueId Graph::add_input(const TensorType& type, bool is_activation) {
+  Attrs attrs{{"index", std::ssize(inputs_)}, {"activation", static_cast<int64_t>(is_activation)}};
+  inputs_.push_back(node(add(ops::parameter, {}, std::move(attrs), {type}, {})).results[0]);
   return inputs_.back();
 }
 

@@ -45,8 +45,9 @@ class Graph {
   // The same, with the result types already known.
   NodeId add(const Op& op, Values operands, Attrs attrs, const Types& results, Source source);
 
-  // Appends a `parameter` node, which stands for the next input.
-  ValueId add_input(const TensorType& type);
+  // Appends a `parameter` node, which stands for the next input. A loop's body may get an
+  // activation; any other input counts as a weight when layouts conflict.
+  ValueId add_input(const TensorType& type, bool is_activation = false);
 
   void set_reason(NodeId id, std::string reason) { nodes_[id].reason = std::move(reason); }
   void set_outputs(Values outputs) { outputs_ = std::move(outputs); }

@@ -13,7 +13,7 @@ const Op* find(std::string_view name);
 
 // ---- Sources (ops/sources.cpp)
 
-extern const Op parameter;  // {index}: an input; made by Graph::add_input
+extern const Op parameter;  // {index, activation}: an input; made by Graph::add_input
 extern const Op constant;   // {dtype, bits}: a scalar; `bits` is from element_bits
 extern const Op iota;       // {length}: int64 0, 1, ..., length - 1
 
@@ -142,11 +142,21 @@ extern const Op attention;
 // per *query* head, and sum over the device's own queries.
 extern const Op attention_grad;
 
-// ---- Loops (ops/repeat.cpp)
+// ---- Regions (ops/repeat.cpp, ops/scan.cpp, ops/remat.cpp)
 
 // (carries..., invariants...) {body, trips} -> the carries after `trips` runs of `body`, a region
 // whose inputs are the operands and whose outputs are the next carries.
 extern const Op repeat;
+
+// (carries..., xs..., invariants...) {body, carries, xs, length, reverse, models} -> (carries...,
+// ys..., saved carries...). `carries` and `xs` are counts. `body` takes the operands, with one row
+// along dimension 0 in place of each x, and returns the next carries and one row of each y. A saved
+// carry has, in each row, what that row's step got. `reverse` starts from the last row. `models`
+// names, for the first ys, an operand whose layout each takes if their types are equal.
+extern const Op scan;
+
+// (operands...) {body} -> the outputs of `body`, which its gradient computes again.
+extern const Op remat;
 
 // ---- Markers (ops/markers.cpp): each returns the value of its first operand
 

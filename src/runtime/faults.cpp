@@ -22,7 +22,7 @@ std::string message_of(const std::exception_ptr& failure) {
 }
 
 IndexError error_of(const ir::Graph& graph, const BadIndex& bad) {
-  const ir::Node& node = graph.node(bad.node);
+  const ir::Node& node = bad.origin != nullptr ? *bad.origin : graph.node(bad.node);
   const std::string where = node.source.is_known() ? " (" + node.source.to_string() + ")" : "";
   return IndexError(fmt::format(
       "{}: index {} is outside a dimension of length {}{}. Keep indices in range, or clip them.",

@@ -13,6 +13,7 @@ struct BadIndex {
   ir::NodeId node = 0;
   int64_t index = 0;
   int64_t length = 0;
+  const ir::Node* origin = nullptr;  // if `node` is a loop: the node inside it that met the index
 };
 
 struct FailedInput {

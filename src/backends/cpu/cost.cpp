@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "ir/op.h"
+#include "program/work.h"
 
 namespace shardwise::cpu {
 namespace {
@@ -20,6 +21,14 @@ double largest_box(const ir::Graph& graph, ir::ValueId value) {
   double elements = 1;
   for (const Cuts& cuts : graph.layout(value).dims) elements *= cuts.largest_part();
   return elements;
+}
+
+double device_nanoseconds(const Program& program) {
+  double total = 0;
+  for (const Instruction& instruction : program.instructions) {
+    total += estimated_nanoseconds(program.graph, instruction);
+  }
+  return total;
 }
 
 }  // namespace
@@ -42,6 +51,9 @@ double estimated_nanoseconds(const ir::Graph& graph, const Instruction& instruct
       return streaming;
     case Instruction::Kind::Loop:
       return streaming + kPerLoopOperation * largest * instruction.nodes.size();
+    case Instruction::Kind::Repeat:
+      return static_cast<double>(trips_of(graph, instruction)) *
+             (kPerStep + device_nanoseconds(*instruction.body));
     case Instruction::Kind::Kernel:
       break;
   }
@@ -51,11 +63,7 @@ double estimated_nanoseconds(const ir::Graph& graph, const Instruction& instruct
 }
 
 double estimated_nanoseconds(const Program& program) {
-  double total = 0;
-  for (const Instruction& instruction : program.instructions) {
-    total += estimated_nanoseconds(program.graph, instruction);
-  }
-  return total * program.mesh.size();
+  return device_nanoseconds(program) * program.mesh.size();
 }
 
 double copy_nanoseconds(int64_t bytes, int devices) {

@@ -1,5 +1,6 @@
 #include "backends/cpu/executor.h"
 
+#include <span>
 #include <utility>
 
 namespace shardwise::cpu {
@@ -22,21 +23,57 @@ void run_tasks(const std::vector<TaskPtr>& tasks, Worker& worker) {
   }
 }
 
-// A crew meets before and after each step that it shares. Between those, its first thread runs on.
-void run_steps(const Script& script, int crew_index, Worker& worker) {
-  Crew& crew = *worker.crew;
-  bool last_was_shared = false;
-  for (const Script::Step& step : script.steps) {
-    const std::vector<TaskPtr>& tasks = step.tasks[crew_index];
-    if (tasks.empty()) continue;
-    if (crew.size == 1 || step.is_shared || last_was_shared) crew.meet();
-    last_was_shared = step.is_shared;
-    if (!step.is_shared && worker.thread != 0) continue;
-    if (step.is_work && crew.is_stopping) continue;
-    worker.threads = step.is_shared ? crew.size : 1;
-    run_tasks(tasks, worker);
+// One thread's way through a script. A crew meets before and after each step that it shares.
+// Between those, its first thread runs on.
+class Walk {
+ public:
+  Walk(int crew_index, Worker& worker)
+      : crew_index_(crew_index), crew_(*worker.crew), worker_(worker) {}
+
+  void run(const Script& script) {
+    // A crew that leaves early has given all its signals, as far as the others are concerned.
+    if (!take_steps(script.steps) && worker_.thread == 0) crew_.progress.set(INT64_MAX);
   }
-}
+
+ private:
+  // Skipping a loop's work would not stop it soon, for it may have any number of trips.
+  static constexpr int kTripsBetweenMeetings = 1024;
+
+  // False if the crew has stopped inside a loop.
+  bool take_steps(std::span<const Script::Step> steps) {
+    for (size_t i = 0; i < steps.size(); i += 1 + steps[i].body_steps) {
+      const Script::Step& step = steps[i];
+      take(step);
+      for (int64_t trip = 0; trip < step.trips; ++trip) {
+        if (!take_steps(steps.subspan(i + 1, step.body_steps)) || must_stop()) return false;
+      }
+    }
+    return true;
+  }
+
+  void take(const Script::Step& step) {
+    const std::vector<TaskPtr>& tasks = step.tasks[crew_index_];
+    if (tasks.empty()) return;
+    if (crew_.size == 1 || step.is_shared || last_was_shared_) crew_.meet();
+    last_was_shared_ = step.is_shared;
+    if (!step.is_shared && worker_.thread != 0) return;
+    if (step.is_work && crew_.is_stopping) return;
+    worker_.threads = step.is_shared ? crew_.size : 1;
+    run_tasks(tasks, worker_);
+  }
+
+  bool must_stop() {
+    if (++trips_ % kTripsBetweenMeetings != 0) return false;
+    crew_.meet();
+    return crew_.is_stopping;
+  }
+
+  int crew_index_;
+  Crew& crew_;
+  Worker& worker_;
+  bool last_was_shared_ = false;
+  int64_t trips_ = 0;  // of all loops
+};
 
 }  // namespace
 
@@ -45,7 +82,7 @@ std::vector<BadIndex> Executor::run(Script& script, const Frame& frame, Workers&
   prepare(script, frame, stop_request);
   workers.run([&script, this](int core) {
     const int crew = script.division.seats[core].crew;
-    if (crew >= 0) run_steps(script, crew, workers_[core]);
+    if (crew >= 0) Walk(crew, workers_[core]).run(script);
   });
 
   std::vector<BadIndex> bad_indices;

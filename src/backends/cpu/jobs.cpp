@@ -76,7 +76,7 @@ class LaunchJob final : public ArrayJob {
     const std::vector<FailedInput> failed_inputs = find_failed_inputs();
     const Lease lease(engine_.allocator, executable_->arenas, Allocator::Use::Arena);
     const Frame frame{inputs_, outputs_, executable_->arenas, packed_.data(),
-                      program.constants.data()};
+                      script->constants.data()};
     std::vector<BadIndex> bad_indices =
         engine_.executor.run(*script, frame, workers, engine_.queue.is_abandoning());
     counters().bytes_exchanged += script->bytes_exchanged;

@@ -11,9 +11,10 @@ int64_t offset_of(const Piece& piece, const Shards::Shard& shard) {
 
 }  // namespace
 
-Shards::Shards(const Program& program, ir::ValueId value) : dtype_(program.graph.dtype(value)) {
+Shards::Shards(const Site& site, ir::ValueId value) : dtype_(site.program().graph.dtype(value)) {
+  const Program& program = site.program();
   for (int position = 0; position < program.mesh.size(); ++position) {
-    LocalView view = locate(program, value, position);
+    LocalView view = site.locate(value, position);
     for (int64_t& stride : view.strides) stride *= size_of(dtype_);
     shards_.push_back({program.mesh.devices()[position], Address::of(view), std::move(view.box),
                        std::move(view.strides)});

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backends/cpu/frame.h"
+#include "backends/cpu/site.h"
 #include "backends/cpu/strided_reduce.h"
 #include "mesh/exchange.h"
 #include "runtime/strided_copy.h"
@@ -22,7 +23,7 @@ class Shards {
   };
 
   // A value of a Program, which may be a view.
-  Shards(const Program& program, ir::ValueId value);
+  Shards(const Site& site, ir::ValueId value);
 
   // An array that is the frame's only input, or its only output.
   Shards(const CpuArray& array, Storage::Kind block);

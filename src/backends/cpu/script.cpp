@@ -4,7 +4,10 @@
 #include <unordered_map>
 #include <utility>
 
+#include "backends/cpu/site.h"
 #include "backends/cpu/timings.h"
+#include "base/saturating.h"
+#include "program/work.h"
 
 namespace shardwise::cpu {
 namespace {
@@ -12,22 +15,29 @@ namespace {
 constexpr int kNoStep = -1;
 
 struct KernelPlan {
+  const Site* site = nullptr;
   const Instruction* instruction = nullptr;
   int step = 0;
 };
 
+// A step that waits for the signal which came `lag` before the latest.
+struct Wait {
+  int step = kNoStep;
+  int64_t lag = 0;
+};
+
 // One phase of an exchange.
 struct PullPlan {
+  const Site* site = nullptr;
   Exchange exchange;
   bool is_second_phase = false;
   const Shards* from = nullptr;
   const Shards* to = nullptr;
 
   int step = 0;
-  int sources_step = kNoStep;  // waits for the signal `written` of those that the crew reads
-  int readers_step = kNoStep;  // waits for the signal `pulled` of those that read the crew
-  int64_t written = 0;
-  int64_t pulled = 0;
+  Wait sources;        // until those that the crew reads have written
+  Wait readers;        // until those that read the crew have pulled
+  int64_t pulled = 0;  // the signal that says so
 
   std::vector<std::vector<bool>> reads;  // by crew: which crews it reads
 };
@@ -43,7 +53,7 @@ class ScriptBinder {
  public:
   ScriptBinder(const Program& program, KernelBinder binder, const Thresholds& thresholds,
                Script& script)
-      : program_(program),
+      : sites_{Site(program)},
         binder_(binder),
         thresholds_(thresholds),
         script_(script),
@@ -51,17 +61,8 @@ class ScriptBinder {
 
   // Lays out the steps, with no tasks yet but the signals.
   void plan() {
-    std::unordered_map<ir::NodeId, int64_t> start_signals;
-    for (const Instruction& instruction : program_.instructions) {
-      const ir::NodeId node = instruction.nodes.back();
-      if (instruction.kind == Instruction::Kind::ExchangeStart) {
-        start_signals[node] = add_signal();
-      } else if (instruction.kind == Instruction::Kind::ExchangeWait) {
-        plan_exchange(instruction, start_signals.at(node));
-      } else {
-        kernels_.push_back({&instruction, add_work(instruction)});
-      }
-    }
+    script_.constants = sites_.front().program().constants;
+    plan_steps(sites_.front());
   }
 
   // The threads of a crew take turns.
@@ -88,8 +89,8 @@ class ScriptBinder {
           if (plan.reads[crew][other]) sources.push_back(&script_.crews[other].progress);
           if (plan.reads[other][crew]) readers.push_back(&script_.crews[other].progress);
         }
-        add_wait(plan.sources_step, crew, std::move(sources), plan.written);
-        add_wait(plan.readers_step, crew, std::move(readers), plan.pulled);
+        add_wait(plan.sources, crew, std::move(sources));
+        add_wait(plan.readers, crew, std::move(readers));
       }
     }
   }
@@ -103,10 +104,10 @@ class ScriptBinder {
     return static_cast<int>(script_.steps.size()) - 1;
   }
 
-  int add_work(const Instruction& instruction) {
+  int add_work(const Site& site, const Instruction& instruction) {
     const bool is_shared =
         division_.crew_size > 1 &&
-        estimated_nanoseconds(program_.graph, instruction) >= thresholds_.step_nanoseconds;
+        estimated_nanoseconds(site.program().graph, instruction) >= thresholds_.step_nanoseconds;
     return add_step(is_shared, true);
   }
 
@@ -114,56 +115,94 @@ class ScriptBinder {
 
   int64_t add_signal() {
     if (is_one_crew()) return 0;
-    ++signals_;
-    for (auto& tasks : script_.steps[add_sync_step()].tasks) tasks.push_back(signal_task(signals_));
+    signals_ = saturating_add(signals_, 1);
+    for (auto& tasks : script_.steps[add_sync_step()].tasks) tasks.push_back(signal_task());
     return signals_;
   }
 
-  void plan_exchange(const Instruction& instruction, int64_t started) {
-    const ir::Node& node = program_.graph.node(instruction.nodes.back());
-    const Exchange exchange = exchange_of(program_.graph, node);
-    const Shards* operand = &script_.exchanged.emplace_back(program_, instruction.operands[0]);
-    const Shards* result = &script_.exchanged.emplace_back(program_, instruction.results[0]);
+  Wait add_wait_step(int64_t signal) { return {add_sync_step(), signals_ - signal}; }
+
+  void plan_steps(const Site& site) {
+    std::unordered_map<ir::NodeId, int64_t> start_signals;
+    for (const Instruction& instruction : site.program().instructions) {
+      const ir::NodeId node = instruction.nodes.back();
+      if (instruction.kind == Instruction::Kind::ExchangeStart) {
+        start_signals[node] = add_signal();
+      } else if (instruction.kind == Instruction::Kind::ExchangeWait) {
+        plan_exchange(site, instruction, start_signals.at(node));
+      } else if (instruction.kind == Instruction::Kind::Repeat) {
+        plan_repeat(site, instruction);
+      } else {
+        kernels_.push_back({&site, &instruction, add_work(site, instruction)});
+      }
+    }
+  }
+
+  void plan_repeat(const Site& site, const Instruction& repeat) {
+    const int64_t trips = trips_of(site.program().graph, repeat);
+    if (trips == 0) return;
+    std::vector<std::byte>& constants = script_.constants;
+    const Site& body = sites_.emplace_back(site, repeat, std::ssize(constants));
+    constants.insert(constants.end(), repeat.body->constants.begin(), repeat.body->constants.end());
+
+    const int head = add_step(false, false);
+    const int64_t signals_before = std::exchange(signals_, 0);
+    plan_steps(body);
+    signals_ = saturating_add(signals_before, saturating_multiply(signals_, trips));
+    script_.steps[head].body_steps = static_cast<int>(script_.steps.size()) - head - 1;
+    script_.steps[head].trips = trips;
+  }
+
+  void plan_exchange(const Site& site, const Instruction& instruction, int64_t started) {
+    const ir::Graph& graph = site.program().graph;
+    const Exchange exchange = exchange_of(graph, graph.node(instruction.nodes.back()));
+    const Shards* operand = &script_.exchanged.emplace_back(site, instruction.operands[0]);
+    const Shards* result = &script_.exchanged.emplace_back(site, instruction.results[0]);
 
     const size_t first = pulls_.size();
-    plan_pull(instruction, {exchange, false, operand, result}, started);
+    plan_pull(instruction, {&site, exchange, false, operand, result}, started);
     if (exchange.has_second_phase()) {
-      plan_pull(instruction, {exchange, true, result, result}, pulls_.back().pulled);
+      plan_pull(instruction, {&site, exchange, true, result, result}, pulls_.back().pulled);
     }
-    for (size_t i = first; i < pulls_.size(); ++i) pulls_[i].readers_step = add_sync_step();
+    for (size_t i = first; i < pulls_.size(); ++i) {
+      pulls_[i].readers = add_wait_step(pulls_[i].pulled);
+    }
   }
 
   void plan_pull(const Instruction& instruction, PullPlan plan, int64_t written) {
-    plan.written = written;
-    plan.sources_step = add_sync_step();
-    plan.step = add_work(instruction);
+    plan.sources = add_wait_step(written);
+    plan.step = add_work(*plan.site, instruction);
     plan.pulled = add_signal();
     plan.reads.resize(division_.crew_count());
     pulls_.push_back(std::move(plan));
   }
 
-  std::vector<LocalView> locate_all(const ir::Values& values, int position) const {
+  static std::vector<LocalView> locate_all(const Site& site, const ir::Values& values,
+                                           int position) {
     std::vector<LocalView> views;
     views.reserve(values.size());
-    for (ir::ValueId value : values) views.push_back(locate(program_, value, position));
+    for (ir::ValueId value : values) views.push_back(site.locate(value, position));
     return views;
   }
 
   void bind_kernels(const KernelPlan& plan, int crew, Tally& tally) {
+    const Site& site = *plan.site;
     const Instruction& instruction = *plan.instruction;
+    const ir::NodeId node = site.launched_node(instruction.nodes.back());
     Script::Step& step = script_.steps[plan.step];
     const Range positions = division_.positions[crew];
     for (int position = positions.begin; position < positions.end; ++position) {
-      std::vector<LocalView> results = locate_all(instruction.results, position);
+      std::vector<LocalView> results = locate_all(site, instruction.results, position);
       const auto is_empty = [](const LocalView& view) { return element_count(view.box) == 0; };
       if (std::all_of(results.begin(), results.end(), is_empty)) continue;
-      const Binding binding{program_.graph, instruction, locate_all(instruction.operands, position),
-                            std::move(results), step.is_shared ? division_.crew_size : 1};
+      const Binding binding{site.program().graph, instruction,
+                            locate_all(site, instruction.operands, position), std::move(results),
+                            step.is_shared ? division_.crew_size : 1};
       KernelPtr kernel = binder_(binding);
       tally.scratch_bytes = std::max(tally.scratch_bytes, kernel->scratch_bytes());
       tally.shared_scratch_bytes =
           std::max(tally.shared_scratch_bytes, kernel->shared_scratch_bytes());
-      TaskPtr task = kernel_task(std::move(kernel), binding, position);
+      TaskPtr task = kernel_task(std::move(kernel), binding, node, position);
       if (timings_are_on()) task = timed(std::move(task), label_of(binding));
       step.tasks[crew].push_back(std::move(task));
     }
@@ -182,21 +221,22 @@ class ScriptBinder {
         for (int source : piece.sources) reads[division_.crew_of[source]] = true;
       }
       Pull pull(pieces, exchange.reducer, *plan.from, *plan.to, position);
-      tally.bytes_exchanged += pull.bytes_received();
+      tally.bytes_exchanged = saturating_add(
+          tally.bytes_exchanged, saturating_multiply(pull.bytes_received(), plan.site->runs()));
       TaskPtr task = pull_task(std::move(pull));
       if (timings_are_on()) task = timed(std::move(task), std::string(exchange.kind()));
       script_.steps[plan.step].tasks[crew].push_back(std::move(task));
     }
   }
 
-  void add_wait(int step, int crew, std::vector<Progress*> others, int64_t count) {
+  void add_wait(const Wait& wait, int crew, std::vector<Progress*> others) {
     if (others.empty()) return;
-    TaskPtr task = await_task(std::move(others), count);
+    TaskPtr task = await_task(std::move(others), wait.lag);
     if (timings_are_on()) task = timed(std::move(task), "waiting for other devices");
-    script_.steps[step].tasks[crew].push_back(std::move(task));
+    script_.steps[wait.step].tasks[crew].push_back(std::move(task));
   }
 
-  const Program& program_;
+  std::deque<Site> sites_;  // the launched Program's is the first
   KernelBinder binder_;
   const Thresholds& thresholds_;
   Script& script_;
@@ -204,7 +244,7 @@ class ScriptBinder {
 
   std::vector<KernelPlan> kernels_;
   std::vector<PullPlan> pulls_;
-  int64_t signals_ = 0;
+  int64_t signals_ = 0;  // since the start of the Program or trip that is being planned
 };
 
 }  // namespace
@@ -231,7 +271,7 @@ std::unique_ptr<Script> bind_script(const Program& program, Workers& workers, Ke
     script->scratch_bytes = std::max(script->scratch_bytes, tally.scratch_bytes);
     script->shared_scratch_bytes =
         std::max(script->shared_scratch_bytes, tally.shared_scratch_bytes);
-    script->bytes_exchanged += tally.bytes_exchanged;
+    script->bytes_exchanged = saturating_add(script->bytes_exchanged, tally.bytes_exchanged);
   }
   return script;
 }

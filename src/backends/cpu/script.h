@@ -18,18 +18,24 @@ namespace shardwise::cpu {
 //   start:  signal
 //   wait:   await the sources, pull, signal; the same for a second phase; await the readers
 //
-// where signals and waits are left out if there is only one crew.
+// where signals and waits are left out if there is only one crew. A Repeat is a step with no tasks,
+// followed by those of its body, which are bound once.
 struct Script {
   struct Step {
     bool is_shared = false;  // by all threads of a crew; otherwise its first works alone
     bool is_work = false;    // not a signal or a wait, so it may be skipped when stopping
     std::vector<std::vector<TaskPtr>> tasks;  // by crew
+
+    // For a Repeat: how many of the next steps are its body, and how often they run.
+    int body_steps = 0;
+    int64_t trips = 0;
   };
 
   Division division;
   std::deque<Crew> crews;
   std::deque<Shards> exchanged;  // what the pulls read
   std::vector<Step> steps;
+  std::vector<std::byte> constants;  // the Program's, and then those of its bodies
 
   int64_t scratch_bytes = 0;
   int64_t shared_scratch_bytes = 0;

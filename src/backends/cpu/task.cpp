@@ -1,5 +1,6 @@
 #include "backends/cpu/task.h"
 
+#include <algorithm>
 #include <tuple>
 #include <utility>
 
@@ -21,10 +22,11 @@ TaskPtr task_of(Action action) {
 
 class KernelTask final : public Task {
  public:
-  KernelTask(KernelPtr kernel, const Binding& binding, int position)
+  KernelTask(KernelPtr kernel, const Binding& binding, ir::NodeId node, int position)
       : kernel_(std::move(kernel)),
         operand_count_(binding.operands.size()),
-        node_(binding.instruction.nodes.back()),
+        origin_(binding.node()),
+        node_(node),
         position_(position) {
     addresses_.reserve(binding.operands.size() + binding.results.size());
     for (const LocalView& view : binding.operands) addresses_.push_back(Address::of(view));
@@ -38,6 +40,7 @@ class KernelTask final : public Task {
       pointers[i] = worker.frame->at(addresses_[i], position_);
     }
     worker.node = node_;
+    worker.origin = &origin_;
     kernel_->run({.operands = {pointers, operand_count_},
                   .results = {pointers + operand_count_, addresses_.size() - operand_count_},
                   .thread = worker.thread,
@@ -50,6 +53,7 @@ class KernelTask final : public Task {
   KernelPtr kernel_;
   std::vector<Address> addresses_;  // operands, then results
   size_t operand_count_;
+  const ir::Node& origin_;
   ir::NodeId node_;
   int position_;
 };
@@ -66,17 +70,18 @@ void Worker::barrier() {
 }
 
 void Worker::report_bad_index(int64_t index, int64_t length) {
-  if (bad_indices.empty() || bad_indices.back().node != node) {
-    bad_indices.push_back({node, index, length});
-  }
-  BadIndex& smallest = bad_indices.back();
-  if (std::tie(index, length) < std::tie(smallest.index, smallest.length)) {
-    smallest = {node, index, length};
+  const BadIndex met{node, index, length, origin};
+  const auto smallest = std::find_if(bad_indices.rbegin(), bad_indices.rend(),
+                                     [&](const BadIndex& bad) { return bad.origin == origin; });
+  if (smallest == bad_indices.rend()) {
+    bad_indices.push_back(met);
+  } else if (std::tie(index, length) < std::tie(smallest->index, smallest->length)) {
+    *smallest = met;
   }
 }
 
-TaskPtr kernel_task(KernelPtr kernel, const Binding& binding, int position) {
-  return std::make_unique<KernelTask>(std::move(kernel), binding, position);
+TaskPtr kernel_task(KernelPtr kernel, const Binding& binding, ir::NodeId node, int position) {
+  return std::make_unique<KernelTask>(std::move(kernel), binding, node, position);
 }
 
 TaskPtr pull_task(Pull pull) {
@@ -85,12 +90,16 @@ TaskPtr pull_task(Pull pull) {
   });
 }
 
-TaskPtr signal_task(int64_t count) {
-  return task_of([count](Worker& worker) { worker.crew->progress.set(count); });
+TaskPtr signal_task() {
+  return task_of([](Worker& worker) {
+    Progress& progress = worker.crew->progress;
+    progress.set(progress.value() + 1);
+  });
 }
 
-TaskPtr await_task(std::vector<Progress*> others, int64_t count) {
-  return task_of([others = std::move(others), count](Worker&) {
+TaskPtr await_task(std::vector<Progress*> others, int64_t lag) {
+  return task_of([others = std::move(others), lag](Worker& worker) {
+    const int64_t count = worker.crew->progress.value() - lag;
     for (Progress* other : others) other->wait_for(count);
   });
 }

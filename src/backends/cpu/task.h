@@ -34,7 +34,8 @@ class alignas(kFalseSharingBytes) Worker final : public Team {
   Crew* crew = nullptr;
   int thread = 0;
   int threads = 1;      // that share the running task
-  ir::NodeId node = 0;  // of the running kernel
+  ir::NodeId node = 0;  // of the running kernel, or of the outermost loop that holds it
+  const ir::Node* origin = nullptr;  // the kernel's own
 
   HostBlock scratch;
   HostBlock shared_scratch;  // used if it is the first of its crew
@@ -42,7 +43,7 @@ class alignas(kFalseSharingBytes) Worker final : public Team {
   Pull::Terms terms;
 
   // What went wrong in this run.
-  std::vector<BadIndex> bad_indices;  // the smallest of each node
+  std::vector<BadIndex> bad_indices;  // the smallest of each origin
   std::exception_ptr failure;
 
   void barrier() override;
@@ -58,11 +59,12 @@ class Task {
 
 using TaskPtr = std::unique_ptr<Task>;
 
-TaskPtr kernel_task(KernelPtr kernel, const Binding& binding, int position);
+TaskPtr kernel_task(KernelPtr kernel, const Binding& binding, ir::NodeId node, int position);
 TaskPtr pull_task(Pull pull);
 
-// Raises the crew's progress to `count`, and waits until that of others has reached it.
-TaskPtr signal_task(int64_t count);
-TaskPtr await_task(std::vector<Progress*> others, int64_t count);
+// All crews give the same signals in the same order, so a count names one. The first raises the
+// crew's progress by one. The second waits until others have given all but its last `lag` signals.
+TaskPtr signal_task();
+TaskPtr await_task(std::vector<Progress*> others, int64_t lag);
 
 }  // namespace shardwise::cpu

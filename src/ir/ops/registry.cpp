@@ -96,6 +96,8 @@ const Op* find(std::string_view name) {
                                       &attention,
                                       &attention_grad,
                                       &repeat,
+                                      &scan,
+                                      &remat,
                                       &constrain,
                                       &shard_like,
                                       &stop_gradient,

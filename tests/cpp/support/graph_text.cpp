@@ -98,6 +98,7 @@ class Parser {
 
   ir::Attrs::Value attr_value(const ir::Values& operands) {
     if (sees("[")) return list();
+    if (take("{")) return region();
     if (sees("<")) return sharding(graph_.shape(operands.at(0)));
     if (take("\"")) {
       std::string text = word();
@@ -109,6 +110,16 @@ class Parser {
     if (contains(kReducerNames, text)) return reducer_named(text);
     if (text.find_first_of(".en") != std::string::npos) return std::stod(text);
     return int64_t{std::stoll(text)};
+  }
+
+  ir::Region region() {
+    expect("\n");
+    Parser inner(rest_, mesh_);
+    auto body = std::make_shared<const ir::Graph>(inner.graph());
+    rest_ = inner.rest_;
+    expect("\n");
+    expect("}");
+    return body;
   }
 
   Sharding sharding(const Shape& shape) {

@@ -100,5 +100,17 @@ TEST(Threads, ShareNodesAndTracesWithNoLockOfTheirOwn) {
   }
 }
 
+TEST(Loops, ScanAndRematHaveGradients) {
+  const auto step = [](const Tensors& carry, const Tensors& rows) {
+    return Scanned{{carry[0] * rows[0]}, {carry[0]}};
+  };
+  const auto product = [&](const Tensors& xs) { return scan(step, {prod(xs[0])}, xs).carry; };
+  const Tensor x = split(vector_of({1, 2, 3}), 2);
+  EXPECT_THAT(values_in(scan(step, {sum(x)}, {x}).ys[0]), ElementsAre(6, 6, 12));
+  EXPECT_THAT(values_in(grad(remat(product))({x})[0]), ElementsAre(72, 36, 24));
+  const auto forget = [](const Tensors&, const Tensors&) { return Scanned{}; };
+  EXPECT_THROW(scan(forget, {x}, {}, 2), ShapeError);
+}
+
 }  // namespace
 }  // namespace shardwise

@@ -1,0 +1,37 @@
+#include "shardwise/loops.h"
+
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+
+namespace shardwise::python {
+
+void bind_loops(nb::module_& module) {
+  using Tensors = std::vector<Tensor>;
+  using Pair = std::pair<Tensors, Tensors>;
+
+  module.def(
+      "scan",
+      [](const std::function<Pair(const Tensors&, const Tensors&)>& body, const Tensors& carry,
+         const Tensors& xs, std::optional<int64_t> length) {
+        const auto step = [&](const Tensors& given, const Tensors& rows) {
+          Pair next = body(given, rows);
+          return Scanned{std::move(next.first), std::move(next.second)};
+        };
+        Scanned result = scan(step, carry, xs, length);
+        return Pair(std::move(result.carry), std::move(result.ys));
+      },
+      nb::arg("body"), nb::arg("carry"), nb::arg("xs"), nb::arg("length").none(),
+      "The last carry and the stacked ys.");
+  module.def(
+      "rematerialized",
+      [](const std::function<Tensors()>& f) {
+        return remat([&](const Tensors&) { return f(); })({});
+      },
+      nb::arg("f"), "What `f` returns, to be computed again in the backward pass.");
+}
+
+}  // namespace shardwise::python

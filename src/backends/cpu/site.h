@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+
+#include "program/program.h"
+
+namespace shardwise::cpu {
+
+// Where a Program lies within a run: it is the one that was launched, or the body of a Repeat at
+// any depth. A body's memory is the same on every trip, so its places are those of the launch.
+class Site {
+ public:
+  explicit Site(const Program& launched) : program_(launched) {}
+
+  // The body of one of `outer`'s instructions, whose constants start at that byte of the run's.
+  Site(const Site& outer, const Instruction& repeat, int64_t constants);
+
+  const Program& program() const { return program_; }
+
+  // How often each of its instructions runs in one launch.
+  int64_t runs() const { return runs_; }
+
+  // Like shardwise::locate, but the block is one of the launch's.
+  LocalView locate(ir::ValueId value, int position) const;
+
+  // The launched Program's node that is, or holds, this Program's `node`.
+  ir::NodeId launched_node(ir::NodeId node) const;
+
+ private:
+  int64_t arena_offset(int position) const;
+
+  const Program& program_;
+  const Site* outer_ = nullptr;
+  const Instruction* repeat_ = nullptr;
+  int64_t constants_ = 0;
+  int64_t runs_ = 1;
+};
+
+}  // namespace shardwise::cpu
