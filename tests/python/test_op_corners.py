@@ -173,3 +173,27 @@ def test_methods_match_an_ndarray(method):
     result = method(split(array))
     assert isinstance(result, sw.Tensor)
     assert_matches(result, method(array))
+
+
+# Each is a function, and the centre and spread of its argument.
+SENSITIVE = {
+    "cross-entropy": (lambda x: nn.cross_entropy(x, sw.arange(32)), -100, 4),
+    "attention": (lambda x: nn.attention(*[x[None, None]] * 2, sw.sin(x)[None, None]), 3, 0.3),
+    "rsqrt of little": (sw.rsqrt, 6e-4, 1e-5),
+    "rsqrt of much": (lambda x: sw.rsqrt(x) * 1000, 2e4, 100),
+    "atan": (lambda x: sw.atan(x) * 1000, 400, 10),
+    "atan2": (lambda x: sw.atan2(x, 300.0), 400, 10),
+}
+
+
+@pytest.mark.parametrize("dtype", [sw.bfloat16, sw.float16], ids=str)
+@pytest.mark.parametrize("name", SENSITIVE)
+def test_16_bit_gradients_keep_their_intermediate_values_wide(name, dtype, normal):
+    function, centre, spread = SENSITIVE[name]
+    values = (normal(32, 64) * spread + centre).astype(dtype)
+    gradient = sw.grad(lambda x: sw.sum(function(x), dtype=sw.float64))
+    actual, expected = (
+        gradient(sw.shard(values.astype(each), LINE, ("x", None))).numpy().astype(np.float64)
+        for each in (dtype, np.float64)
+    )
+    assert np.linalg.norm(actual - expected) < 0.01 * np.linalg.norm(expected)

@@ -21,9 +21,18 @@ void unary_gradient(Backward& pass) {
   pass.give(0, Rule(pass.x(), pass.y(), pass.dy()));
 }
 
+// The steps of a derivative, such as y * y * y, leave the range of float16 long before it does.
+Val widened(Val x) { return ir::convert(x, accumulator_of(x.dtype())); }
+
+template <Val (*Rule)(Val, Val, Val)>
+void smooth_gradient(Backward& pass) {
+  const Val wide = Rule(widened(pass.x()), widened(pass.y()), widened(pass.dy()));
+  pass.give(0, ir::convert(wide, pass.x().dtype()));
+}
+
 template <Val (*Rule)(Val, Val, Val)>
 constexpr Op smooth(std::string_view name) {
-  return same_type<1, Floats>(name, unary_gradient<Rule>);
+  return same_type<1, Floats>(name, smooth_gradient<Rule>);
 }
 
 Val d_exp(Val /*x*/, Val y, Val dy) { return dy * y; }
@@ -100,9 +109,11 @@ void extreme_gradient(Backward& pass) {
 }
 
 void atan2_gradient(Backward& pass) {
-  const Val scaled = pass.dy() / (pass.x(0) * pass.x(0) + pass.x(1) * pass.x(1));
-  pass.give(0, scaled * pass.x(1));
-  pass.give(1, -(scaled * pass.x(0)));
+  const Val a = widened(pass.x(0));
+  const Val b = widened(pass.x(1));
+  const Val scaled = widened(pass.dy()) / (a * a + b * b);
+  pass.give(0, ir::convert(scaled * b, pass.y().dtype()));
+  pass.give(1, ir::convert(-(scaled * a), pass.y().dtype()));
 }
 
 void hypot_gradient(Backward& pass) {

@@ -143,7 +143,9 @@ Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, bool causal,
                  const std::optional<Tensor>& mask, const std::optional<Operand>& scale) {
   const OpScope scope("attention");
   check_attention(q, k, v);
-  const DType dtype = floating(common_dtype({q, k, v}));
+  const DType given = floating(common_dtype({q, k, v}));
+  // The gradient exponentiates the node's second result, a logsumexp, which 16 bits cannot hold.
+  const DType dtype = accumulator_of(given);
   std::vector<Tensor> operands = {prim::convert(q, dtype), prim::convert(k, dtype),
                                   prim::convert(v, dtype)};
   if (mask) {
@@ -157,7 +159,8 @@ Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, bool causal,
     factor = scale->scalar() != nullptr ? scale->scalar()->as<double>() : 1;
     if (scale->tensor() != nullptr) operands[0] = operands[0] * typed(*scale, dtype);
   }
-  return record_all(ops::attention, operands, {{"scale", factor}, {"causal", int64_t{causal}}})[0];
+  const ir::Attrs attrs{{"scale", factor}, {"causal", int64_t{causal}}};
+  return prim::convert(record_all(ops::attention, operands, attrs)[0], given);
 }
 
 Tensor cross_entropy(const Tensor& logits, const Tensor& labels,
@@ -177,7 +180,8 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& labels,
   const Tensor given = prim::convert(labels, DType::Int64);
   const Tensor is_ignored = apply(ops::equal, given, ignore_index);
   const Tensor classes = prim::select(is_ignored, 0, given);
-  Tensor losses = prim::widen(record_all(ops::cross_entropy, {as_float(logits), classes})[0]);
+  // Widened first, for the same reason as in attention.
+  Tensor losses = record_all(ops::cross_entropy, {prim::widen(as_float(logits)), classes})[0];
   Tensor shares = prim::constant_like(1, losses);
   if (weight) {
     shares = prim::gather(prim::convert(*weight, losses.dtype()),
