@@ -100,7 +100,8 @@ void Placement::rehome_axes(const TensorRule& tensor, const Shape& shape, const 
     const Cuts& lost = layout.dims[dim];
     if (tensor[dim].factor != kWhole || !lost.is_split() || shape[dim] <= 1) continue;
 
-    // The factor whose largest part shrinks most. One that is already cut would move twice.
+    // The factor whose largest part shrinks most. One that is already cut would move twice. The
+    // last dimension is worse still: matmuls, norms and losses reduce it.
     std::optional<Cuts> best;
     int home = kWhole;
     double best_gain = 1;
@@ -112,7 +113,8 @@ void Placement::rehome_axes(const TensorRule& tensor, const Shape& shape, const 
       axes.insert(axes.end(), lost.axes().begin(), lost.axes().end());
       Cuts cuts = Cuts::even(layout.mesh, std::move(axes), size);
       const double gain = static_cast<double>(held.largest_part()) /
-                          static_cast<double>(cuts.largest_part()) * (held.is_split() ? 0.9 : 1);
+                          static_cast<double>(cuts.largest_part()) * (held.is_split() ? 0.9 : 1) *
+                          (&other == &tensor.back() ? 0.8 : 1);
       if (gain <= best_gain * (best ? 1.05 : 1)) continue;
       best = std::move(cuts);
       best_gain = gain;

@@ -40,7 +40,36 @@ std::vector<size_t> Precedence::order(const Node& node, const ir::FactorRule& ru
   std::vector<size_t> indices(node.operands.size());
   std::iota(indices.begin(), indices.end(), 0);
   std::sort(indices.begin(), indices.end(), [&](size_t a, size_t b) { return rank(a) < rank(b); });
+  if (node.is(ir::ops::dot) && yields_to_weight(node, rule, indices[0], indices[1])) {
+    std::swap(indices[0], indices[1]);
+  }
   return indices;
+}
+
+bool Precedence::yields_to_weight(const Node& node, const ir::FactorRule& rule, size_t activation,
+                                  size_t weight) const {
+  const ValueId x = node.operands[activation];
+  const ValueId w = node.operands[weight];
+  const Layout& rows = graph_.layout(x);
+  const Layout& columns = graph_.layout(w);
+  if (standing_[w] != Standing::Weight || rows.mesh != columns.mesh) return false;
+
+  // The axes that cut a dimension which an operand gives to the result, and the other one lacks.
+  const auto own_axes = [&](size_t operand, size_t other, size_t first_dim) {
+    AxisSet axes = 0;
+    for (size_t dim = first_dim; dim < rule.operands[operand].size(); ++dim) {
+      const int factor = rule.operands[operand][dim].factor;
+      if (ir::has_factor(rule.results[0], factor) &&
+          !ir::has_factor(rule.operands[other], factor)) {
+        axes |= graph_.layout(node.operands[operand]).dims[dim].axis_set();
+      }
+    }
+    return axes;
+  };
+  const AxisSet contested = own_axes(weight, activation, 0) & rows.axis_set();
+  if (contested == 0 || (contested & ~own_axes(activation, weight, 1)) != 0) return false;
+  const int64_t gathered = rows.largest_box() * part_count(rows.mesh, axes_in(contested));
+  return gathered < element_count(graph_.shape(w));
 }
 
 bool Precedence::is_major(const Node& node, size_t operand, size_t strongest) const {

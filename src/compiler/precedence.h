@@ -13,6 +13,9 @@ namespace shardwise::compiler {
 // What was computed from the batch goes before a weight, which is an input or a mere view, cast or
 // rescaling of inputs; and a broadcast goes last. That one rule gives fully sharded data
 // parallelism: the batch keeps its axis, so the weight is gathered.
+//
+// Sequence parallelism is the exception. Where a matmul's weight contests an axis that cuts a later
+// dimension of the activation, and the activation is the smaller to gather, the weight goes first.
 class Precedence {
  public:
   explicit Precedence(const ir::Graph& graph);
@@ -33,6 +36,9 @@ class Precedence {
 
  private:
   enum class Standing : uint8_t { Activation, Weight, Broadcast };
+
+  bool yields_to_weight(const ir::Node& node, const ir::FactorRule& rule, size_t activation,
+                        size_t weight) const;
 
   const ir::Graph& graph_;
   std::vector<Standing> standing_;

@@ -143,3 +143,33 @@ def test_a_reshape_of_a_few_long_rows_stays_spread(shape, spec, new_shape):
     y = sw.reshape(sw.shard(array, sw.Mesh({"x": 8}), spec), new_shape)
     assert max(shard.data.size for shard in y.shards()) < 1.2 * array.size / 8
     np.testing.assert_array_equal(y.numpy(), array.reshape(new_shape))
+
+
+@pytest.mark.parametrize("length, gathered", [(16, "tokens"), (2048, "weights")])
+def test_sequence_parallelism_gathers_the_smaller_side(length, gathered, normal):
+    mesh = sw.Mesh({"data": 2, "model": 2})
+    tokens = ("data", "model", None)
+    x, up, down = normal(2, length, 64), normal(64, 256) / 8, normal(256, 64) / 8
+
+    def block(x, up, down):
+        return sw.shard(sw.tanh(x @ up) @ down, mesh, tokens)
+
+    y, moved = bytes_exchanged(
+        block,
+        sw.shard(x, mesh, tokens),
+        sw.shard(up, mesh, (None, "model")),
+        sw.shard(down, mesh, ("model", None)),
+    )
+    assert moved == {"tokens": 2 * x.nbytes, "weights": 2 * (up.nbytes + down.nbytes)}[gathered]
+    assert_matches(y, np.tanh(x @ up) @ down)
+
+
+def test_flattening_split_sequences_does_not_split_their_features(normal):
+    mesh = sw.Mesh({"data": 2, "sequence": 2})
+    x, weight = normal(4, 32, 64), normal(64, 256)
+    y, moved = bytes_exchanged(
+        lambda x: x.reshape(-1, 64) @ weight, sw.shard(x, mesh, ("data", "sequence", None))
+    )
+    assert moved == x.nbytes // 2
+    assert [shard.data.shape for shard in y.shards()] == [(32, 256)] * 4
+    assert_matches(y, x.reshape(-1, 64) @ weight)
