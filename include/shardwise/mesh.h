@@ -8,8 +8,22 @@
 
 namespace shardwise {
 
+// A machine that is not here. A mesh on it can be planned for, but runs nothing. Rates are per
+// device and second, and in bytes where they are not flops.
+struct Hardware {
+  double flops = 0;
+  double memory_bandwidth = 0;
+  int64_t devices_per_host = 0;
+  double intra_host = 0;  // received from devices of the same host
+  double inter_host = 0;
+
+  std::string to_string() const;
+  bool operator==(const Hardware&) const = default;
+};
+
 // A grid of devices with named axes. A cheap value: it starts no thread and allocates no device
-// memory. A device's *position* is its row-major place in the grid, which is its index in devices().
+// memory. A device's *position* is its row-major place in the grid, which is its index in
+// devices().
 //
 //   Mesh mesh({{"data", 2}, {"model", 3}});   // position 4 has the coordinate (1, 1)
 class Mesh {
@@ -30,12 +44,15 @@ class Mesh {
   // No axes, and device 0 alone.
   Mesh();
 
-  // `devices` are distinct ids in row-major order; the default is 0, 1, 2, ...
-  explicit Mesh(std::vector<Axis> axes, std::optional<std::vector<int>> devices = std::nullopt);
+  // `devices` are distinct ids in row-major order; the default is 0, 1, 2, ... They are this
+  // machine's, unless there is a `backend`.
+  explicit Mesh(std::vector<Axis> axes, std::optional<std::vector<int>> devices = std::nullopt,
+                const std::optional<Hardware>& backend = std::nullopt);
 
   const std::vector<Axis>& shape() const;
   int size() const;
   const std::vector<int>& devices() const;
+  const std::optional<Hardware>& backend() const;
 
   // The index of the axis of that name; ShardingError if there is none.
   int axis_index(const std::string& name) const;
@@ -49,7 +66,7 @@ class Mesh {
   // The same devices, in the same order, under other axes.
   Mesh reshape(std::vector<Axis> axes) const;
 
-  // Whether one Program can span both meshes: the same devices in the same order.
+  // Whether one Program can span both meshes: the same devices of one backend, in the same order.
   bool has_same_devices(const Mesh& other) const;
 
   uint64_t hash() const;

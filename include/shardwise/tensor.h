@@ -111,6 +111,12 @@ class Tensor {
 // A snapshot on the virtual device: nothing is uploaded until its layout is known.
 Tensor asarray(const HostView& array);
 
+// A tensor with a type, perhaps an annotation, and no memory, to compile with. Each has an identity
+// of its own. What is computed from one is a placeholder too, and reading it is a StateError.
+Tensor placeholder(const Shape& shape, DType dtype);
+Tensor placeholder(const Shape& shape, DType dtype, const Mesh& mesh, const Spec& spec);
+Tensor placeholder(const Shape& shape, DType dtype, const Sharding& sharding);
+
 // Annotates `x` in place and returns it. ShardingError if it already has another annotation.
 Tensor mark_sharding(const Tensor& x, const Mesh& mesh, const Spec& spec);
 Tensor mark_sharding(const Tensor& x, const Sharding& sharding);

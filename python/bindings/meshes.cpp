@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "base/error.h"
+#include "mesh/hardware.h"
 
 namespace shardwise::python {
 namespace {
@@ -66,6 +67,23 @@ std::optional<std::vector<int>> to_devices(nb::handle devices) {
     ids.push_back(to_integer<int>("Mesh", "a device", id));
   }
   return ids;
+}
+
+std::optional<Hardware> to_backend(nb::handle backend) {
+  if (backend.is_none()) return std::nullopt;
+  if (!nb::isinstance<Hardware>(backend)) {
+    fail<ShardingError>("Mesh: the backend is {}. Give a Hardware, or None for this machine.",
+                        shown(backend));
+  }
+  return nb::cast<Hardware>(backend);
+}
+
+double to_rate(const char* name, nb::handle object) {
+  double rate = 0;
+  if (PyBool_Check(object.ptr()) || !nb::try_cast(object, rate)) {
+    fail<ShardingError>("Hardware: {} is {}. Give a number.", name, shown(object));
+  }
+  return rate;
 }
 
 nb::typed<nb::dict, nb::str, int64_t> shape_of(const Mesh& mesh) {
@@ -154,6 +172,43 @@ void bind_equality(nb::class_<T>& type) {
       nb::arg("other").none(), nb::sig("def __eq__(self, other: object, /) -> bool"));
 }
 
+void bind_hardware(nb::module_& module) {
+  nb::class_<Hardware> type(
+      module, "Hardware",
+      "A machine that is not here. A Mesh with this backend can be planned for, but runs nothing.\n"
+      "Rates are per device and second, and in bytes where they are not flops. `intra_host` and\n"
+      "`inter_host` are what a device receives from its own host, and from others.");
+  bind_equality(type);
+  type.def(
+          "__init__",
+          [](Hardware* self, nb::handle flops, nb::handle memory_bandwidth,
+             nb::handle devices_per_host, nb::handle intra_host, nb::handle inter_host) {
+            const Hardware hardware{
+                to_rate("flops", flops), to_rate("memory_bandwidth", memory_bandwidth),
+                to_integer<int>("Hardware", "devices_per_host", devices_per_host),
+                to_rate("intra_host", intra_host), to_rate("inter_host", inter_host)};
+            check_hardware(hardware);
+            new (self) Hardware(hardware);
+          },
+          nb::arg("flops"), nb::arg("memory_bandwidth"), nb::arg("devices_per_host"),
+          nb::arg("intra_host"), nb::arg("inter_host"),
+          nb::sig("def __init__(self, flops: float, memory_bandwidth: float, devices_per_host: "
+                  "int, intra_host: float, inter_host: float) -> None"))
+      .def_ro("flops", &Hardware::flops)
+      .def_ro("memory_bandwidth", &Hardware::memory_bandwidth)
+      .def_ro("devices_per_host", &Hardware::devices_per_host)
+      .def_ro("intra_host", &Hardware::intra_host)
+      .def_ro("inter_host", &Hardware::inter_host)
+      .def("__hash__", [](const Hardware& self) { return nb::hash(nb::cast(self.to_string())); })
+      .def("__repr__", &Hardware::to_string)
+      .def("__reduce__", [](const Hardware& self) -> nb::typed<nb::tuple, nb::any, nb::ellipsis> {
+        return nb::make_tuple(
+            nb::type<Hardware>(),
+            nb::make_tuple(self.flops, self.memory_bandwidth, self.devices_per_host,
+                           self.intra_host, self.inter_host));
+      });
+}
+
 void bind_mesh(nb::module_& module) {
   nb::class_<Mesh> type(module, "Mesh",
                         "A grid of devices with ordered, named axes. It starts no thread and "
@@ -161,12 +216,16 @@ void bind_mesh(nb::module_& module) {
   bind_equality(type);
   type.def(
           "__init__",
-          [](Mesh* self, nb::handle shape, nb::handle devices) {
-            new (self) Mesh(to_axes("Mesh", shape), to_devices(devices));
+          [](Mesh* self, nb::handle shape, nb::handle devices, nb::handle backend) {
+            new (self) Mesh(to_axes("Mesh", shape), to_devices(devices), to_backend(backend));
           },
-          nb::arg("shape"), nb::arg("devices") = nb::none(),
+          nb::arg("shape"), nb::arg("devices") = nb::none(), nb::arg("backend") = nb::none(),
           nb::sig("def __init__(self, shape: collections.abc.Mapping[str, int], "
-                  "devices: collections.abc.Iterable[int] | None = None) -> None"))
+                  "devices: collections.abc.Iterable[int] | None = None, "
+                  "backend: Hardware | None = None) -> None"))
+      .def_prop_ro(
+          "backend", [](const Mesh& self) { return self.backend(); },
+          "The Hardware that it is planned for, or None on this machine.")
       .def_prop_ro("shape", shape_of, "The size of each axis, by name.")
       .def_prop_ro("size", &Mesh::size, "The number of devices.")
       .def_prop_ro(
@@ -194,7 +253,8 @@ void bind_mesh(nb::module_& module) {
       .def("__hash__", [](const Mesh& self) { return static_cast<Py_hash_t>(self.hash()); })
       .def("__repr__", &Mesh::to_string)
       .def("__reduce__", [](const Mesh& self) -> nb::typed<nb::tuple, nb::any, nb::ellipsis> {
-        return nb::make_tuple(nb::type<Mesh>(), nb::make_tuple(shape_of(self), self.devices()));
+        return nb::make_tuple(nb::type<Mesh>(), nb::make_tuple(shape_of(self), self.devices(),
+                                                               std::optional(self.backend())));
       });
 }
 
@@ -281,6 +341,7 @@ Spec to_spec(const char* op, nb::handle spec) {
 }
 
 void bind_meshes(nb::module_& module) {
+  bind_hardware(module);
   bind_mesh(module);
   bind_split(module);
   bind_sharding(module);

@@ -7,6 +7,8 @@
 #include "gil.h"
 #include "host_array.h"
 #include "meshes.h"
+#include "ops_arguments.h"
+#include "tensor/record.h"
 
 namespace shardwise::python {
 namespace {
@@ -70,6 +72,15 @@ Tensor join_shards(const nb::iterable& arrays, nb::handle mesh, nb::handle spec)
   return from_shards(views, where.mesh, where.spec);
 }
 
+Tensor make_placeholder(nb::handle shape, DType dtype, nb::handle mesh, nb::handle spec) {
+  const OpScope scope("placeholder");
+  const Shape lengths = from_python<Shape>(shape);
+  if (mesh.is_none() && spec.is_none()) return placeholder(lengths, dtype);
+  const Where where("placeholder", mesh, spec);
+  return where.sharding ? placeholder(lengths, dtype, *where.sharding)
+                        : placeholder(lengths, dtype, where.mesh, where.spec);
+}
+
 std::string signature(const char* start) {
   return fmt::format(
       "def {}, mesh: Mesh | Sharding, spec: collections.abc.Sequence[str | "
@@ -111,6 +122,15 @@ void bind_placement(nb::module_& module) {
       },
       nb::arg("a"), nb::arg("b"), nb::sig("def shard_like(a: object, b: Tensor) -> Tensor"),
       "The value of `a` in the layout of `b`, whatever that will be.");
+  module.def(
+      "placeholder", make_placeholder, nb::arg("shape").none(), nb::arg("dtype").none(),
+      nb::arg("mesh") = nb::none(), nb::arg("spec") = nb::none(),
+      nb::sig("def placeholder(shape: int | collections.abc.Sequence[int], dtype: "
+              "numpy.typing.DTypeLike, mesh: Mesh | Sharding | None = None, spec: "
+              "collections.abc.Sequence[str | collections.abc.Sequence[str] | Split | None] "
+              "| None = None) -> Tensor"),
+      "A tensor with a shape, a dtype, perhaps an annotation, and no memory, to compile with.\n"
+      "What is computed from one is a placeholder too, and reading it raises StateError.");
   module.def("sync", &shardwise::sync, nb::arg("tensors"), nb::arg("wait"), without_gil);
   module.def("sync_all", sync_all, nb::arg("wait"), without_gil);
   module.def("visualize", visualize, nb::arg("x"), without_gil);

@@ -126,7 +126,8 @@ nb::object to_dlpack(const Tensor& x, const nb::kwargs& options) {
 
 // The values, as NumPy shows them, if there are any to show.
 nb::str to_text(const Tensor& x) {
-  if (lazy::value_of(x)->lineage.trace) return nb::str(x.to_string().c_str());
+  const lazy::ValuePtr value = lazy::value_of(x);
+  if (value->lineage.trace || value->lineage.is_placeholder) return nb::str(x.to_string().c_str());
   return nb::str(nb::handle(to_numpy(x)));
 }
 
@@ -159,7 +160,8 @@ void bind_properties(nb::class_<Tensor>& type) {
           "The mesh that the tensor is on; for one on none, a mesh of one device and no axes.")
       .def_prop_ro(
           "state", [](const Tensor& x) { return name_of(x.state()); },
-          "One of 'pending' (not yet launched or uploaded), 'ready' and 'failed'.")
+          "One of 'pending' (not yet launched or uploaded), 'ready', 'failed', 'placeholder' "
+          "and 'donated'.")
       .def_prop_ro("annotation", &Tensor::annotation, "The sharding that was asked for, or None.")
       .def_prop_ro("sharding", &Tensor::sharding,
                    "The layout once it is known, else the annotation, else None.");

@@ -1,19 +1,60 @@
 #include <nanobind/stl/function.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "base/error.h"
 #include "bindings.h"
 #include "gil.h"
 #include "tensor/record.h"
 #include "tensor/trace.h"
 
 namespace shardwise::python {
+namespace {
+
+std::optional<int64_t> to_memory_limit(nb::handle limit) {
+  if (limit.is_none()) return std::nullopt;
+  if (PyBool_Check(limit.ptr()) ||
+      !(PyNumber_Check(limit.ptr()) || nb::isinstance<nb::str>(limit))) {
+    fail<DTypeError>(R"(memory_limit: got a {}. Give a number of bytes, or text such as "16GiB".)",
+                     nb::inst_name(limit).c_str());
+  }
+  int64_t bytes = 0;
+  if (PyIndex_Check(limit.ptr()) && nb::try_cast(limit, bytes)) return ByteCount(bytes).bytes();
+  const nb::bytes text(nb::str(limit).attr("encode")("ascii", "replace"));
+  return ByteCount(std::string_view(text.c_str(), text.size())).bytes();
+}
+
+}  // namespace
 
 void bind_transforms(nb::module_& module) {
   using Tensors = std::vector<Tensor>;
 
+  nb::class_<JitContext>(module, "JitContext", "What the traces of one jitted function share.")
+      .def(
+          "__init__",
+          [](JitContext* self, nb::handle memory_limit) {
+            new (self) JitContext{to_memory_limit(memory_limit)};
+          },
+          nb::arg("memory_limit").none());
+  nb::class_<Staged>(module, "Staged", "A trace, compiled for some arguments.")
+      .def_prop_ro("plan", [](const Staged& self) { return self.plan; })
+      .def_prop_ro("arguments", [](const Staged& self) { return self.arguments; })
+      .def_prop_ro("results", [](const Staged& self) { return self.results; });
+
+  const nb::call_guard<WithoutGil> unlocked;
   nb::class_<Trace>(module, "Trace", "What a function did to arguments of one signature.")
-      .def(nb::init<const TensorFunction&, const Tensors&>(), nb::arg("f"), nb::arg("arguments"))
-      .def("run", &Trace::run, nb::arg("arguments"), nb::call_guard<WithoutGil>());
+      .def(nb::init<const TensorFunction&, const Tensors&, const std::vector<int>&,
+                    std::vector<std::string>, JitContext&>(),
+           nb::arg("f"), nb::arg("arguments"), nb::arg("donors"), nb::arg("names"),
+           nb::arg("context"), nb::keep_alive<1, 6>())
+      .def("name_results", &Trace::name_results, nb::arg("names"))
+      .def_prop_ro("warning", &Trace::warning)
+      .def("run", &Trace::run, nb::arg("arguments"), unlocked)
+      .def("stage", &Trace::stage, nb::arg("arguments"), unlocked)
+      .def("compile", &Trace::compile, nb::arg("arguments"), unlocked)
+      .def("run_staged", &Trace::run_staged, nb::arg("staged"), nb::arg("arguments"), unlocked);
+  module.def("check_not_inlined", check_not_inlined, nb::arg("name"), nb::arg("arguments"));
   module.def(
       "signature_of",
       [](const Tensors& arguments) -> std::optional<nb::bytes> {

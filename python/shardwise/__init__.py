@@ -10,6 +10,7 @@ from shardwise._array_api import *  # noqa: F403
 from shardwise._core import (
     ANY,
     Collective,
+    Hardware,
     Mesh,
     Shard,
     Sharding,
@@ -22,6 +23,7 @@ from shardwise._core import (
     from_shards,
     mark_sharding,
     metrics,
+    placeholder,
     reset_metrics,
     shard,
     shard_like,
@@ -42,6 +44,7 @@ from shardwise._grad import grad, value_and_grad
 from shardwise._jit import jit
 from shardwise._loops import remat, scan
 from shardwise._plan import Plan
+from shardwise._program import Program
 from shardwise._trees import tree_map
 
 __array_api_version__ = "2024.12"
@@ -66,10 +69,12 @@ __all__ = [
     "DTypeError",
     "Error",
     "FormatError",
+    "Hardware",
     "MemoryLimitError",
     "Mesh",
     "PeerError",
     "Plan",
+    "Program",
     "ShapeError",
     "Shard",
     "Sharding",
@@ -98,6 +103,7 @@ __all__ = [
     "metrics",
     "nn",
     "optim",
+    "placeholder",
     "random",
     "remat",
     "reset_metrics",

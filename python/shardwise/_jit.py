@@ -1,4 +1,4 @@
-"""jit over trees: sorts leaves into run-time inputs and static values, and keeps the traces."""
+"""jit over trees: keeps a function's traces, and finds the one for each call."""
 
 import copy
 import functools
@@ -6,137 +6,177 @@ import inspect
 import types
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar, cast, overload
-
-import numpy as np
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, Generic, TypeVar, cast, overload
 
 from shardwise import _core
 from shardwise._core import Tensor
-from shardwise._errors import DTypeError
-from shardwise._trees import Structure, flatten, unflatten
+from shardwise._errors import DTypeError, MemoryLimitError, ShapeError
+from shardwise._leaves import FLOAT, TENSOR, input_paths, rebuild, sort_leaves
+from shardwise._program import Program, Traced
+from shardwise._trees import flatten
 
 R = TypeVar("R")
+Donate = int | str | Iterable[int | str]
 
 MAX_TRACES = 256  # of one function; the oldest makes room
 RETRACES_BEFORE_WARNING = 4  # caused by one argument
 
-# What a leaf is to a trace: one of these two run-time inputs, or a static (type, value).
-TENSOR, FLOAT = "tensor", "float"
-FLOAT64 = np.dtype(np.float64)
 
-
-def _sort_leaves(tree: Any) -> tuple[Structure, tuple[Any, ...], list[Tensor]]:
-    """The structure of `tree`, the role of each leaf, and the run-time inputs."""
-    leaves, structure = flatten(tree)
-    roles: list[Any] = []
-    tensors = []
-    for leaf in leaves:
-        if type(leaf) is Tensor:
-            roles.append(TENSOR)
-            tensors.append(leaf)
-        elif isinstance(leaf, (int, str, bytes, type)):
-            roles.append((type(leaf), leaf))
-        elif isinstance(leaf, np.generic) or hasattr(leaf, "__dlpack__"):
-            roles.append(TENSOR)
-            tensors.append(_core.asarray(leaf))
-        elif isinstance(leaf, float):
-            roles.append(FLOAT)
-            tensors.append(_core.asarray(leaf, FLOAT64))
-        else:
-            roles.append((type(leaf), leaf))
-    return structure, tuple(roles), tensors
-
-
-def _rebuild(structure: Structure, roles: tuple[Any, ...], tensors: Sequence[Tensor]) -> Any:
-    rest = iter(tensors)
-    leaves = [
-        next(rest)
-        if role is TENSOR
-        else _core.weak_scalar(next(rest))
-        if role is FLOAT
-        else role[1]
-        for role in roles
-    ]
-    return unflatten(structure, leaves)
-
-
-class _Traced(NamedTuple):
-    trace: _core.Trace
-    structure: Structure  # of the result
-    roles: tuple[Any, ...] | None  # of its leaves; None if all are tensors
+def _donated_arguments(donate: Donate) -> tuple[int | str, ...]:
+    entries = (
+        tuple(donate) if isinstance(donate, Iterable) and not isinstance(donate, str) else (donate,)
+    )
+    for entry in entries:
+        if isinstance(entry, bool) or not isinstance(entry, (int, str)):
+            raise DTypeError(
+                f"jit: `donate` holds a {type(entry).__name__}. Give the positions or names of "
+                "arguments, as in donate=(0, 1)."
+            )
+        if isinstance(entry, int) and entry < 0:
+            raise ShapeError(f"jit: `donate` names argument {entry}. Count them from 0.")
+    return entries
 
 
 class Jitted(Generic[R]):
     """A function that is traced once per kind of call, and then costs one launch."""
 
-    def __init__(self, f: Callable[..., R]) -> None:
+    def __init__(
+        self, f: Callable[..., R], donate: Donate, memory_limit: float | str | None
+    ) -> None:
         functools.update_wrapper(self, f, updated=())
         self._f = f
         self._name: str = getattr(f, "__name__", type(f).__name__)
-        self._traces: dict[Hashable, _Traced] = {}
+        self._donate = _donated_arguments(donate)
+        self._context = _core.JitContext(memory_limit)
+        self._traces: dict[Hashable, Traced] = {}
         self._last_traced_with: dict[str, Hashable] = {}
         self._retraces: Counter[str] = Counter()
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., R]:
         return self if instance is None else types.MethodType(self, instance)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> R:
-        structure, roles, tensors = _sort_leaves((args, kwargs) if kwargs else args)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> R:
+        structure, roles, tensors = sort_leaves((args, kwargs) if kwargs else args)
         signature = _core.signature_of(tensors)
         key = (structure, roles, signature, not kwargs)
         if signature is None:
             return self._call(key, [copy.copy(tensor) for tensor in tensors])
+        traced = self._traced(key, tensors, args, kwargs)
         try:
-            traced = self._traces.get(key)
-        except TypeError:
-            self._describe(args, kwargs)  # raises, naming the argument
+            return cast(R, traced.result_from(traced.trace.run(tensors)))
+        except MemoryLimitError as error:
+            traced.complete(error, tensors)
             raise
-        if traced is None:
-            self._note_retrace(self._describe(args, kwargs))
-            traced = self._trace(key, tensors)
 
-        results = traced.trace.run(tensors)
-        if traced.roles is None:
-            return cast(R, unflatten(traced.structure, results))
-        return cast(R, _rebuild(traced.structure, traced.roles, results))
+    def compile(self, /, *args: Any, **kwargs: Any) -> Program[R]:
+        """The Program for these arguments, which may be placeholders or real tensors.
+
+        It changes, runs and allocates nothing. Neither the Program nor this function will compile
+        again for such arguments.
+        """
+        structure, roles, tensors = sort_leaves((args, kwargs) if kwargs else args)
+        _core.check_not_inlined("compile", tensors)
+        key = (structure, roles, _core.signature_of(tensors), not kwargs)
+        traced = self._traced(key, tensors, args, kwargs)
+        try:
+            return Program(traced, traced.trace.compile(tensors), tensors)
+        except MemoryLimitError as error:
+            traced.complete(error, tensors)
+            raise
 
     def _call(self, key: tuple[Any, ...], tensors: Sequence[Tensor]) -> R:
         structure, roles, _, is_positional = key
-        tree = _rebuild(structure, roles, tensors)
+        tree = rebuild(structure, roles, tensors)
         return self._f(*tree) if is_positional else self._f(*tree[0], **tree[1])
 
-    def _trace(self, key: tuple[Any, ...], tensors: list[Tensor]) -> _Traced:
-        leaves: list[Any] = []
-        structure = None
-
-        def flat(tracers: Sequence[Tensor]) -> list[Tensor]:
-            nonlocal leaves, structure
-            leaves, structure = flatten(self._call(key, tracers))
-            return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-
-        trace = _core.Trace(flat, tensors)
-        roles = tuple(TENSOR if isinstance(leaf, Tensor) else (type(leaf), leaf) for leaf in leaves)
-        traced = _Traced(trace, structure, None if all(r is TENSOR for r in roles) else roles)
+    def _traced(
+        self,
+        key: tuple[Any, ...],
+        tensors: list[Tensor],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Traced:
+        try:
+            return self._traces[key]
+        except (KeyError, TypeError):  # _describe names what cannot be hashed
+            pass
+        names = [*self._positional_names(len(args)), *kwargs]
+        described = self._describe(names, [*args, *kwargs.values()])
+        self._note_retrace(dict(zip(names, described, strict=True)))
+        traced = self._trace(key, tensors, names, len(args), described)
+        if traced.trace.warning is not None:
+            warnings.warn(traced.trace.warning, stacklevel=3)
         self._traces[key] = traced
         for oldest in list(self._traces)[:-MAX_TRACES]:
             self._traces.pop(oldest, None)
         return traced
 
-    def _describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Hashable]:
-        """Each argument's part of the key, by name."""
+    def _trace(
+        self,
+        key: tuple[Any, ...],
+        tensors: list[Tensor],
+        names: list[str],
+        positional: int,
+        described: list[tuple[Any, ...]],
+    ) -> Traced:
+        donated = self._donated_among(names, positional)
+        paths: list[str] = []
+        donors: list[int] = []
+        for name, (structure, roles, _) in zip(names, described, strict=True):
+            if name in donated:
+                inputs = [role for role in roles if role is TENSOR or role is FLOAT]
+                donors += [len(paths) + i for i, role in enumerate(inputs) if role is TENSOR]
+            paths += input_paths(structure, roles, name)
+
+        leaves: list[Any] = []
+        result = None
+
+        def flat(tracers: Sequence[Tensor]) -> list[Tensor]:
+            nonlocal leaves, result
+            leaves, result = flatten(self._call(key, tracers))
+            return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+        trace = _core.Trace(flat, tensors, donors, paths, self._context)
+        roles = tuple(TENSOR if isinstance(leaf, Tensor) else (type(leaf), leaf) for leaf in leaves)
+        trace.name_results(input_paths(result, roles, "result"))
+        all_tensors = all(role is TENSOR for role in roles)
+        return Traced(
+            trace, names, positional, key[0], key[1], result, None if all_tensors else roles
+        )
+
+    @functools.cached_property
+    def _parameters(self) -> list[inspect.Parameter]:
         try:
-            parameters = inspect.signature(self._f).parameters.values()
-            names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+            return list(inspect.signature(self._f).parameters.values())
         except (TypeError, ValueError):  # a built-in function
-            names = []
-        named = {names[i] if i < len(names) else f"#{i}": arg for i, arg in enumerate(args)}
-        described: dict[str, Hashable] = {}
-        for name, argument in (named | kwargs).items():
-            structure, roles, tensors = _sort_leaves(argument)
-            described[name] = (structure, roles, _core.signature_of(tensors))
+            return []
+
+    def _positional_names(self, count: int) -> list[str]:
+        names = [p.name for p in self._parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        return [names[i] if i < len(names) else f"#{i}" for i in range(count)]
+
+    def _donated_among(self, names: list[str], positional: int) -> set[str]:
+        """The names of the donated arguments. One that is left to its default has no memory."""
+        declared = [p.name for p in self._parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        by_position = self._positional_names(max(positional, len(declared)))
+        known = {*names, *(p.name for p in self._parameters)}
+        for entry in self._donate:
+            if entry >= len(by_position) if isinstance(entry, int) else entry not in known:
+                raise ShapeError(
+                    f"jit: `donate` names argument {entry!r}, but {self._name} was given "
+                    f"({', '.join(names)}). Give their names, or their positions from 0."
+                )
+        return {by_position[entry] if isinstance(entry, int) else entry for entry in self._donate}
+
+    def _describe(self, names: list[str], arguments: list[Any]) -> list[tuple[Any, ...]]:
+        """Each argument's part of the key."""
+        described = []
+        for name, argument in zip(names, arguments, strict=True):
+            structure, roles, tensors = sort_leaves(argument)
+            described.append((structure, roles, _core.signature_of(tensors)))
             try:
-                hash(described[name])
+                hash(described[-1])
             except TypeError as error:
                 raise DTypeError(
                     f"jit: argument `{name}` of {self._name} holds what is neither a tensor nor a "
@@ -155,23 +195,36 @@ class Jitted(Generic[R]):
                     f"jit: {self._name} is traced again and again, because argument `{name}` keeps "
                     "changing. Ints, bools and strings are static, as are shapes and shardings. "
                     "Pass a number that varies as a float, a NumPy scalar or a tensor.",
-                    stacklevel=3,
+                    stacklevel=4,
                 )
 
 
 @overload
-def jit(f: Callable[..., R]) -> Jitted[R]: ...
+def jit(
+    f: Callable[..., R], donate: Donate = (), memory_limit: float | str | None = None
+) -> Jitted[R]: ...
 @overload
-def jit(f: None = None) -> Callable[[Callable[..., R]], Jitted[R]]: ...
-def jit(f: Callable[..., Any] | None = None) -> Any:
+def jit(
+    f: None = None, donate: Donate = (), memory_limit: float | str | None = None
+) -> Callable[[Callable[..., R]], Jitted[R]]: ...
+def jit(
+    f: Callable[..., Any] | None = None,
+    donate: Donate = (),
+    memory_limit: float | str | None = None,
+) -> Any:
     """Traces `f` once per shapes, dtypes and shardings; each call is then one launch.
 
     Arguments and results are trees. Tensors, Python floats, NumPy scalars and arrays are run-time
     inputs; ints, bools, strings and other hashable objects are static. What `f` closes over is
-    captured when it is traced. Also a decorator, with or without parentheses.
+    captured when it is traced. Also a decorator, with or without options.
+
+    `donate` gives the positions or names of arguments whose memory the results may take. Their
+    tensors pair, in order, with results of equal shape and dtype, which also take their layout and
+    annotation; they are then "donated". `memory_limit` is per device, in bytes or as text such as
+    "16GiB". What cannot meet it raises MemoryLimitError before anything runs.
     """
     if f is None:
-        return jit
+        return functools.partial(jit, donate=_donated_arguments(donate), memory_limit=memory_limit)
     if not callable(f):
         raise DTypeError(f"jit: a {type(f).__name__} is not callable. Give a function.")
-    return Jitted(f)
+    return Jitted(f, donate, memory_limit)

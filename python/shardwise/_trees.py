@@ -76,6 +76,20 @@ def _unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
     return kind(children if keys is None else zip(keys, children, strict=True))
 
 
+def paths_of(structure: Structure, root: str) -> list[str]:
+    """How one would write each leaf, in order, as in "params['w'][0]"."""
+    if structure is LEAF:
+        return [root]
+    if structure is None:
+        return []
+    _, keys, structures = structure
+    return [
+        path
+        for key, child in zip(keys or range(len(structures)), structures, strict=True)
+        for path in paths_of(child, f"{root}[{key!r}]")
+    ]
+
+
 def flatten_like(structure: Structure, tree: Any, op: str, path: str = "") -> list[Any]:
     """What `tree` has where `structure` has leaves. Dicts match by key, in any order."""
     if structure is LEAF:

@@ -14,6 +14,11 @@ class Source {
 
   bool is_known() const { return file_ != nullptr; }
 
+  // Within one process.
+  uint64_t hash() const {
+    return reinterpret_cast<uintptr_t>(file_) ^ (static_cast<uint64_t>(line_) << 44);
+  }
+
   // "train.py:12", or nothing if it is not known.
   std::string to_string() const;
 

@@ -67,6 +67,10 @@ void describe_ports(Program& program, const Graph& graph, const std::vector<Inpu
   }
   for (int i = 0; i < std::ssize(inputs); ++i) {
     if (const std::optional<int>& heir = inputs[i].donated_to) program.outputs[*heir].donor = i;
+    const std::optional<int>& taker = inputs[i].offered_to;
+    if (taker && program.outputs[*taker].layout == program.inputs[i].layout) {
+      program.outputs[*taker].donor = i;
+    }
   }
 }
 
@@ -132,7 +136,7 @@ Digest cache_key(const Request& request, const Target& target) {
   request.graph.hash_into(hasher);
   for (const Input& input : request.inputs) {
     hasher.add(input.packed).add(input.sharding ? input.sharding->hash() : 0);
-    hasher.add(input.donated_to.value_or(-1));
+    hasher.add(input.donated_to.value_or(-1)).add(input.offered_to.value_or(-1));
   }
   return hasher.digest();
 }

@@ -22,6 +22,9 @@ struct Input {
   // The output, of the same type, that takes this input's memory and layout. No two inputs name one
   // output, and a packed input names none.
   std::optional<int> donated_to;
+
+  // The same, but it sways no layout, and lapses unless the two turn out to be laid out alike.
+  std::optional<int> offered_to;
 };
 
 struct Request {

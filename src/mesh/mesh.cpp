@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "mesh/hardware.h"
 
 namespace shardwise {
 namespace {
@@ -67,6 +68,7 @@ void check_devices(const std::vector<Mesh::Axis>& axes, int size, std::vector<in
 struct Mesh::Data {
   std::vector<Axis> axes;
   std::vector<int> devices;
+  std::optional<Hardware> backend;
   uint64_t devices_hash = 0;
   uint64_t hash = 0;
 };
@@ -76,9 +78,11 @@ Mesh::Mesh() {
   data_ = single.data_;
 }
 
-Mesh::Mesh(std::vector<Axis> axes, std::optional<std::vector<int>> devices) {
+Mesh::Mesh(std::vector<Axis> axes, std::optional<std::vector<int>> devices,
+           const std::optional<Hardware>& backend) {
   const int size = checked_size(axes);
-  Data data;
+  if (backend) check_hardware(*backend);
+  Data data{.backend = backend};
   if (devices) {
     check_devices(axes, size, *devices);
     data.devices = std::move(*devices);
@@ -88,6 +92,7 @@ Mesh::Mesh(std::vector<Axis> axes, std::optional<std::vector<int>> devices) {
   }
   Hasher hasher;
   for (int device : data.devices) hasher.add(device);
+  if (backend) hasher.add(backend->to_string());
   data.devices_hash = hasher.hash();
   for (const Axis& axis : axes) hasher.add(axis.name).add(axis.size);
   data.hash = hasher.hash();
@@ -98,6 +103,7 @@ Mesh::Mesh(std::vector<Axis> axes, std::optional<std::vector<int>> devices) {
 const std::vector<Mesh::Axis>& Mesh::shape() const { return data_->axes; }
 int Mesh::size() const { return static_cast<int>(data_->devices.size()); }
 const std::vector<int>& Mesh::devices() const { return data_->devices; }
+const std::optional<Hardware>& Mesh::backend() const { return data_->backend; }
 uint64_t Mesh::hash() const { return data_->hash; }
 
 int Mesh::axis_index(const std::string& name) const {
@@ -145,7 +151,7 @@ Mesh Mesh::submesh(const std::vector<AxisRange>& ranges) const {
     }
     chosen.push_back(devices()[position]);
   }
-  return Mesh(std::move(axes), std::move(chosen));
+  return Mesh(std::move(axes), std::move(chosen), backend());
 }
 
 Mesh Mesh::reshape(std::vector<Axis> axes) const {
@@ -154,12 +160,12 @@ Mesh Mesh::reshape(std::vector<Axis> axes) const {
         "reshape: the mesh {} has {} devices, but {} has {}. Keep the number, or take a submesh.",
         describe(shape()), size(), describe(axes), wanted);
   }
-  return Mesh(std::move(axes), devices());
+  return Mesh(std::move(axes), devices(), backend());
 }
 
 bool Mesh::has_same_devices(const Mesh& other) const {
-  return data_ == other.data_ ||
-         (data_->devices_hash == other.data_->devices_hash && devices() == other.devices());
+  return data_ == other.data_ || (data_->devices_hash == other.data_->devices_hash &&
+                                  devices() == other.devices() && backend() == other.backend());
 }
 
 bool Mesh::operator==(const Mesh& other) const {
@@ -169,8 +175,9 @@ bool Mesh::operator==(const Mesh& other) const {
 std::string Mesh::to_string() const {
   const bool is_default =
       devices().back() == size() - 1 && std::is_sorted(devices().begin(), devices().end());
-  if (is_default) return fmt::format("Mesh({})", describe(shape()));
-  return fmt::format("Mesh({}, devices=[{}])", describe(shape()), fmt::join(devices(), ", "));
+  return fmt::format("Mesh({}{}{})", describe(shape()),
+                     is_default ? "" : fmt::format(", devices=[{}]", fmt::join(devices(), ", ")),
+                     backend() ? ", backend=" + backend()->to_string() : "");
 }
 
 }  // namespace shardwise

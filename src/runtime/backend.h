@@ -67,7 +67,9 @@ class Backend {
   virtual std::shared_ptr<Executable> load(std::shared_ptr<const Program> program) = 0;
 
   // Queues a run and returns its outputs. `inputs` has an entry for each of the Program's: an array
-  // with the same boxes on the same devices or, for one that lies in `packed`, null.
+  // with the same boxes on the same devices or, for one that lies in `packed`, null. An array
+  // for a packed input, in any layout, is read in place of those bytes. A donor's old value is gone
+  // if this returns, and untouched if it throws; it may be no other input.
   virtual std::vector<ArrayPtr> launch(const std::shared_ptr<Executable>& executable,
                                        std::vector<ArrayPtr> inputs,
                                        std::vector<std::byte> packed) = 0;

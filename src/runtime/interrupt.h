@@ -14,4 +14,14 @@ constexpr std::chrono::milliseconds kInterruptPeriod{100};
 // Calls the check, if there is one.
 void check_interrupt();
 
+// While one exists, this thread's waits call no check. For work that other threads may wait for
+// while they hold a lock that the check needs, such as Python's.
+class InterruptPause {
+ public:
+  InterruptPause();
+  ~InterruptPause();
+  InterruptPause(const InterruptPause&) = delete;
+  InterruptPause& operator=(const InterruptPause&) = delete;
+};
+
 }  // namespace shardwise

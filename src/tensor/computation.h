@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 
 #include "tensor/program_cache.h"
@@ -7,29 +8,46 @@
 
 namespace shardwise::lazy {
 
-// A graph that can be launched on any values of its inputs' types, from any thread.
+// Host values up to this size are packed too, where a launch has at least kPackedCrowd of them that
+// are not tiny. A few are better uploaded, since they then stay on the devices.
+constexpr int64_t kMaxPackedBytes = 4096;
+constexpr int kPackedCrowd = 8;
+
+// A graph that can be compiled for any values of its inputs' types, from any thread.
 class Computation {
  public:
-  // Without a mesh, it runs where its largest input lies, or else on one device.
-  Computation(ir::Graph graph, std::optional<Mesh> mesh);
+  // Without a mesh, it runs where its largest input lies, or else on one device. `wishes`, one per
+  // input, name the outputs that donors go to, and any layout that an input must be brought to.
+  Computation(ir::Graph graph, std::optional<Mesh> mesh, std::vector<compiler::Input> wishes,
+              std::optional<int64_t> memory_limit = std::nullopt);
 
-  // Queues a run and returns its outputs. Inputs are resident or virtual, and not aliases. Those
-  // that are not yet on its devices go to the layout that the Program wants, and stay there.
-  std::vector<ResidentPtr> launch(const Values& inputs) const;
+  // All that tells its Programs from others, the mesh and the inputs' places aside.
+  const Digest& key() const { return key_; }
+  const std::optional<Mesh>& mesh() const { return mesh_; }
+
+  // The Program for inputs, not aliases, that have these contents. Before it compiles one, it asks
+  // `substitute`, if there is one, for another that will do. Changes no value.
+  CompiledPtr program_for(const Values& inputs, const std::vector<Contents>& contents,
+                          const std::function<CompiledPtr()>& substitute = nullptr) const;
+
+  // The same, for a plan: the Program has this very graph's source lines.
+  CompiledPtr own_program_for(const Values& inputs, const std::vector<Contents>& contents) const;
 
  private:
-  std::shared_ptr<const Compiled> program_for(const Mesh& mesh,
-                                              const std::vector<compiler::Input>& inputs) const;
+  struct Placed {
+    Mesh mesh;
+    std::vector<compiler::Input> inputs;
+  };
 
-  ir::Graph graph_;
+  Placed place(const Values& inputs, const std::vector<Contents>& contents) const;
+  CompiledPtr compile(const Placed& placed) const;
+
+  compiler::Request request_;  // with the wishes for inputs, and no mesh
   Digest key_;
   std::optional<Mesh> mesh_;
 
   // Under the lock. A loop keeps its Program, however much else is compiled meanwhile.
-  mutable std::shared_ptr<const Compiled> last_;
+  mutable CompiledPtr last_;
 };
-
-// Puts `value`, which has these contents, in `sharding`, where it then stays.
-ResidentPtr settle(const ValuePtr& value, const Contents& contents, const Sharding& sharding);
 
 }  // namespace shardwise::lazy

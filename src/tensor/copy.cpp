@@ -17,6 +17,7 @@ lazy::ResidentPtr writable_memory(const Tensor& target, const std::optional<Shar
   const auto lock = lazy::lock_graph();
   const lazy::ValuePtr& value = target.impl()->binding.value;
   const lazy::ResidentPtr& resident = value->contents.resident;
+  if (value->lineage.is_placeholder) return nullptr;
   if (value.use_count() != 1 || resident.use_count() != 1) return nullptr;
   if (annotation && !lazy::satisfies(resident->sharding, *annotation)) return nullptr;
   return resident;
@@ -32,7 +33,8 @@ void adopt(const Tensor& target, lazy::ResidentPtr memory,
 bool copy_in_place(const Tensor& target, const lazy::ValuePtr& value,
                    const std::optional<Sharding>& annotation) {
   const lazy::Contents from = lazy::contents_of(value);
-  if (value->lineage.is_transformed() || (!from.source && !from.resident)) return false;
+  if (value->lineage.is_transformed() || value->lineage.is_placeholder) return false;
+  if (!from.source && !from.resident) return false;
   lazy::ResidentPtr memory = writable_memory(target, annotation);
   if (!memory) return false;
   if (from.source) {

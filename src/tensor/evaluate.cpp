@@ -2,12 +2,18 @@
 
 #include <algorithm>
 #include <exception>
+#include <unordered_map>
 
 #include "base/error.h"
+#include "mesh/hardware.h"
 #include "tensor/computation.h"
 #include "tensor/extraction.h"
 #include "tensor/impl.h"
+#include "tensor/launch.h"
 #include "tensor/pending.h"
+#include "tensor/placeholder.h"
+#include "tensor/placement.h"
+#include "tensor/reuse.h"
 
 namespace shardwise {
 namespace lazy {
@@ -18,15 +24,6 @@ struct Group {
   std::optional<Mesh> mesh;
   Values roots;
 };
-
-void check_has_value(std::string_view name, const Value& value) {
-  if (!value.lineage.trace) return;
-  check_not_escaped(name, value);
-  fail<StateError>(
-      "{}: a tensor of shape {} is being traced by {}, and has no value yet. Return it and read "
-      "it outside, or choose between values with `where`.",
-      name, to_string(value.type->shape), value.lineage.trace->tracer_name());
-}
 
 // Bound groups come first: what is on no mesh may be computed on their way. The rest runs apart,
 // unless it is so small, like a step count, that a launch of its own would cost more.
@@ -67,24 +64,72 @@ void store(const Values& values, const std::vector<ResidentPtr>& results) {
   }
 }
 
-void launch(const Group& group) {
-  auto lock = lock_graph();
-  Values roots;
-  for (const ValuePtr& root : group.roots) {
-    if (root->contents.is_uncomputed()) roots.push_back(root);
-  }
-  if (roots.empty()) return;
+bool is_to_compute(const Value& value) { return value.original || value.contents.is_uncomputed(); }
 
-  Extraction extraction(
-      roots, [](const Value& value) { return value.original || value.contents.is_uncomputed(); });
-  const Values outputs = extraction.needed_outside(roots);
+// What the group's roots still need, as a graph.
+struct Work {
+  ir::Graph graph;
+  Values inputs;
+  Values outputs;
+  std::vector<bool> is_spent;  // by input
+
+  // Uses up the graph.
+  CompiledPtr compile(const std::optional<Mesh>& mesh) {
+    std::vector<compiler::Input> offers = offer_to_outputs(graph, is_spent);
+    const Computation computation(std::move(graph), mesh, std::move(offers));
+    return computation.program_for(inputs, contents_of(inputs));
+  }
+};
+
+// Under `lock`, which it gives up to wait for a thread that has claimed a part of the work.
+Work extract(const Group& group, std::unique_lock<std::mutex>& lock) {
+  while (true) {
+    Values roots;
+    for (const ValuePtr& root : group.roots) {
+      if (root->contents.is_uncomputed()) roots.push_back(root);
+    }
+    bool is_claimed = false;
+    std::optional<Extraction> extraction(std::in_place, roots, [&](const Value& value) {
+      is_claimed |= value.is_launching && is_to_compute(value);
+      return is_to_compute(value);
+    });
+    if (is_claimed) {
+      extraction.reset();
+      Claim::wait_for_one_to_end(lock);
+      continue;
+    }
+    Work work{.outputs = extraction->needed_outside(roots)};
+    work.is_spent = spent_inputs(*extraction, work.outputs);
+    work.graph = extraction->take_graph(work.outputs);
+    work.inputs = std::move(extraction->inputs);
+    return work;
+  }
+}
+
+void launch(std::string_view name, const Group& group) {
+  if (group.mesh) check_can_run(name, *group.mesh);
+  auto lock = lock_graph();
+  Work work = extract(group, lock);
+  if (work.outputs.empty()) return;
+  std::optional<Claim> claim;
+  if (contains(work.is_spent, true)) claim.emplace(work.outputs);
   lock.unlock();
 
-  ir::Values ids;
-  ids.reserve(outputs.size());
-  for (const ValuePtr& output : outputs) ids.push_back(extraction.id_of(output));
-  extraction.graph.set_outputs(std::move(ids));
-  store(outputs, Computation(std::move(extraction.graph), group.mesh).launch(extraction.inputs));
+  const CompiledPtr compiled = work.compile(group.mesh);
+  store(work.outputs, launch_on(*compiled, work.inputs, work.is_spent));
+}
+
+// The layouts that launching the group would give.
+void rehearse(const Group& group, std::unordered_map<const Value*, Sharding>& layouts) {
+  auto lock = lock_graph();
+  Work work = extract(group, lock);
+  if (work.outputs.empty()) return;
+  lock.unlock();
+
+  const CompiledPtr compiled = work.compile(group.mesh);
+  for (size_t i = 0; i < work.outputs.size(); ++i) {
+    layouts.emplace(work.outputs[i].get(), compiled->outputs[i]);
+  }
 }
 
 void upload(const ValuePtr& value) {
@@ -114,6 +159,17 @@ std::exception_ptr launch_what_can_run(const Values& values) {
 
 }  // namespace
 
+void check_has_value(std::string_view name, const Value& value) {
+  check_not_escaped(name, value);
+  if (value.lineage.trace) {
+    fail<StateError>(
+        "{}: a tensor of shape {} is being traced by {}, and has no value yet. Return it and read "
+        "it outside, or choose between values with `where`.",
+        name, to_string(value.type->shape), value.lineage.trace->tracer_name());
+  }
+  if (value.lineage.is_placeholder) refuse_placeholder(name, *value.type);
+}
+
 void compute(std::string_view name, const Values& values) {
   Values uncomputed;
   {
@@ -125,7 +181,7 @@ void compute(std::string_view name, const Values& values) {
     }
   }
   if (uncomputed.empty()) return;
-  for (const Group& group : group_by_devices(uncomputed)) launch(group);
+  for (const Group& group : group_by_devices(uncomputed)) launch(name, group);
 }
 
 void make_resident(std::string_view name, const Values& values) {
@@ -146,6 +202,27 @@ ResidentPtr resident_of(std::string_view name, const ValuePtr& value) {
 void mark_refused(const ValuePtr& value) {
   const auto lock = lock_graph();
   resolve(value)->was_refused = true;
+}
+
+std::vector<Contents> foresee(const Values& values) {
+  std::vector<Contents> contents = contents_of(values);
+  std::unordered_map<const Value*, Sharding> layouts;
+  Values unknown;
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (!contents[i].is_uncomputed() || !values[i]->lineage.mesh) continue;
+    if (const std::optional<Sharding> promised = final_layout(values[i])) {
+      layouts.emplace(values[i].get(), *promised);
+    } else {
+      unknown.push_back(values[i]);
+    }
+  }
+  for (const Group& group : group_by_devices(unknown)) rehearse(group, layouts);
+  for (size_t i = 0; i < values.size(); ++i) {
+    const auto layout = layouts.find(values[i].get());
+    if (layout == layouts.end()) continue;
+    contents[i] = {.resident = absent_memory(*values[i]->type, layout->second)};
+  }
+  return contents;
 }
 
 void flush_if_due() {

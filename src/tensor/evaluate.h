@@ -7,6 +7,9 @@
 // Turns recorded nodes into launches. Nothing here waits for a result. Errors start with `name`.
 namespace shardwise::lazy {
 
+// StateError for a tracer, a placeholder or a donated value.
+void check_has_value(std::string_view name, const Value& value);
+
 // Launches what these values need, once per list of devices. Virtual ones stay virtual.
 void compute(std::string_view name, const Values& values);
 
@@ -16,6 +19,11 @@ ResidentPtr resident_of(std::string_view name, const ValuePtr& value);
 
 // Notes that the user has been told why `value` cannot run, so that sync_all passes it over.
 void mark_refused(const ValuePtr& value);
+
+// Where these values, which are not aliases, would be after `compute`. It runs nothing, and
+// compiles only to learn a layout on a mesh. What is on no mesh, and may go anywhere, stays as it
+// is.
+std::vector<Contents> foresee(const Values& values);
 
 // Launches all that is pending, if a graph has grown to kFlushCount. What cannot run is left for
 // whoever reads it to hear about.

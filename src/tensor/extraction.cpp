@@ -95,6 +95,14 @@ Values Extraction::all_values() const {
   return values;
 }
 
+ir::Graph Extraction::take_graph(const Values& outputs) {
+  ir::Values ids;
+  ids.reserve(outputs.size());
+  for (const ValuePtr& output : outputs) ids.push_back(id_of(output));
+  graph.set_outputs(std::move(ids));
+  return std::move(graph);
+}
+
 Values Extraction::needed_outside(const Values& roots) {
   // A step that stays behind no longer counts as a use from inside. Users come first, so that this
   // is settled before an operand is looked at.

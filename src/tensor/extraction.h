@@ -26,6 +26,15 @@ class Extraction {
   // only nodes need is cheaper to take again than to store, so its operand stands in for it.
   Values needed_outside(const Values& roots);
 
+  // After needed_outside: whether nothing will need this entry of `inputs` once those values are
+  // computed.
+  bool is_last_use(const ValuePtr& input) const {
+    return input.use_count() - 1 == visits_.at(input.get()).uses;
+  }
+
+  // Moves the graph out, with these outputs.
+  ir::Graph take_graph(const Values& outputs);
+
   ir::Graph graph;
   Values inputs;
 

@@ -21,6 +21,14 @@ Binding binding_of(const Tensor& tensor) {
   return tensor.impl()->binding;
 }
 
+std::vector<Binding> bindings_of(const std::vector<Tensor>& tensors) {
+  std::vector<Binding> bindings;
+  bindings.reserve(tensors.size());
+  const auto lock = lock_graph();
+  for (const Tensor& tensor : tensors) bindings.push_back(tensor.impl()->binding);
+  return bindings;
+}
+
 ValuePtr value_of(const Tensor& tensor) {
   const auto lock = lock_graph();
   return tensor.impl()->binding.value;
@@ -34,7 +42,7 @@ Values values_of(const std::vector<Tensor>& tensors) {
   return values;
 }
 
-void rebind(const Tensor& tensor, Binding binding) {
+Binding rebind(const Tensor& tensor, Binding binding) {
   ensure(*binding.value->type == *tensor.impl()->type, "a tensor changes its type in place");
   ++resolve(binding.value)->handles;
   {
@@ -42,6 +50,7 @@ void rebind(const Tensor& tensor, Binding binding) {
     std::swap(tensor.impl()->binding, binding);
   }
   --resolve(binding.value)->handles;
+  return binding;
 }
 
 }  // namespace lazy

@@ -17,11 +17,12 @@ struct Binding {
 
 Tensor make_tensor(Binding binding);
 Binding binding_of(const Tensor& tensor);
+std::vector<Binding> bindings_of(const std::vector<Tensor>& tensors);
 ValuePtr value_of(const Tensor& tensor);
 Values values_of(const std::vector<Tensor>& tensors);
 
-// Changes `tensor` in place. Its type stays.
-void rebind(const Tensor& tensor, Binding binding);
+// Changes `tensor` in place. Its type stays. Returns what it was.
+Binding rebind(const Tensor& tensor, Binding binding);
 
 }  // namespace lazy
 

@@ -1,6 +1,9 @@
+#include <cstdio>
 #include <deque>
+#include <set>
 #include <unordered_map>
 
+#include "base/error.h"
 #include "tensor/trace.h"
 
 namespace shardwise {
@@ -10,6 +13,8 @@ struct Jitted::State {
   static constexpr size_t kMaxTraces = 256;
 
   TensorFunction f;
+  std::vector<int> donors;  // in order, each once
+  JitContext context;
   std::unordered_map<Digest, std::shared_ptr<const Trace>, DigestHash> traces;
   std::deque<Digest> by_age;
 
@@ -28,26 +33,70 @@ struct Jitted::State {
     evicted = std::move(traces.extract(by_age.front()).mapped());
     by_age.pop_front();
   }
+
+  std::shared_ptr<const Trace> trace_for(const std::vector<Tensor>& arguments) {
+    const Digest signature = signature_of(arguments);
+    if (std::shared_ptr<const Trace> found = find(signature)) return found;
+    if (!donors.empty() && donors.back() >= std::ssize(arguments)) {
+      fail<ShapeError>("jit: `donate` names argument {}, but there are {}. Count them from 0.",
+                       donors.back(), arguments.size());
+    }
+    std::vector<std::string> names;
+    for (size_t i = 0; i < arguments.size(); ++i) names.push_back(fmt::format("arguments[{}]", i));
+    auto trace = std::make_shared<const Trace>(f, arguments, donors, std::move(names), context);
+    if (trace->warning()) std::fprintf(stderr, "%s\n", trace->warning()->c_str());
+    insert(signature, trace);
+    return trace;
+  }
 };
 
-Jitted::Jitted(TensorFunction f) : state_(std::make_shared<State>()) { state_->f = std::move(f); }
-
-std::vector<Tensor> Jitted::operator()(const std::vector<Tensor>& arguments) const {
-  if (must_inline(arguments)) {
-    std::vector<Tensor> clones;
-    clones.reserve(arguments.size());
-    for (const Tensor& argument : arguments) clones.push_back(argument.clone());
-    return state_->f(clones);
+Jitted::Jitted(TensorFunction f, JitOptions options) : state_(std::make_shared<State>()) {
+  const std::set<int> donors(options.donate.begin(), options.donate.end());
+  if (!donors.empty() && *donors.begin() < 0) {
+    fail<ShapeError>("jit: `donate` names argument {}. Count them from 0.", *donors.begin());
   }
-  const Digest signature = signature_of(arguments);
-  std::shared_ptr<const Trace> trace = state_->find(signature);
-  if (!trace) {
-    trace = std::make_shared<const Trace>(state_->f, arguments);
-    state_->insert(signature, trace);
-  }
-  return trace->run(arguments);
+  state_->f = std::move(f);
+  state_->donors.assign(donors.begin(), donors.end());
+  if (options.memory_limit) state_->context.memory_limit = options.memory_limit->bytes();
 }
 
-Jitted jit(TensorFunction f) { return Jitted(std::move(f)); }
+std::vector<Tensor> Jitted::operator()(const std::vector<Tensor>& arguments) const {
+  if (!must_inline(arguments)) return state_->trace_for(arguments)->run(arguments);
+  std::vector<Tensor> clones;
+  clones.reserve(arguments.size());
+  for (const Tensor& argument : arguments) clones.push_back(argument.clone());
+  return state_->f(clones);
+}
+
+struct Jitted::Program::Data {
+  std::shared_ptr<State> state;  // which holds the trace's context
+  std::shared_ptr<const Trace> trace;
+  Staged staged;
+};
+
+Jitted::Program Jitted::compile(const std::vector<Tensor>& arguments) const {
+  check_not_inlined("compile", arguments);
+  const std::shared_ptr<const Trace> trace = state_->trace_for(arguments);
+  return Program(std::make_shared<const Program::Data>(
+      Program::Data{state_, trace, trace->compile(arguments)}));
+}
+
+std::vector<Tensor> Jitted::Program::operator()(const std::vector<Tensor>& arguments) const {
+  return data_->trace->run_staged(data_->staged, arguments);
+}
+
+const Plan& Jitted::Program::plan() const { return data_->staged.plan; }
+
+const std::vector<Sharding>& Jitted::Program::input_shardings() const {
+  return data_->staged.arguments;
+}
+
+const std::vector<Sharding>& Jitted::Program::output_shardings() const {
+  return data_->staged.results;
+}
+
+Jitted jit(TensorFunction f, JitOptions options) {
+  return Jitted(std::move(f), std::move(options));
+}
 
 }  // namespace shardwise

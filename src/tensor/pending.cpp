@@ -34,6 +34,8 @@ std::atomic<bool> is_flush_due = false;
 }  // namespace
 
 void note_pending(const ValuePtr& value) {
+  const Lineage& lineage = value->lineage;
+  if (lineage.trace || lineage.is_placeholder || (lineage.mesh && lineage.mesh->backend())) return;
   Registry& pending = registry();
   pending.values.push_back(value);
   if (++pending.since_sweep < kSweepPeriod) return;

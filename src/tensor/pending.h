@@ -8,7 +8,8 @@ namespace shardwise::lazy {
 // A graph that nobody reads is launched once it has about this many values.
 constexpr size_t kFlushCount = 65536;
 
-// Needs the lock.
+// Passes over what can never run: tracers, placeholders, and values on a mesh that is only planned
+// for. Needs the lock.
 void note_pending(const ValuePtr& value);
 
 // Those that a tensor has, oldest first.

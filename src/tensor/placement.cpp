@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "tensor/evaluate.h"
 #include "tensor/impl.h"
+#include "tensor/placeholder.h"
 #include "tensor/program_cache.h"
 #include "tensor/record.h"
 #include "tensor/recording.h"
@@ -13,11 +14,6 @@
 namespace shardwise {
 namespace lazy {
 namespace {
-
-bool is_exact(const Sharding& sharding) {
-  return std::none_of(sharding.spec().begin(), sharding.spec().end(),
-                      [](const Split& split) { return split.any; });
-}
 
 bool is_bound_elsewhere(const Value& value, const Mesh& mesh) {
   return value.lineage.mesh && !value.lineage.mesh->has_same_devices(mesh);
@@ -28,14 +24,6 @@ std::optional<Sharding> promised_layout(const Value& value, const Contents& cont
   if (contents.source) return value.placement;
   if (!contents.is_uncomputed() || contents.producer->op != &ir::ops::constrain) return {};
   return contents.producer->attrs.get<Sharding>("sharding");
-}
-
-// The layout that `value` will keep. One on no mesh may yet move to the tensors that it meets.
-std::optional<Sharding> final_layout(const ValuePtr& value) {
-  const Contents contents = contents_of(value);
-  if (contents.resident && value->lineage.mesh) return contents.resident->sharding;
-  const std::optional<Sharding> promised = promised_layout(*resolve(value), contents);
-  return promised && is_exact(*promised) ? promised : std::nullopt;
 }
 
 void check_may_leave_devices(const Value& value, const Mesh& mesh) {
@@ -49,6 +37,7 @@ void check_may_leave_devices(const Value& value, const Mesh& mesh) {
 
 ValuePtr transfer(const ValuePtr& value, const Sharding& sharding) {
   check_may_leave_devices(*value, sharding.mesh());
+  if (value->lineage.is_placeholder) return placeholder_value(*value->type, sharding);
   const ResidentPtr from = resident_of(OpScope::current_name(), value);
   Resident to{backend().transfer(from->array, sharding.layout()), Sharding(sharding.layout())};
   return resident_value(std::make_shared<const Resident>(std::move(to)), sharding.mesh());
@@ -61,9 +50,21 @@ ValuePtr constrain(const ValuePtr& value, const Sharding& sharding) {
 // `value` without the layout that an annotation asked for, if it has not taken it yet.
 ValuePtr unplace(const ValuePtr& value) {
   if (value->original) return value;
-  const Contents contents = contents_of(value);
-  if (!promised_layout(*value, contents)) return value;
+  const auto lock = lock_graph();
+  const Contents& contents = value->contents;
+  if (!promised_layout(*value, contents) || value->is_launching) return value;
   return contents.source ? virtual_value(contents.source) : contents.producer->operands.front();
+}
+
+// What is made like a placeholder is one too, even if, like zeros, it does not depend on it.
+ValuePtr absent_like(const ValuePtr& value, const ValuePtr& model) {
+  if (!model->lineage.is_placeholder) return value;
+  if (!value->lineage.is_transformed()) {
+    check_not_escaped(OpScope::current_name(), *value);
+    return placeholder_value(*value->type);
+  }
+  if (value->lineage.is_placeholder) return value;
+  return record_values(ir::ops::shard_like, {value, model}).front();
 }
 
 Sharding fit(const Sharding& sharding, const Shape& shape) {
@@ -75,6 +76,18 @@ Sharding fit(const Sharding& sharding, const Shape& shape) {
 }
 
 }  // namespace
+
+bool is_exact(const Sharding& sharding) {
+  return std::none_of(sharding.spec().begin(), sharding.spec().end(),
+                      [](const Split& split) { return split.any; });
+}
+
+std::optional<Sharding> final_layout(const ValuePtr& value) {
+  const Contents contents = contents_of(value);
+  if (contents.resident && value->lineage.mesh) return contents.resident->sharding;
+  const std::optional<Sharding> promised = promised_layout(*resolve(value), contents);
+  return promised && is_exact(*promised) ? promised : std::nullopt;
+}
 
 bool satisfies(const Sharding& actual, const Sharding& wanted) {
   if (actual.mesh() != wanted.mesh()) return false;
@@ -105,8 +118,9 @@ ValuePtr place(const ValuePtr& value, const Sharding& sharding) {
                                                      : constrain(value, sharding);
 }
 
-ValuePtr place_like(const ValuePtr& value, const ValuePtr& model) {
+ValuePtr place_like(const ValuePtr& given, const ValuePtr& model) {
   check_not_escaped(OpScope::current_name(), *model);
+  const ValuePtr value = absent_like(given, model);
   if (const std::optional<Sharding> layout = final_layout(model)) return place(value, *layout);
   const std::optional<Mesh>& mesh = model->lineage.mesh;
   if (!mesh || !is_bound_elsewhere(*value, *mesh)) {
@@ -168,7 +182,8 @@ Tensor laid_out_like(const Tensor& value, const Tensor& model) {
   const lazy::ValuePtr given = lazy::value_of(value);
   const bool is_settled = like.annotation && lazy::is_exact(*like.annotation);
   return lazy::make_tensor(
-      {is_settled ? lazy::place(given, *like.annotation) : lazy::place_like(given, like.value),
+      {is_settled ? lazy::place(lazy::absent_like(given, like.value), *like.annotation)
+                  : lazy::place_like(given, like.value),
        like.annotation});
 }
 

@@ -9,6 +9,13 @@
 namespace shardwise {
 namespace lazy {
 
+// Whether it leaves no dimension to the compiler.
+bool is_exact(const Sharding& sharding);
+
+// The layout that `value` will keep, if that is known. One on no mesh may yet move to the tensors
+// that it meets.
+std::optional<Sharding> final_layout(const ValuePtr& value);
+
 // Whether a tensor in the layout `actual` is as `wanted` asks.
 bool satisfies(const Sharding& actual, const Sharding& wanted);
 
@@ -16,8 +23,8 @@ bool satisfies(const Sharding& actual, const Sharding& wanted);
 // straight into it, one on the same devices is constrained, and only one on others moves now.
 ValuePtr place(const ValuePtr& value, const Sharding& sharding);
 
-// `value` in the layout that `model` has or will have, on any devices.
-ValuePtr place_like(const ValuePtr& value, const ValuePtr& model);
+// `given` in the layout that `model` has or will have, on any devices.
+ValuePtr place_like(const ValuePtr& given, const ValuePtr& model);
 
 }  // namespace lazy
 

@@ -1,12 +1,11 @@
 #include "tensor/program_cache.h"
 
-#include <algorithm>
 #include <list>
 #include <unordered_map>
 
 #include "backends/cpu/cpu_backend.h"
 #include "runtime/counters.h"
-#include "tensor/value.h"
+#include "tensor/placement.h"
 
 namespace shardwise::lazy {
 namespace {
@@ -15,16 +14,15 @@ namespace {
 constexpr int64_t kMaxNodes = 1 << 18;
 constexpr int64_t kNodesPerProgram = 256;  // what even an empty one costs
 
-using CompiledPtr = std::shared_ptr<const Compiled>;
-
 // Under the graph's lock.
 class ProgramCache {
  public:
-  CompiledPtr find(const Digest& key, const Mesh& mesh,
-                   const std::vector<compiler::Input>& inputs) {
+  CompiledPtr find(const Digest& key, const Mesh& mesh, const std::vector<compiler::Input>& inputs,
+                   std::optional<uint64_t> sources) {
     const auto bucket = by_key_.find(key);
     if (bucket == by_key_.end()) return nullptr;
     for (const auto& entry : bucket->second) {
+      if (sources && entry->compiled->sources != *sources) continue;
       if (!entry->compiled->serves(mesh, inputs)) continue;
       by_age_.splice(by_age_.begin(), by_age_, entry);
       return entry->compiled;
@@ -34,7 +32,7 @@ class ProgramCache {
 
   // Returns what had to make room.
   std::vector<CompiledPtr> insert(const Digest& key, CompiledPtr compiled) {
-    const int64_t nodes = compiled->executable->program().graph.node_count() + kNodesPerProgram;
+    const int64_t nodes = compiled->program->graph.node_count() + kNodesPerProgram;
     by_age_.push_front({key, std::move(compiled), nodes});
     by_key_[key].push_back(by_age_.begin());
     nodes_ += nodes;
@@ -64,18 +62,26 @@ class ProgramCache {
   int64_t nodes_ = 0;
 };
 
-bool leaves_a_choice(const std::optional<Sharding>& sharding) {
-  return !sharding || std::any_of(sharding->spec().begin(), sharding->spec().end(),
-                                  [](const Split& split) { return split.any; });
+ProgramCache& cache() {
+  static auto& instance = *new ProgramCache;  // outlives threads at exit
+  return instance;
 }
 
 CompiledPtr compile(const compiler::Request& request) {
-  const auto program =
-      std::make_shared<const Program>(compiler::compile(request, backend().target()));
+  Compiled compiled{.program = std::make_shared<const Program>(
+                        compiler::compile(request, target_of(request.mesh))),
+                    .asked = request.inputs,
+                    .sources = sources_of(request.graph)};
   ++counters().compiles;
-  Compiled compiled{backend().load(program), request.mesh, request.inputs};
-  for (const Program::Port& port : program->inputs) compiled.inputs.emplace_back(port.layout);
-  for (const Program::Port& port : program->outputs) compiled.outputs.emplace_back(port.layout);
+  const Program& program = *compiled.program;
+  for (const Program::Port& port : program.inputs) compiled.inputs.emplace_back(port.layout);
+  compiled.is_donor.resize(program.inputs.size());
+  for (const Program::Port& port : program.outputs) {
+    if (port.donor) compiled.is_donor[*port.donor] = true;
+    const bool is_heir = port.donor && request.inputs[*port.donor].donated_to;
+    compiled.outputs.push_back(is_heir ? compiled.inputs[*port.donor] : Sharding(port.layout));
+  }
+  compiled.is_over_limit = request.memory_limit && peak_bytes(program) > *request.memory_limit;
   return std::make_shared<const Compiled>(std::move(compiled));
 }
 
@@ -83,36 +89,61 @@ CompiledPtr compile(const compiler::Request& request) {
 
 Backend& backend() { return cpu::backend(); }
 
+Target target_of(const Mesh& mesh) {
+  const std::optional<Hardware>& hardware = mesh.backend();
+  if (!hardware) return backend().target();
+  return {.name = hardware->to_string(),
+          .has_kernel = [](const ir::Graph&, const ir::Node&) { return true; },
+          .rates = {.flops = hardware->flops,
+                    .memory_bandwidth = hardware->memory_bandwidth,
+                    .intra_host = hardware->intra_host,
+                    .inter_host = hardware->inter_host,
+                    .devices_per_host = hardware->devices_per_host}};
+}
+
 bool Compiled::serves(const Mesh& devices, const std::vector<compiler::Input>& given) const {
-  if (mesh != devices) return false;
+  if (program->mesh != devices) return false;
   for (size_t i = 0; i < given.size(); ++i) {
     if (given[i].packed != asked[i].packed) return false;
     if (given[i].sharding == asked[i].sharding) continue;
-    if (!leaves_a_choice(asked[i].sharding) || given[i].sharding != inputs[i]) return false;
+    const bool was_fixed = asked[i].sharding && is_exact(*asked[i].sharding);
+    if (was_fixed || given[i].sharding != inputs[i]) return false;
   }
   return true;
 }
 
-Digest key_of(ir::Graph& graph) {
-  compiler::Request request{.graph = std::move(graph)};
-  request.inputs.resize(request.graph.inputs().size());
-  const Digest key = compiler::cache_key(request, backend().target());
-  graph = std::move(request.graph);
-  return key;
-}
-
-CompiledPtr find_or_compile(const Digest& key, const ir::Graph& graph, const Mesh& mesh,
-                            const std::vector<compiler::Input>& inputs) {
-  static auto& cache = *new ProgramCache;  // outlives threads at exit
+std::shared_ptr<Executable> Compiled::executable() const {
   {
     const auto lock = lock_graph();
-    if (CompiledPtr found = cache.find(key, mesh, inputs)) return found;
+    if (loaded) return loaded;
   }
-  CompiledPtr compiled = compile({graph, inputs, mesh});
+  const std::shared_ptr<Executable> fresh = backend().load(program);
+  const auto lock = lock_graph();
+  if (!loaded) loaded = fresh;
+  return loaded;
+}
+
+uint64_t sources_of(const ir::Graph& graph) {
+  Hasher hasher;
+  for (const ir::Node& node : graph.nodes()) hasher.add(node.source.hash());
+  return hasher.hash();
+}
+
+CompiledPtr find_compiled(const Digest& key, const Mesh& mesh,
+                          const std::vector<compiler::Input>& inputs,
+                          std::optional<uint64_t> sources) {
+  const auto lock = lock_graph();
+  return cache().find(key, mesh, inputs, sources);
+}
+
+CompiledPtr compile_and_keep(const Digest& key, const compiler::Request& request) {
+  CompiledPtr compiled = compile(request);
   std::vector<CompiledPtr> evicted;  // freed after the lock
   const auto lock = lock_graph();
-  if (CompiledPtr found = cache.find(key, mesh, inputs)) return found;
-  evicted = cache.insert(key, compiled);
+  if (CompiledPtr found = cache().find(key, request.mesh, request.inputs, compiled->sources)) {
+    return found;
+  }
+  evicted = cache().insert(key, compiled);
   return compiled;
 }
 

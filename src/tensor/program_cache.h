@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "compiler/compile.h"
@@ -11,26 +12,39 @@ namespace shardwise::lazy {
 // The backend that runs all tensors.
 Backend& backend();
 
-// A loaded Program, and the request that it answers.
+// That backend's or, for a mesh on Hardware, one with its rates that takes every composite whole.
+Target target_of(const Mesh& mesh);
+
+// A Program, and the request that it answers.
 struct Compiled {
-  std::shared_ptr<Executable> executable;
-  Mesh mesh;
+  std::shared_ptr<const Program> program;
   std::vector<compiler::Input> asked;
+  uint64_t sources = 0;
   std::vector<Sharding> inputs;  // of the Program's ports
   std::vector<Sharding> outputs;
+  std::vector<bool> is_donor;  // by input
+  bool is_over_limit = false;
 
-  // Whether its graph, on these inputs, needs no other Program: each is as it was asked for, or was
+  mutable std::shared_ptr<Executable> loaded;  // under the lock
+
+  // Loaded by the first call, so that a dry run never meets the backend.
+  std::shared_ptr<Executable> executable() const;
+
+  // Whether its key, with these inputs, needs no other Program: each is as it was asked for, or was
   // left to the compiler and now lies where that put it.
   bool serves(const Mesh& devices, const std::vector<compiler::Input>& given) const;
 };
+using CompiledPtr = std::shared_ptr<const Compiled>;
 
-// All that tells the Programs of `graph` from others, the mesh and the inputs' layouts aside.
-// Returns the graph to its place.
-Digest key_of(ir::Graph& graph);
+// Tells apart equal graphs that were recorded at different lines.
+uint64_t sources_of(const ir::Graph& graph);
 
-// From a cache that drops what was used longest ago, once it holds too many nodes.
-std::shared_ptr<const Compiled> find_or_compile(const Digest& key, const ir::Graph& graph,
-                                                const Mesh& mesh,
-                                                const std::vector<compiler::Input>& inputs);
+// The cache drops what was used longest ago, once it holds too many nodes. A key stands for all of
+// a request but its mesh, and its inputs' layouts and packing. Equal graphs share a Program, unless
+// the caller will show its lines and so gives `sources`. Null if there is none.
+CompiledPtr find_compiled(const Digest& key, const Mesh& mesh,
+                          const std::vector<compiler::Input>& inputs,
+                          std::optional<uint64_t> sources = std::nullopt);
+CompiledPtr compile_and_keep(const Digest& key, const compiler::Request& request);
 
 }  // namespace shardwise::lazy

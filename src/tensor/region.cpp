@@ -42,13 +42,11 @@ TracedBody trace_body(const char* name, const TensorFunction& f,
   auto lock = lock_graph();
   Extraction extraction(outputs, [&](const Value& value) {
     return value.serial > scope.region()->serial &&
-           (value.original || value.contents.is_uncomputed());
+           (value.original || (value.contents.is_uncomputed() && !value.is_launching));
   });
   lock.unlock();
 
-  ir::Values ids;
-  for (const ValuePtr& output : outputs) ids.push_back(extraction.id_of(output));
-  extraction.graph.set_outputs(std::move(ids));
+  const ir::Graph graph = extraction.take_graph(outputs);
 
   ir::Values inputs;
   for (const ValuePtr& input : extraction.inputs) {
@@ -57,7 +55,7 @@ TracedBody trace_body(const char* name, const TensorFunction& f,
     inputs.push_back(known == input_for.end() ? body.graph.add_input(*input->type) : known->second);
   }
   ir::Builder builder(body.graph);
-  body.graph.set_outputs(ids_of(ir::inline_body(builder, extraction.graph, builder.wrap(inputs))));
+  body.graph.set_outputs(ids_of(ir::inline_body(builder, graph, builder.wrap(inputs))));
   return body;
 }
 

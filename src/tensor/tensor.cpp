@@ -26,7 +26,10 @@ int64_t Tensor::size() const { return element_count(shape()); }
 int64_t Tensor::nbytes() const { return impl_->type->bytes(); }
 
 TensorState Tensor::state() const {
-  const lazy::ResidentPtr resident = lazy::contents_of(lazy::value_of(*this)).resident;
+  const lazy::ValuePtr value = lazy::value_of(*this);
+  if (value->is_donated) return TensorState::Donated;
+  if (value->lineage.is_placeholder) return TensorState::Placeholder;
+  const lazy::ResidentPtr resident = lazy::contents_of(value).resident;
   if (!resident) return TensorState::Pending;
   return resident->array->has_failed() ? TensorState::Failed : TensorState::Ready;
 }
@@ -50,6 +53,7 @@ void Tensor::read(void* out, const std::vector<int64_t>& byte_strides) const {
 
   // Looking at a host array does not decide its layout.
   const lazy::ValuePtr value = lazy::value_of(*this);
+  lazy::check_has_value(name, *value);
   const auto source = lazy::contents_of(value).source;
   if (source && !value->lineage.mesh && strides == dense) {
     if (size() > 0) source->read(whole_box(shape()), bytes);

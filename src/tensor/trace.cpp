@@ -1,15 +1,28 @@
 #include "tensor/trace.h"
 
 #include <algorithm>
+#include <set>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "base/error.h"
-#include "tensor/evaluate.h"
+#include "tensor/donors.h"
 #include "tensor/extraction.h"
-#include "tensor/impl.h"
 #include "tensor/transform_scope.h"
 
 namespace shardwise {
+namespace {
+
+void check_can_capture(const lazy::Value& value) {
+  lazy::check_not_escaped("jit", value);
+  if (!value.lineage.trace) return;
+  fail<StateError>(
+      "jit: the function uses a tensor of shape {} that another call of jit is tracing. Pass it as "
+      "an argument.",
+      to_string(value.type->shape));
+}
+
+}  // namespace
 
 Digest signature_of(const std::vector<Tensor>& arguments) {
   Hasher hasher;
@@ -28,92 +41,126 @@ bool must_inline(const std::vector<Tensor>& arguments) {
   const auto lock = lazy::lock_graph();
   return std::any_of(arguments.begin(), arguments.end(), [](const Tensor& argument) {
     const lazy::Value& value = *argument.impl()->binding.value;
-    lazy::check_not_escaped("jit", value);
+    if (value.lineage.trace) lazy::check_not_escaped("jit", value);
     return value.lineage.is_transformed();
   });
 }
 
-Trace::Trace(const TensorFunction& f, const std::vector<Tensor>& arguments) {
+void check_not_inlined(std::string_view name, const std::vector<Tensor>& arguments) {
+  if (!must_inline(arguments)) return;
+  fail<StateError>(
+      "{}: this is inside jit, grad or scan, where a function is not compiled on its own. Call the "
+      "jitted function itself, or do this outside.",
+      name);
+}
+
+Trace::Trace(const TensorFunction& f, const std::vector<Tensor>& arguments,
+             const std::vector<int>& donors, std::vector<std::string> names, JitContext& context)
+    : context_(context) {
   const lazy::TransformScope scope(lazy::TransformScope::Kind::Jit);
-  std::unordered_map<const lazy::Value*, Origin> origins;
-  lazy::Values tracers;
+  std::unordered_map<const lazy::Value*, size_t> positions;
+  Bindings tracers;
   std::vector<Tensor> stand_ins;
   for (size_t i = 0; i < arguments.size(); ++i) {
     const lazy::Binding binding = lazy::binding_of(arguments[i]);
-    tracers.push_back(lazy::tracer_for(*binding.value, scope.region()));
-    origins[tracers.back().get()] = {Origin::Kind::Argument, i};
-    stand_ins.push_back(lazy::make_tensor({tracers.back(), binding.annotation}));
+    arguments_.push_back({std::move(names.at(i)), *binding.value->type, binding.annotation});
+    tracers.push_back({lazy::tracer_for(*binding.value, scope.region()), binding.annotation});
+    positions[tracers.back().value.get()] = i;
+    stand_ins.push_back(lazy::make_tensor(tracers.back()));
   }
-  const std::vector<Tensor> results = f(stand_ins);
+  const Bindings returned = lazy::bindings_of(f(stand_ins));
 
   // What was recorded before the trace, or has been computed during it, is captured.
   const auto is_inner = [&](const lazy::Value& value) {
-    return value.original ||
-           (value.serial > scope.region()->serial && value.contents.is_uncomputed());
+    return value.original || (value.serial > scope.region()->serial &&
+                              value.contents.is_uncomputed() && !value.is_launching);
   };
-  const auto origin_of = [&](const lazy::ValuePtr& value) {
-    if (const auto known = origins.find(value.get()); known != origins.end()) return known->second;
-    if (value->lineage.trace) {
-      lazy::check_not_escaped("jit", *value);
-      fail<StateError>(
-          "jit: the function uses a tensor of shape {} that another call of jit is tracing. Pass "
-          "it as an argument.",
-          to_string(value->type->shape));
-    }
-    return Origin{.captured = value};
+  const auto origin_of = [&](const lazy::ValuePtr& value) -> Origin {
+    const auto position = positions.find(value.get());
+    if (position != positions.end()) return {Origin::Kind::Argument, position->second};
+    check_can_capture(*value);
+    return {.captured = value};
   };
 
   auto lock = lazy::lock_graph();
-  lazy::Values outputs;
   std::optional<Mesh> mesh;
-  for (const Tensor& result : results) {
-    const lazy::Binding& binding = result.impl()->binding;
-    const lazy::ValuePtr& value = lazy::resolve(binding.value);
-    if (is_inner(*value) && !origins.contains(value.get())) {
-      lazy::join_meshes("jit", mesh, value->lineage.mesh);
-      origins[value.get()] = {Origin::Kind::Output, outputs.size()};
-      outputs.push_back(value);
-      output_meshes_.push_back(value->lineage.mesh);
-    }
-    results_.push_back({origin_of(value), binding.annotation});
+  std::vector<bool> is_computed;
+  for (const lazy::Binding& result : returned) {
+    const lazy::Value& value = *lazy::resolve(result.value);
+    is_computed.push_back(is_inner(value));
+    if (is_computed.back()) lazy::join_meshes("jit", mesh, value.lineage.mesh);
   }
-  if (outputs.empty()) return;
-  lazy::Extraction extraction(outputs, is_inner);
+  const std::vector<std::optional<int>> pairs =
+      lazy::pair_donors(tracers, donors, returned, is_computed, mesh);
+
+  // A donor that is returned as its own result is not touched. The others are overwritten.
+  lazy::Values roots;
+  std::unordered_set<const lazy::Value*> overwritten;
+  for (size_t i = 0; i < returned.size(); ++i) {
+    if (!pairs[i] || tracers[*pairs[i]].value == lazy::resolve(returned[i].value)) continue;
+    roots.push_back(tracers[*pairs[i]].value);
+    overwritten.insert(roots.back().get());
+  }
+
+  lazy::Values outputs;
+  std::unordered_map<const lazy::Value*, size_t> shared_outputs;  // of results without a donor
+  for (size_t i = 0; i < returned.size(); ++i) {
+    const lazy::ValuePtr& value = lazy::resolve(returned[i].value);
+    const lazy::Value* donor = pairs[i] ? tracers[*pairs[i]].value.get() : nullptr;
+    const bool is_heir = overwritten.contains(donor);
+    Result& result = results_.emplace_back(Result{{}, returned[i].annotation, pairs[i]});
+    if (!is_heir && !is_computed[i] && !overwritten.contains(value.get())) {
+      result.origin = origin_of(value);
+      continue;
+    }
+    result.origin = {Origin::Kind::Output, outputs.size()};
+    if (!is_heir)
+      result.origin.index = shared_outputs.emplace(value.get(), outputs.size()).first->second;
+    if (result.origin.index < outputs.size()) continue;
+    outputs.push_back(value);
+    output_meshes_.push_back(is_heir && donor->lineage.mesh ? donor->lineage.mesh
+                                                            : value->lineage.mesh);
+  }
+  roots.insert(roots.end(), outputs.begin(), outputs.end());
+  lazy::Extraction extraction(roots, is_inner);
   lock.unlock();
 
-  for (const lazy::ValuePtr& input : extraction.inputs) inputs_.push_back(origin_of(input));
-  ir::Values ids;
-  for (const lazy::ValuePtr& output : outputs) ids.push_back(extraction.id_of(output));
-  extraction.graph.set_outputs(std::move(ids));
-  computation_.emplace(std::move(extraction.graph), std::move(mesh));
+  for (const lazy::ValuePtr& input : extraction.inputs) {
+    const Origin origin = origin_of(input);
+    if (origin.kind == Origin::Kind::Argument) arguments_[origin.index].input = inputs_.size();
+    inputs_.push_back(origin);
+  }
+  computation_.emplace(extraction.take_graph(outputs), std::move(mesh), wishes_of_donors(),
+                       context_.memory_limit);
+  warn_of_unpaired(donors);
 }
 
-std::vector<Tensor> Trace::run(const std::vector<Tensor>& arguments) const {
-  const lazy::Values given = lazy::values_of(arguments);
-  lazy::Values outputs;
-  const auto value_from = [&](const Origin& origin) -> const lazy::ValuePtr& {
-    if (origin.kind == Origin::Kind::Captured) return origin.captured;
-    return (origin.kind == Origin::Kind::Argument ? given : outputs).at(origin.index);
-  };
-
-  if (computation_) {
-    lazy::Values inputs;
-    inputs.reserve(inputs_.size());
-    for (const Origin& origin : inputs_) inputs.push_back(lazy::resolve(value_from(origin)));
-    lazy::compute("jit", inputs);
-    std::vector<lazy::ResidentPtr> launched = computation_->launch(inputs);
-    outputs.reserve(launched.size());
-    for (size_t i = 0; i < launched.size(); ++i) {
-      outputs.push_back(lazy::resident_value(std::move(launched[i]), output_meshes_[i]));
-    }
-  }
-
-  std::vector<Tensor> results;
-  results.reserve(results_.size());
+// A donor that has no annotation takes its result's, so that no annotation is lost.
+std::vector<compiler::Input> Trace::wishes_of_donors() const {
+  std::vector<compiler::Input> wishes(inputs_.size());
   for (const Result& result : results_) {
-    results.push_back(lazy::make_tensor({value_from(result.origin), result.annotation}));
+    if (!result.donor || result.origin.kind != Origin::Kind::Output) continue;
+    const Argument& donor = arguments_[*result.donor];
+    compiler::Input& wish = wishes[donor.input.value()];
+    wish.donated_to = static_cast<int>(result.origin.index);
+    if (!donor.annotation) wish.sharding = result.annotation;
   }
-  return results;
+  return wishes;
+}
+
+void Trace::warn_of_unpaired(const std::vector<int>& donors) {
+  std::set<int> unpaired(donors.begin(), donors.end());
+  for (const Result& result : results_) {
+    if (result.donor) unpaired.erase(*result.donor);
+  }
+  if (unpaired.empty()) return;
+  const Argument& first = arguments_[*unpaired.begin()];
+  warning_ = fmt::format(
+      "jit: no result can use the donated argument `{}`, of shape {} and dtype {}{}. What no "
+      "result "
+      "uses keeps its value. Return a result of that shape and dtype, or leave it out of `donate`.",
+      first.name, to_string(first.type.shape), name_of(first.type.dtype),
+      unpaired.size() > 1 ? fmt::format(", nor {} more", unpaired.size() - 1) : "");
 }
 
 }  // namespace shardwise

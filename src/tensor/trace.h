@@ -1,11 +1,15 @@
 #pragma once
 
+#include <deque>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "base/hash.h"
+#include "program/plan.h"
 #include "shardwise/transforms.h"
 #include "tensor/computation.h"
+#include "tensor/impl.h"
 
 // The parts of jit. A front end keeps traces by signature, and by whatever is static in its calls.
 namespace shardwise {
@@ -18,15 +22,58 @@ Digest signature_of(const std::vector<Tensor>& arguments);
 // grad. It gets clones, so that it cannot change the caller's tensors.
 bool must_inline(const std::vector<Tensor>& arguments);
 
-// What a function did to arguments of one signature.
+// StateError, starting with `name`, if it must: there is then no Program to compile or to call.
+void check_not_inlined(std::string_view name, const std::vector<Tensor>& arguments);
+
+// What the traces of one jitted function share.
+struct JitContext {
+  // A Program that `compile` made. Calls bring their arguments to it, rather than compile another.
+  struct Precompiled {
+    Digest key;
+    bool has_mesh = false;
+    lazy::CompiledPtr compiled;
+  };
+
+  std::optional<int64_t> memory_limit;
+  std::deque<Precompiled> precompiled;  // under the lock; newest first
+};
+
+// A trace, compiled for some arguments.
+struct Staged {
+  lazy::CompiledPtr compiled;
+  Plan plan;
+  std::vector<Sharding> arguments;
+  std::vector<Sharding> results;
+};
+
+// What a function did to arguments of one signature. Its const members are safe from any thread.
 class Trace {
  public:
-  Trace(const TensorFunction& f, const std::vector<Tensor>& arguments);
+  // `donors` are positions among the arguments, in order. `names` are for messages and plans, and
+  // have one entry per argument. `context` outlives this.
+  Trace(const TensorFunction& f, const std::vector<Tensor>& arguments,
+        const std::vector<int>& donors, std::vector<std::string> names, JitContext& context);
 
-  // Launches it on arguments of that signature. Safe from any thread.
+  // One entry per result. Until then, they go by number.
+  void name_results(std::vector<std::string> names) { result_names_ = std::move(names); }
+
+  // What to tell the user, if there are donors that no result can use.
+  const std::optional<std::string>& warning() const { return warning_; }
+
+  // Launches it on arguments of that signature. With a placeholder among them, only compiles.
   std::vector<Tensor> run(const std::vector<Tensor>& arguments) const;
 
+  // A dry run, for arguments of that signature. `compile` also enforces the memory limit, and
+  // keeps the Program for later calls.
+  Staged stage(const std::vector<Tensor>& arguments) const;
+  Staged compile(const std::vector<Tensor>& arguments) const;
+
+  // Launches that very Program, on arguments that it checks first.
+  std::vector<Tensor> run_staged(const Staged& staged, const std::vector<Tensor>& arguments) const;
+
  private:
+  using Bindings = std::vector<lazy::Binding>;
+
   // Where a value comes from at each call.
   struct Origin {
     enum class Kind : uint8_t { Argument, Captured, Output };
@@ -35,15 +82,54 @@ class Trace {
     lazy::ValuePtr captured;
   };
 
+  struct Argument {
+    std::string name;
+    TensorType type;
+    std::optional<Sharding> annotation;
+    std::optional<size_t> input;  // of the computation, if it reads or overwrites it
+  };
+
   struct Result {
     Origin origin;
     std::optional<Sharding> annotation;
+    std::optional<int> donor;  // an argument
   };
 
-  std::optional<lazy::Computation> computation_;  // none if no result needs computing
+  // The values of one call.
+  struct Call {
+    Bindings arguments;
+    lazy::Values inputs;
+    bool is_dry = false;  // there is a placeholder among them
+  };
+
+  // In trace.cpp.
+  std::vector<compiler::Input> wishes_of_donors() const;
+  void warn_of_unpaired(const std::vector<int>& donors);
+
+  // In trace_launch.cpp.
+  Call gather(const std::vector<Tensor>& arguments) const;
+  lazy::CompiledPtr find_precompiled(const Call& call) const;
+  lazy::CompiledPtr program_for(const Call& call,
+                                const std::vector<lazy::Contents>& contents) const;
+  std::vector<Tensor> launch(const lazy::Compiled* compiled /* null if there are no outputs */,
+                             const std::vector<Tensor>& arguments, const Call& call) const;
+  std::vector<Tensor> results_of(const Call& call,
+                                 const std::vector<lazy::ResidentPtr>& outputs) const;
+
+  // In trace_staging.cpp.
+  PortNames port_names() const;
+  Plan plan_of(const lazy::Compiled& compiled) const;
+  [[noreturn]] void refuse_over_limit(const lazy::Compiled& compiled) const;
+  void check_argument(const Staged& staged, size_t index, const lazy::Binding& given) const;
+
+  JitContext& context_;
+  std::vector<Argument> arguments_;
+  std::optional<lazy::Computation> computation_;  // set by the constructor; may have no outputs
   std::vector<Origin> inputs_;
   std::vector<std::optional<Mesh>> output_meshes_;
   std::vector<Result> results_;
+  std::vector<std::string> result_names_;
+  std::optional<std::string> warning_;
 };
 
 }  // namespace shardwise

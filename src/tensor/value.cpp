@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "ir/ops.h"
 #include "tensor/pending.h"
+#include "tensor/placeholder.h"
 
 namespace shardwise::lazy {
 namespace {
@@ -55,10 +56,10 @@ Lineage lineage_of(std::string_view name, const Node& node) {
     join_meshes(name, lineage.mesh, inherited.mesh);
     join_tapes(lineage, inherited.tape);
     lineage.is_tiny &=
-        operand->contents.resident ? operand->type->bytes() <= kMaxPackedBytes : inherited.is_tiny;
-    if (!inherited.trace) continue;
+        operand->contents.resident ? operand->type->bytes() <= kMaxTinyBytes : inherited.is_tiny;
+    lineage.is_placeholder |= inherited.is_placeholder;
     check_not_escaped(name, *operand);
-    join_traces(name, lineage.trace, inherited.trace);
+    if (inherited.trace) join_traces(name, lineage.trace, inherited.trace);
   }
   return lineage;
 }
@@ -70,7 +71,7 @@ ValuePtr make_result(const NodePtr& node, int index, const Lineage& lineage) {
   value->serial = node->serial;
   value->contents.producer = node;
   node->results[index] = value;
-  if (!lineage.trace) note_pending(value);
+  note_pending(value);
   return value;
 }
 
@@ -85,7 +86,7 @@ uint64_t next_serial() {
 
 Value::Value(std::shared_ptr<const TensorType> type, Lineage lineage)
     : type(std::move(type)), lineage(std::move(lineage)) {
-  this->lineage.is_tiny &= this->type->bytes() <= kMaxPackedBytes;
+  this->lineage.is_tiny &= this->type->bytes() <= kMaxTinyBytes;
 }
 
 // Only the outermost destructor on a thread lets go of anything, so a chain of any length needs no
@@ -134,8 +135,8 @@ ValuePtr result_of(const NodePtr& node, int index) {
 
 ValuePtr virtual_value(std::shared_ptr<const HostSource> source,
                        std::optional<Sharding> placement) {
-  auto value =
-      std::make_shared<Value>(std::make_shared<const TensorType>(source->type()), Lineage{});
+  auto value = std::make_shared<Value>(std::make_shared<const TensorType>(source->type()),
+                                       Lineage{.is_placeholder = is_absent(*source)});
   value->contents.source = std::move(source);
   if (placement) {
     value->lineage.mesh = placement->mesh();
@@ -147,8 +148,9 @@ ValuePtr virtual_value(std::shared_ptr<const HostSource> source,
 }
 
 ValuePtr resident_value(ResidentPtr resident, std::optional<Mesh> mesh) {
-  auto value = std::make_shared<Value>(std::make_shared<const TensorType>(resident->array->type()),
-                                       Lineage{.mesh = std::move(mesh)});
+  auto value = std::make_shared<Value>(
+      std::make_shared<const TensorType>(resident->array->type()),
+      Lineage{.mesh = std::move(mesh), .is_placeholder = is_absent(*resident->array)});
   value->contents.resident = std::move(resident);
   return value;
 }
@@ -165,6 +167,12 @@ ValuePtr alias_for(ValuePtr argument, std::shared_ptr<Region> tape) {
   return value;
 }
 
+ValuePtr donated_value(const Value& donor) {
+  auto value = std::make_shared<Value>(donor.type, Lineage{.mesh = donor.lineage.mesh});
+  value->is_donated = true;
+  return value;
+}
+
 const ValuePtr& resolve(const ValuePtr& value) {
   const ValuePtr* found = &value;
   while ((*found)->original) found = &(*found)->original;
@@ -176,7 +184,21 @@ Contents contents_of(const ValuePtr& value) {
   return resolve(value)->contents;
 }
 
+std::vector<Contents> contents_of(const Values& values) {
+  std::vector<Contents> contents;
+  contents.reserve(values.size());
+  const auto lock = lock_graph();
+  for (const ValuePtr& value : values) contents.push_back(resolve(value)->contents);
+  return contents;
+}
+
 void check_not_escaped(std::string_view name, const Value& value) {
+  if (value.is_donated) {
+    fail<StateError>(
+        "{}: a tensor of shape {} was donated to a jitted function, and has no value any more. Use "
+        "the result that replaced it, or leave it out of `donate`.",
+        name, to_string(value.type->shape));
+  }
   if (!value.lineage.trace || value.lineage.trace->is_open) return;
   fail<StateError>(
       "{}: a tensor of shape {} escaped from the function that {} traced, and has no value. "

@@ -27,7 +27,7 @@ using Values = std::vector<ValuePtr>;
 [[nodiscard]] std::unique_lock<std::mutex> lock_graph();
 
 // Unannotated host values up to this size stay on the host, and travel with each launch.
-constexpr int64_t kMaxPackedBytes = 256;
+constexpr int64_t kMaxTinyBytes = 256;
 
 // Counts nodes, values and regions as they are made. Operands are older than their users.
 uint64_t next_serial();
@@ -47,7 +47,8 @@ struct Lineage {
   std::optional<Mesh> mesh;       // that an annotation upstream binds it to
   std::shared_ptr<Region> trace;  // the innermost jit or body on whose arguments it depends
   std::shared_ptr<Region> tape;   // the outermost grad on whose arguments it depends
-  bool is_tiny = true;            // nothing on the way to it exceeds kMaxPackedBytes
+  bool is_tiny = true;            // nothing on the way to it exceeds kMaxTinyBytes
+  bool is_placeholder = false;    // it is one, or depends on one
 
   bool is_taped() const { return tape && tape->is_open; }
   bool is_transformed() const { return trace || is_taped(); }
@@ -61,8 +62,9 @@ struct Resident {
 };
 using ResidentPtr = std::shared_ptr<const Resident>;
 
-// Where a value is. It has one of these, except that a tracer and an alias have none, and that one
-// computed under an open grad keeps its producer.
+// Where a value is. It has one of these, except that a tracer, an alias and a donated value have
+// none, and that one computed under an open grad keeps its producer. A placeholder has what the
+// real value would have, with nothing in it.
 struct Contents {
   NodePtr producer;
   std::shared_ptr<const HostSource> source;
@@ -83,12 +85,14 @@ struct Value {
   uint64_t serial = next_serial();
   std::optional<Sharding> placement;  // where the source must go
   ValuePtr original;                  // for an alias: the same value under another identity
+  bool is_donated = false;            // it is what a donor's handle is left with
 
   std::atomic<int> handles = 0;  // tensors that have this value, or an alias of it
 
   // Under the lock.
   Contents contents;
-  bool was_refused = false;  // launching it has failed, so only a request by name tries again
+  bool was_refused = false;   // launching it has failed, so only a request by name tries again
+  bool is_launching = false;  // a thread is launching it, and may overwrite what it is made from
 };
 
 struct Node {
@@ -119,12 +123,16 @@ ValuePtr tracer_for(const Value& argument, std::shared_ptr<Region> trace);
 // `argument` under an identity of its own, by which `tape` differentiates.
 ValuePtr alias_for(ValuePtr argument, std::shared_ptr<Region> tape);
 
+// What the handles of `donor` have once its memory is given away.
+ValuePtr donated_value(const Value& donor);
+
 // What an alias stands for; any other value as it is.
 const ValuePtr& resolve(const ValuePtr& value);
 
 Contents contents_of(const ValuePtr& value);
+std::vector<Contents> contents_of(const Values& values);
 
-// StateError if `value` belongs to a trace that has ended.
+// StateError if `value` belongs to a trace that has ended, or was donated.
 void check_not_escaped(std::string_view name, const Value& value);
 
 // The one mesh that two bindings leave, or ShardingError.

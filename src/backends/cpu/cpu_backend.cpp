@@ -9,6 +9,7 @@
 #include "backends/cpu/rates.h"
 #include "backends/cpu/room.h"
 #include "base/error.h"
+#include "mesh/hardware.h"
 #include "runtime/counters.h"
 #include "runtime/process.h"
 
@@ -26,8 +27,9 @@ void check_inputs(const Program& program, const std::vector<ArrayPtr>& inputs,
   ensure(packed.size() >= program.packed_bytes, "a launch lacks packed inputs");
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Program::Port& port = program.inputs[i];
-    ensure(port.packed_offset || (inputs[i] && inputs[i]->type() == port.type &&
-                                  has_same_boxes(inputs[i]->layout(), port.layout)),
+    if (port.packed_offset && !inputs[i]) continue;
+    ensure(inputs[i] && inputs[i]->type() == port.type &&
+               (port.packed_offset || has_same_boxes(inputs[i]->layout(), port.layout)),
            "an input is not laid out as its Program expects");
   }
 }
@@ -109,8 +111,9 @@ class CpuBackend final : public Backend {
     std::vector<ArrayPtr> outputs;
     outputs.reserve(program.outputs.size());
     for (const Program::Port& port : program.outputs) {
-      outputs.push_back(
-          std::make_shared<CpuArray>(port.type, port.layout, engine_.allocator, engine_.queue));
+      outputs.push_back(port.donor ? inputs[*port.donor]
+                                   : std::make_shared<CpuArray>(port.type, port.layout,
+                                                                engine_.allocator, engine_.queue));
     }
     allocate_if_next("launch", outputs);
     submit_launch(engine_, std::move(executable), std::move(inputs), std::move(packed), outputs);
@@ -133,6 +136,7 @@ class CpuBackend final : public Backend {
   }
 
   ArrayPtr new_array(std::string_view op, const TensorType& type, const Layout& layout) {
+    check_can_run(op, layout.mesh);
     check_room(op, type, layout, engine_.allocator, engine_.queue);
     return std::make_shared<CpuArray>(type, layout, engine_.allocator, engine_.queue);
   }

@@ -3,6 +3,7 @@
 #include <new>
 #include <utility>
 
+#include "backends/cpu/host_copy.h"
 #include "backends/cpu/room.h"
 #include "base/error.h"
 #include "runtime/counters.h"
@@ -10,7 +11,8 @@
 namespace shardwise::cpu {
 namespace {
 
-// Reads some arrays and writes others. Null stands for an input that is packed.
+// Reads some arrays and writes others. Null stands for an input that is packed. A donor is
+// both an input and an output.
 class ArrayJob : public Job {
  public:
   ArrayJob(Engine& engine, const char* name, std::vector<ArrayPtr> inputs,
@@ -74,6 +76,7 @@ class LaunchJob final : public ArrayJob {
     if (!script) script = bind_script(program, workers, settings.binder, settings.thresholds);
 
     const std::vector<FailedInput> failed_inputs = find_failed_inputs();
+    pack_arrays(program);
     const Lease lease(engine_.allocator, executable_->arenas, Allocator::Use::Arena);
     const Frame frame{inputs_, outputs_, executable_->arenas, packed_.data(),
                       script->constants.data()};
@@ -84,6 +87,17 @@ class LaunchJob final : public ArrayJob {
     if (failed_inputs.empty() && bad_indices.empty()) return;
     const auto failures = failures_of_outputs(program, failed_inputs, std::move(bad_indices));
     for (size_t i = 0; i < outputs_.size(); ++i) as_cpu(outputs_[i]).set_failure(failures[i]);
+  }
+
+  void pack_arrays(const Program& program) {
+    for (size_t i = 0; i < inputs_.size(); ++i) {
+      const Program::Port& port = program.inputs[i];
+      if (!port.packed_offset || !inputs_[i]) continue;
+      const Download copy(as_cpu(inputs_[i]), whole_box(port.type.shape),
+                          packed_.data() + *port.packed_offset,
+                          dense_strides(port.type.shape, size_of(port.type.dtype)));
+      copy.run(0, 1);
+    }
   }
 
   // They are read like the others, so one that failed for want of memory is given some now.
@@ -147,6 +161,7 @@ CpuExecutable::CpuExecutable(std::shared_ptr<const Program> program, const Engin
     needed_bytes = saturating_add(needed_bytes, arenas.back().bytes);
   }
   for (const Program::Port& output : source->outputs) {
+    if (output.donor) continue;
     needed_bytes = saturating_add(needed_bytes, total_bytes(output.type.dtype, output.layout));
   }
 }

@@ -14,7 +14,7 @@ struct CpuExecutable final : Executable {
 
   std::shared_ptr<const Program> source;
   bool is_brief = false;
-  int64_t needed_bytes = 0;  // outputs and arenas, over all devices
+  int64_t needed_bytes = 0;  // arenas and outputs that have no donor, over all devices
 
   // For the running job alone.
   std::vector<Allocation> arenas;  // by position; they have blocks only during a run

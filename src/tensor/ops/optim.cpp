@@ -1,5 +1,6 @@
 #include "shardwise/optim.h"
 
+#include <algorithm>
 #include <limits>
 
 #include "tensor/ops/arguments.h"
@@ -60,6 +61,10 @@ State initial_state(const Tensors& params, size_t moment_count) {
     for (const Tensor& param : params) {
       moment.push_back(zeros_like(param, accumulator_of(param.dtype())));
     }
+  }
+  const auto is_absent = [](const Tensor& x) { return x.state() == TensorState::Placeholder; };
+  if (std::any_of(params.begin(), params.end(), is_absent)) {
+    state.step = placeholder({}, state.step.dtype());
   }
   // An update leaves the count on the parameters' mesh. If it starts there too, the first step has
   // the same Program as the others.

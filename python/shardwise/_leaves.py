@@ -1,0 +1,60 @@
+"""The leaves of a jitted function's arguments and results: run-time inputs, and static values."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from shardwise import _core
+from shardwise._core import Tensor
+from shardwise._trees import Structure, flatten, paths_of, unflatten
+
+# What a leaf is to a trace: one of these two run-time inputs, or a static (type, value).
+TENSOR, FLOAT = "tensor", "float"
+FLOAT64 = np.dtype(np.float64)
+
+
+def sort_leaves(tree: Any) -> tuple[Structure, tuple[Any, ...], list[Tensor]]:
+    """The structure of `tree`, the role of each leaf, and the run-time inputs."""
+    leaves, structure = flatten(tree)
+    roles: list[Any] = []
+    tensors = []
+    for leaf in leaves:
+        if type(leaf) is Tensor:
+            roles.append(TENSOR)
+            tensors.append(leaf)
+        elif isinstance(leaf, (int, str, bytes, type)):
+            roles.append((type(leaf), leaf))
+        elif isinstance(leaf, np.generic) or hasattr(leaf, "__dlpack__"):
+            roles.append(TENSOR)
+            tensors.append(_core.asarray(leaf))
+        elif isinstance(leaf, float):
+            roles.append(FLOAT)
+            tensors.append(_core.asarray(leaf, FLOAT64))
+        else:
+            roles.append((type(leaf), leaf))
+    return structure, tuple(roles), tensors
+
+
+def rebuild(structure: Structure, roles: tuple[Any, ...], tensors: Sequence[Tensor]) -> Any:
+    rest = iter(tensors)
+    leaves = [
+        next(rest)
+        if role is TENSOR
+        else _core.weak_scalar(next(rest))
+        if role is FLOAT
+        else role[1]
+        for role in roles
+    ]
+    return unflatten(structure, leaves)
+
+
+def input_paths(structure: Structure, roles: tuple[Any, ...], root: str) -> list[str]:
+    """The path of each run-time input."""
+    paths = zip(paths_of(structure, root), roles, strict=True)
+    return [printable(path) for path, role in paths if role is TENSOR or role is FLOAT]
+
+
+def printable(name: str) -> str:
+    """`name` without lone surrogates, which UTF-8 cannot hold."""
+    return name.encode(errors="backslashreplace").decode()

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <string_view>
+
+#include "shardwise/mesh.h"
+
+namespace shardwise {
+
+// ShardingError unless every figure is finite and positive.
+void check_hardware(const Hardware& hardware);
+
+// StateError, starting with `op`, for a mesh that is only planned for.
+void check_can_run(std::string_view op, const Mesh& mesh);
+
+}  // namespace shardwise

@@ -1,0 +1,79 @@
+#include "tensor/launch.h"
+
+#include "base/error.h"
+#include "tensor/placement.h"
+
+namespace shardwise::lazy {
+namespace {
+
+ArrayPtr copy_to(const Contents& contents, const Sharding& sharding) {
+  return contents.source ? backend().upload(*contents.source, sharding.layout())
+                         : backend().transfer(contents.resident->array, sharding.layout());
+}
+
+bool lies_in(const Contents& contents, const Sharding& sharding) {
+  return contents.resident && contents.resident->sharding == sharding;
+}
+
+ArrayPtr array_to_read(const ValuePtr& value, const Contents& contents, const Sharding& port) {
+  if (lies_in(contents, port)) return contents.resident->array;
+  const bool may_stay =
+      !value->lineage.mesh || (contents.source && satisfies(port, value->placement.value()));
+  return may_stay ? settle(value, contents, port)->array : copy_to(contents, port);
+}
+
+ArrayPtr array_to_consume(const Contents& contents, const Sharding& port, bool is_spent) {
+  constexpr int kOwnHolders = 2;  // the value, and `contents`
+  const bool is_free =
+      is_spent && lies_in(contents, port) && contents.resident.use_count() == kOwnHolders;
+  return is_free ? contents.resident->array : copy_to(contents, port);
+}
+
+}  // namespace
+
+std::vector<ResidentPtr> launch_on(const Compiled& compiled, const Values& inputs,
+                                   const std::vector<bool>& is_spent) {
+  const Program& program = *compiled.program;
+  const std::vector<Contents> contents = contents_of(inputs);
+  std::vector<ArrayPtr> arrays(inputs.size());
+  std::vector<std::byte> packed(program.packed_bytes);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    ensure(contents[i].source || contents[i].resident,
+           "an input is launched before it is computed");
+    const Program::Port& port = program.inputs[i];
+    if (compiled.is_donor[i]) {
+      arrays[i] = array_to_consume(contents[i], compiled.inputs[i], is_spent[i]);
+    } else if (!port.packed_offset) {
+      arrays[i] = array_to_read(inputs[i], contents[i], compiled.inputs[i]);
+    } else if (contents[i].resident) {
+      arrays[i] = contents[i].resident->array;
+    } else {
+      contents[i].source->read(whole_box(port.type.shape), packed.data() + *port.packed_offset);
+    }
+  }
+
+  arrays = backend().launch(compiled.executable(), std::move(arrays), std::move(packed));
+  std::vector<ResidentPtr> outputs;
+  outputs.reserve(arrays.size());
+  for (size_t i = 0; i < arrays.size(); ++i) {
+    outputs.push_back(
+        std::make_shared<const Resident>(Resident{std::move(arrays[i]), compiled.outputs[i]}));
+  }
+  return outputs;
+}
+
+ResidentPtr settle(const ValuePtr& value, const Contents& contents, const Sharding& sharding) {
+  // The same value may be several inputs of one launch, or of another thread's.
+  ResidentPtr resident = contents_of(value).resident;
+  if (resident && resident->sharding == sharding) return resident;
+
+  resident = std::make_shared<const Resident>(Resident{copy_to(contents, sharding), sharding});
+  const auto lock = lock_graph();
+  if (value->contents.resident == contents.resident) {
+    value->contents.resident = resident;
+    value->contents.source = nullptr;
+  }
+  return resident;
+}
+
+}  // namespace shardwise::lazy

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "tensor/program_cache.h"
+#include "tensor/value.h"
+
+namespace shardwise::lazy {
+
+// Queues a run and returns its outputs. Inputs are resident or virtual, and not aliases; each is
+// brought to its port. One that is bound to no other layout then stays there.
+//
+// `is_spent` says, by input, that nothing can reach the value once this returns. Only such a
+// donor's memory is overwritten, and only if no other value shares it; any other gives a copy. If
+// this throws, every input still has its value.
+std::vector<ResidentPtr> launch_on(const Compiled& compiled, const Values& inputs,
+                                   const std::vector<bool>& is_spent);
+
+// Puts `value`, which has these contents, in `sharding`, where it then stays.
+ResidentPtr settle(const ValuePtr& value, const Contents& contents, const Sharding& sharding);
+
+}  // namespace shardwise::lazy

@@ -1,0 +1,134 @@
+// Calling a Trace.
+#include <algorithm>
+
+#include "base/error.h"
+#include "mesh/hardware.h"
+#include "tensor/donors.h"
+#include "tensor/evaluate.h"
+#include "tensor/launch.h"
+#include "tensor/placeholder.h"
+#include "tensor/placement.h"
+#include "tensor/trace.h"
+
+namespace shardwise {
+
+Trace::Call Trace::gather(const std::vector<Tensor>& arguments) const {
+  Call call{lazy::bindings_of(arguments)};
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const lazy::Value& value = *call.arguments[i].value;
+    if (value.is_donated) {
+      lazy::check_not_escaped(fmt::format("jit: argument `{}`", arguments_[i].name), value);
+    }
+    call.is_dry |= value.lineage.is_placeholder;
+  }
+  call.inputs.reserve(inputs_.size());
+  for (const Origin& origin : inputs_) {
+    call.inputs.push_back(origin.captured ? origin.captured
+                                          : lazy::resolve(call.arguments[origin.index].value));
+    call.is_dry |= call.inputs.back()->lineage.is_placeholder;
+  }
+  return call;
+}
+
+lazy::CompiledPtr Trace::find_precompiled(const Call& call) const {
+  const std::optional<Mesh>& mesh = computation_->mesh();
+  const auto will_do = [&](const JitContext::Precompiled& entry) {
+    const lazy::Compiled& compiled = *entry.compiled;
+    if (entry.key != computation_->key()) return false;
+    if (mesh ? !mesh->has_same_devices(compiled.program->mesh) : entry.has_mesh) return false;
+    for (size_t i = 0; i < arguments_.size(); ++i) {
+      const std::optional<Sharding>& annotation = call.arguments[i].annotation;
+      const std::optional<size_t>& input = arguments_[i].input;
+      if (annotation && input && !lazy::satisfies(compiled.inputs[*input], *annotation))
+        return false;
+    }
+    return true;
+  };
+  const auto lock = lazy::lock_graph();
+  const auto& entries = context_.precompiled;
+  const auto found = std::find_if(entries.begin(), entries.end(), will_do);
+  return found != entries.end() ? found->compiled : nullptr;
+}
+
+lazy::CompiledPtr Trace::program_for(const Call& call,
+                                     const std::vector<lazy::Contents>& contents) const {
+  lazy::CompiledPtr compiled =
+      computation_->program_for(call.inputs, contents, [&] { return find_precompiled(call); });
+  if (compiled->is_over_limit)
+    refuse_over_limit(*computation_->own_program_for(call.inputs, contents));
+  return compiled;
+}
+
+std::vector<Tensor> Trace::run(const std::vector<Tensor>& arguments) const {
+  const Call call = gather(arguments);
+  if (call.is_dry) {
+    const lazy::CompiledPtr compiled = program_for(call, lazy::foresee(call.inputs));
+    std::vector<lazy::ResidentPtr> outputs;
+    for (size_t i = 0; i < compiled->outputs.size(); ++i) {
+      outputs.push_back(
+          lazy::absent_memory(compiled->program->outputs[i].type, compiled->outputs[i]));
+    }
+    return results_of(call, outputs);
+  }
+  if (output_meshes_.empty()) return launch(nullptr, arguments, call);
+  if (computation_->mesh()) check_can_run("jit", *computation_->mesh());
+
+  // A limit is enforced before even the arguments are computed.
+  lazy::CompiledPtr compiled;
+  if (context_.memory_limit) compiled = program_for(call, lazy::foresee(call.inputs));
+  lazy::compute("jit", call.inputs);
+  if (!compiled) compiled = program_for(call, lazy::contents_of(call.inputs));
+  return launch(compiled.get(), arguments, call);
+}
+
+std::vector<Tensor> Trace::launch(const lazy::Compiled* compiled,
+                                  const std::vector<Tensor>& arguments, const Call& call) const {
+  // Once a handle is taken, nothing can get its value through it, so the count can only fall.
+  constexpr int kOwnHolders = 3;  // the handover, and the call's two lists
+  lazy::Handover handover;
+  std::vector<bool> is_spent(inputs_.size());
+  for (const Result& result : results_) {
+    if (!result.donor) continue;
+    const lazy::Binding& donor = call.arguments[*result.donor];
+    const bool is_unchanged = handover.take(arguments[*result.donor], donor);
+    if (result.origin.kind != Origin::Kind::Output) continue;
+    is_spent[*arguments_[*result.donor].input] =
+        is_unchanged && !donor.value->original && donor.value.use_count() == kOwnHolders;
+  }
+  std::vector<lazy::ResidentPtr> outputs;
+  if (compiled != nullptr) outputs = lazy::launch_on(*compiled, call.inputs, is_spent);
+  handover.confirm();
+  return results_of(call, outputs);
+}
+
+std::vector<Tensor> Trace::results_of(const Call& call,
+                                      const std::vector<lazy::ResidentPtr>& outputs) const {
+  lazy::Values values;
+  values.reserve(outputs.size());
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    values.push_back(lazy::resident_value(outputs[i], output_meshes_[i]));
+  }
+
+  std::vector<Tensor> tensors;
+  tensors.reserve(results_.size());
+  for (const Result& result : results_) {
+    const Origin& origin = result.origin;
+    lazy::Binding binding{origin.captured, result.annotation};
+    if (origin.kind == Origin::Kind::Argument) {
+      const lazy::Binding& given = call.arguments[origin.index];
+      binding.value = given.value;
+      if (result.annotation || result.donor) binding.annotation = given.annotation;
+    } else if (origin.kind == Origin::Kind::Output) {
+      binding.value = values[origin.index];
+      if (result.donor) {
+        const std::optional<Sharding>& given = call.arguments[*result.donor].annotation;
+        const std::optional<Sharding>& traced = arguments_[*result.donor].annotation;
+        if (given || traced) binding.annotation = given ? given : traced;
+      }
+    }
+    tensors.push_back(lazy::make_tensor(std::move(binding)));
+  }
+  return tensors;
+}
+
+}  // namespace shardwise
