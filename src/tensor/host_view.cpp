@@ -158,6 +158,7 @@ TensorType checked_type(std::string_view op, const HostView& array) {
 }
 
 void check_room_for_copy(std::string_view op, const Tensor& x, int64_t bytes) {
+  lazy::check_has_value(op, *lazy::value_of(x));
   if (bytes <= machine_memory_bytes() / 2) return;
   lazy::mark_refused(lazy::value_of(x));
   fail_no_host_memory(op, {x.dtype(), x.shape()});
