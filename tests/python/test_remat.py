@@ -1,10 +1,10 @@
 """remat changes what a gradient keeps, and nothing else."""
 
 import pytest
-from harness import ROUNDS, Draw
-from probes import ROWS, close, cost_of, same, shard_shapes, uploaded
 
 import shardwise as sw
+from harness import ROUNDS, Draw
+from probes import ROWS, close, cost_of, same, shard_shapes, uploaded
 
 
 def block(x, w):

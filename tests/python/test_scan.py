@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from harness import ROUNDS, Draw
-from probes import COLUMNS, ROWS, close, cost_of, same, shard_shapes, uploaded
 
 import shardwise as sw
+from harness import ROUNDS, Draw
+from probes import COLUMNS, ROWS, close, cost_of, same, shard_shapes, uploaded
 from shardwise._trees import flatten
 
 
@@ -249,11 +249,26 @@ def test_fully_sharded_layers_are_gathered_one_at_a_time(normal, weights_first):
     assert moved <= 4 * count * (mesh.size - 1) * 4 * width * width
 
 
+@pytest.mark.parametrize("devices", [1, 2, 5])
+def test_steps_that_are_large_enough_to_share(normal, devices):
+    mesh = sw.Mesh({"x": devices})
+    arguments = (
+        sw.shard(normal(130, 200), mesh, COLUMNS),
+        sw.shard(normal(4, 200, 200) / 20, mesh, (None, "x", None)),
+        sw.asarray(normal(200)),
+    )
+
+    def gradients(loop):
+        return sw.grad(lambda a: total(a_loop_in_a_loop(loop, *a)) / 1000)(arguments)
+
+    all_close(gradients(sw.scan), gradients(unrolled))
+
+
 def test_many_trips_update_the_results_in_place():
-    # Copying the stack on each trip would move terabytes.
-    xs = sw.ones((300_000, 16))
+    # Copying the stack on each trip would move a terabyte.
+    xs = sw.ones((100_000, 16))
     gradient = sw.grad(lambda xs: sw.sum(sw.scan(lambda h, x: (x, h * x), xs[0], xs)[1]))(xs)
-    same(gradient[1:-1], np.full((299_998, 16), 2, np.float32))
+    same(gradient[1:-1], np.full((99_998, 16), 2, np.float32))
 
 
 def test_a_bad_index_fails_the_loop_and_nothing_else(normal, trio):

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "ir/op.h"
+#include "ir/ops.h"
 #include "program/work.h"
 
 namespace shardwise::cpu {
@@ -23,21 +23,35 @@ double largest_box(const ir::Graph& graph, ir::ValueId value) {
   return elements;
 }
 
+// Whether only a few rows of `value` are touched: it is a table that is looked up or updated in
+// place.
+bool is_barely_touched(const Program& program, const Instruction& instruction, ir::ValueId value) {
+  const ir::Node& node = program.graph.node(instruction.nodes.back());
+  if (node.is(ir::ops::gather)) return value == node.operands[0];
+  if (!node.is(ir::ops::scatter)) return false;
+  const Storage& table = program.storage[node.operands[0]];
+  const Storage& result = program.storage[node.results[0]];
+  return table.kind == result.kind && table.index == result.index &&
+         (value == node.operands[0] || value == node.results[0]);
+}
+
 double device_nanoseconds(const Program& program) {
   double total = 0;
   for (const Instruction& instruction : program.instructions) {
-    total += estimated_nanoseconds(program.graph, instruction);
+    total += estimated_nanoseconds(program, instruction);
   }
   return total;
 }
 
 }  // namespace
 
-double estimated_nanoseconds(const ir::Graph& graph, const Instruction& instruction) {
+double estimated_nanoseconds(const Program& program, const Instruction& instruction) {
+  const ir::Graph& graph = program.graph;
   double total = 0;
   double largest = 0;
   for (const ir::Values* values : {&instruction.operands, &instruction.results}) {
     for (ir::ValueId value : *values) {
+      if (is_barely_touched(program, instruction, value)) continue;
       const double elements = largest_box(graph, value);
       total += elements;
       largest = std::max(largest, elements);

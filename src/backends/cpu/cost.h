@@ -9,7 +9,7 @@
 namespace shardwise::cpu {
 
 // For the device with the largest boxes.
-double estimated_nanoseconds(const ir::Graph& graph, const Instruction& instruction);
+double estimated_nanoseconds(const Program& program, const Instruction& instruction);
 
 // For all devices, one after another.
 double estimated_nanoseconds(const Program& program);

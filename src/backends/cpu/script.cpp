@@ -107,7 +107,7 @@ class ScriptBinder {
   int add_work(const Site& site, const Instruction& instruction) {
     const bool is_shared =
         division_.crew_size > 1 &&
-        estimated_nanoseconds(site.program().graph, instruction) >= thresholds_.step_nanoseconds;
+        estimated_nanoseconds(site.program(), instruction) >= thresholds_.step_nanoseconds;
     return add_step(is_shared, true);
   }
 
