@@ -259,3 +259,31 @@ def check_gradients(case, draw):
             size = sum(np.abs(o[np.isfinite(o)]).sum() for o in outputs if o.dtype in FLOATS)
             slack = 1e-5 * np.linalg.norm(value * step) + 1e-14 * (1 + size)
             assert abs((above - below) / 2 - (value * step).sum()) <= slack, f"argument {i}"
+
+
+def check_second_gradients(case, draw):
+    """In float64, the Hessian times a vector against finite differences of our gradient."""
+    varied = [i for i, array in enumerate(case.arrays) if array.dtype == np.float64]
+    steps = [1e-7 * draw.rng.standard_normal(case.arrays[i].shape) for i in varied]
+
+    def gradient(values, arguments):
+        def loss(values):
+            given = dict(enumerate(arguments)) | dict(zip(varied, values, strict=True))
+            results = as_list(case.ours(*given.values()))
+            return sum(sw.sum(sw.tanh(result)) for result in results if result.dtype in FLOATS)
+
+        return sw.grad(loss)(values)
+
+    def product(*tensors):
+        def slope(values):
+            return sum(sw.sum(g * s) for g, s in zip(gradient(values, tensors), steps, strict=True))
+
+        return sw.grad(slope)([tensors[i] for i in varied])
+
+    with _placed(case, draw) as (tensors, wrap):
+        above, below = (
+            gradient([tensors[i] + sign * s for i, s in zip(varied, steps, strict=True)], tensors)
+            for sign in (1, -1)
+        )
+        for value, high, low in zip(wrap(product)(*tensors), above, below, strict=True):
+            assert_matches(value * 1e7, (high - low) * 5e6, tolerance=1e-4)

@@ -15,6 +15,7 @@ from harness import (
     boxes,
     bytes_exchanged,
     check_gradients,
+    check_second_gradients,
     check_values,
     widened,
 )
@@ -141,3 +142,10 @@ def test_special_values(row):
             np.testing.assert_allclose(
                 widened(actual), expected, TOLERANCES[dtype], tiny, err_msg=dtype.name
             )
+
+
+@each([row for row in ROWS if row.gradient])
+def test_second_gradients(row):
+    for number in rounds(row):
+        draw = Draw("second gradients", row.name, number, dtype=sw.float64)
+        check_second_gradients(row.case(draw), draw)

@@ -54,8 +54,7 @@ Tensor average(const Tensor& wide, const Ints& axes, double correction) {
 }
 
 Tensor variance(const Tensor& wide, const Ints& axes, double correction) {
-  // The deviations sum to zero, so no gradient flows through the mean.
-  const Tensor centre = apply(ops::stop_gradient, average(wide, axes, 0));
+  const Tensor centre = average(wide, axes, 0);
   const Tensor deviation = apply(ops::subtract, wide, prim::unreduce(centre, axes, wide.shape()));
   return average(apply(ops::multiply, deviation, deviation), axes, correction);
 }
