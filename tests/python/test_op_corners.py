@@ -197,3 +197,12 @@ def test_16_bit_gradients_keep_their_intermediate_values_wide(name, dtype, norma
         for each in (dtype, np.float64)
     )
     assert np.linalg.norm(actual - expected) < 0.01 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(
+    "function, curvature",
+    [(lambda x: sw.logaddexp(x, 0.0), 0.25), (nn.silu, 0.5), (lambda x: x**2, 2)],
+)
+def test_second_derivatives_at_zero(function, curvature):
+    slope = sw.grad(lambda x: sw.sum(function(x)))
+    assert_matches(sw.grad(lambda x: sw.sum(slope(x)))(split([0, 0])), [curvature] * 2)

@@ -344,10 +344,13 @@ Tensor logaddexp(const Operand& x1, const Operand& x2) {
   const OpScope scope("logaddexp");
   const DType dtype = floating(common_dtype(x1, x2));
   const Aligned both = align(x1, x2, accumulator_of(dtype));
-  const Tensor high = apply(ops::maximum, both.a, both.b);
-  const Tensor low = apply(ops::minimum, both.a, both.b);
+  // Not maximum and minimum, whose kink at a tie would hide the curvature there.
+  const Tensor is_rising = apply(ops::less, both.a, both.b);
+  const Tensor high = select(is_rising, both.b, both.a);
+  const Tensor low = select(is_rising, both.a, both.b);
   // Equal infinities differ by NaN.
-  const Tensor gap = select(apply(ops::equal, low, high), 0, apply(ops::subtract, low, high));
+  const Tensor gap =
+      select(apply(ops::equal, low, high) & isinf(high), 0, apply(ops::subtract, low, high));
   return prim::convert(apply(ops::add, high, apply(ops::log1p, apply(ops::exp, gap))), dtype);
 }
 
