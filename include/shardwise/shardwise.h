@@ -5,6 +5,7 @@
 #include "shardwise/error.h"
 #include "shardwise/io.h"
 #include "shardwise/loops.h"
+#include "shardwise/manual.h"
 #include "shardwise/mesh.h"
 #include "shardwise/metrics.h"
 #include "shardwise/nn.h"

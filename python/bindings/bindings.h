@@ -19,6 +19,7 @@ void bind_placement(nb::module_& module);
 void bind_transforms(nb::module_& module);
 void bind_loops(nb::module_& module);
 void bind_ops(nb::module_& module, nb::class_<Tensor>& tensor);
+void bind_manual(nb::module_& module);
 void bind_files(nb::module_& module);
 void bind_plan(nb::module_& module);
 

@@ -128,5 +128,6 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_transforms(module);
   bind_loops(module);
   bind_ops(module, tensor);
+  bind_manual(module);
   bind_files(module);
 }

@@ -16,14 +16,20 @@ from shardwise._core import (
     Sharding,
     Split,
     Tensor,
+    all_gather,
+    all_reduce,
+    all_to_all,
     asarray,
+    axis_index,
     clear_sharding,
+    collective_permute,
     device_count,
     from_dlpack,
     from_shards,
     mark_sharding,
     metrics,
     placeholder,
+    reduce_scatter,
     reset_metrics,
     shard,
     shard_like,
@@ -44,7 +50,9 @@ from shardwise._grad import grad, value_and_grad
 from shardwise._jit import jit
 from shardwise._loops import remat, scan
 from shardwise._plan import Plan
+from shardwise._prefetch import prefetch
 from shardwise._program import Program
+from shardwise._shard_map import shard_map
 from shardwise._trees import tree_map
 
 __array_api_version__ = "2024.12"
@@ -82,10 +90,15 @@ __all__ = [
     "Split",
     "StateError",
     "Tensor",
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
     "asarray",
+    "axis_index",
     "bfloat16",
     "bool",
     "clear_sharding",
+    "collective_permute",
     "device_count",
     "float16",
     "float32",
@@ -104,12 +117,15 @@ __all__ = [
     "nn",
     "optim",
     "placeholder",
+    "prefetch",
     "random",
+    "reduce_scatter",
     "remat",
     "reset_metrics",
     "scan",
     "shard",
     "shard_like",
+    "shard_map",
     "sync",
     "tree_map",
     "uint8",

@@ -8,6 +8,7 @@
 #include "compiler/reasons.h"
 #include "compiler/rewrite.h"
 #include "ir/local_builder.h"
+#include "ir/local_reshape.h"
 #include "mesh/exchange.h"
 
 namespace shardwise::compiler {
@@ -51,6 +52,8 @@ class Partitioner {
         explain([&] { return why_marked(graph_, node); });
       } else if (node.is(ops::repeat)) {
         place_loop(node);
+      } else if (is_local_reshape(graph_, node)) {
+        place_as_propagated(node);
       } else if (!node.is(ops::add) || !add_unfinished(node)) {
         place(node);
       }
@@ -277,6 +280,12 @@ class Partitioner {
     const Values results =
         builder_.emit(*node.op, operands, node.attrs, graph_.types(node.results), layouts);
     for (size_t i = 0; i < results.size(); ++i) copies_[node.results[i]] = {results[i]};
+  }
+
+  void place_as_propagated(const Node& node) {
+    const ValueId x = fetch(node.operands[0], graph_.layout(node.operands[0]));
+    const ValueId y = node.results[0];
+    copies_[y] = {builder_.emit(*node.op, {x}, node.attrs, graph_.layout(y))};
   }
 
   void place(const Node& node) {

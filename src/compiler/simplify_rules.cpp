@@ -38,6 +38,10 @@ Ints permuted(const Ints& values, const Ints& permutation) {
 bool changes_nothing(const Candidate& node) {
   const Op* op = &node.op;
   if (op == &ops::stop_gradient) return true;
+  if (op == &ops::constrain) {
+    const Node& inner = node.operands[0].producer();
+    return inner.is(ops::constrain) && inner.attrs == node.attrs;
+  }
   if (op == &ops::shard_like) return node.operands[0].id() == node.operands[1].id();
   if (op == &ops::convert) return node.attrs.get<DType>("dtype") == node.operands[0].dtype();
   if (op == &ops::reduce || op == &ops::reverse) return node.attrs.ints("axes").empty();

@@ -10,6 +10,21 @@
 namespace shardwise::ir {
 namespace {
 
+Hasher contents_of(const Region& region) {
+  Hasher hasher;
+  region->hash_into(hasher);
+  return hasher;
+}
+
+// Regions compare by their contents, so that equal loops can be merged.
+bool are_equal(const Attrs::Entry& a, const Attrs::Entry& b) {
+  if (a == b) return true;
+  const auto* first = std::get_if<Region>(&a.second);
+  const auto* second = std::get_if<Region>(&b.second);
+  return a.first == b.first && first != nullptr && second != nullptr &&
+         contents_of(*first).digest() == contents_of(*second).digest();
+}
+
 struct ValueHash {
   uint64_t operator()(int64_t value) const { return value; }
   uint64_t operator()(double value) const { return std::bit_cast<uint64_t>(value); }
@@ -18,11 +33,7 @@ struct ValueHash {
   uint64_t operator()(const Sharding& value) const { return value.hash(); }
   uint64_t operator()(const std::string& value) const { return of_sequence(value); }
   uint64_t operator()(const Ints& values) const { return of_sequence(values); }
-  uint64_t operator()(const Region& region) const {
-    Hasher hasher;
-    region->hash_into(hasher);
-    return hasher.hash();
-  }
+  uint64_t operator()(const Region& region) const { return contents_of(region).hash(); }
 
   template <class Sequence>
   static uint64_t of_sequence(const Sequence& values) {
@@ -67,7 +78,10 @@ const Attrs::Value& Attrs::at(std::string_view name) const {
 }
 
 bool Attrs::operator==(const Attrs& other) const {
-  return entries_ == other.entries_ || (hash_ == other.hash_ && entries() == other.entries());
+  if (entries_ == other.entries_) return true;
+  return hash_ == other.hash_ &&
+         std::equal(entries().begin(), entries().end(), other.entries().begin(),
+                    other.entries().end(), are_equal);
 }
 
 }  // namespace shardwise::ir

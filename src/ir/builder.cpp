@@ -46,6 +46,11 @@ Val broadcast(Val x, const Shape& shape, const Ints& dims) {
   return x.builder().emit(ops::broadcast, {x}, {{"shape", shape}, {"dims", dims}});
 }
 
+Val transpose(Val x, const Ints& permutation) {
+  if (permutation == sequence(x.rank())) return x;
+  return x.builder().emit(ops::transpose, {x}, {{"permutation", permutation}});
+}
+
 Val reduce(Val x, const Ints& axes, Reducer reducer) {
   if (axes.empty()) return x;
   return x.builder().emit(ops::reduce, {x}, {{"axes", axes}, {"reducer", reducer}});
@@ -59,6 +64,12 @@ Ints other_dims(int64_t rank, const Ints& axes) {
   Ints dims = sequence(rank);
   std::erase_if(dims, [&](int64_t dim) { return contains(axes, dim); });
   return dims;
+}
+
+Ints inverse_of(const Ints& permutation) {
+  Ints inverse(permutation.size());
+  for (int64_t i = 0; i < std::ssize(permutation); ++i) inverse[permutation[i]] = i;
+  return inverse;
 }
 
 Attrs along_axis(int64_t rank, int64_t axis, const char* bounds) {

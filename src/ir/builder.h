@@ -64,6 +64,7 @@ Values ids_of(const Vals& values);
 Val convert(Val x, DType dtype);
 Val reshape(Val x, const Shape& shape);
 Val broadcast(Val x, const Shape& shape, const Ints& dims);
+Val transpose(Val x, const Ints& permutation);
 Val reduce(Val x, const Ints& axes, Reducer reducer = Reducer::Sum);
 
 // Repeats the result of reducing `axes` of `shape` along them.
@@ -71,6 +72,8 @@ Val unreduce(Val reduced, const Shape& shape, const Ints& axes);
 
 // The dimensions of a tensor of that rank that are not among `axes`.
 Ints other_dims(int64_t rank, const Ints& axes);
+
+Ints inverse_of(const Ints& permutation);
 
 // The attributes of a gather whose indices have the table's rank, and pick along `axis`.
 Attrs along_axis(int64_t rank, int64_t axis, const char* bounds);

@@ -158,12 +158,31 @@ extern const Op scan;
 // (operands...) {body} -> the outputs of `body`, which its gradient computes again.
 extern const Op remat;
 
+// ---- Only in the function of a shard_map, until it is lifted (ops/manual.cpp)
+//
+// Shapes are one device's, and the last operand stands for that device. A collective also has
+// {axes, parts}: the mesh axes that it spans, and the product of their sizes.
+
+extern const Op all_reduce;          // (x, device)
+extern const Op all_gather;          // (x, device) {axis}
+extern const Op reduce_scatter;      // (x, device) {axis}
+extern const Op all_to_all;          // (x, device) {split, concat}
+extern const Op collective_permute;  // (x, device) {sources}: one per destination, or -1
+extern const Op axis_index;          // (device) -> an int32 scalar
+
+// (operands..., device) {body, by} -> the gradients of the scalar that `body` gives, by the
+// operands that `by` lists.
+extern const Op shard_grad;
+
 // ---- Markers (ops/markers.cpp): each returns the value of its first operand
 
 extern const Op constrain;      // (x) {sharding}: in that layout, as is its gradient
 extern const Op shard_like;     // (x, model): in the layout of `model`, which has x's shape
 extern const Op stop_gradient;  // (x)
 extern const Op barrier;        // (x): never merged with an equal node
+
+// (x) {sharding}: as constrain, but its gradient may have any layout.
+extern const Op constrain_value;
 
 // ---- Only in partitioned graphs (ops/markers.cpp)
 

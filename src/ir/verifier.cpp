@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ir/factors.h"
+#include "ir/local_reshape.h"
 #include "ir/ops.h"
 
 namespace shardwise::ir {
@@ -41,8 +42,10 @@ void check_structure(const Graph& graph, const Node& node) {
 }
 
 // Dimensions that are one factor, index for index, must be cut alike; the others must be whole.
-// The exceptions are what Op::combine makes, and a scatter that sums a device's own updates.
+// The exceptions are what Op::combine makes, a scatter that sums a device's own updates, and a
+// reshape that leaves each device its elements.
 void check_factors(const Graph& graph, const Node& node) {
+  if (is_local_reshape(graph, node)) return;
   const FactorRule rule = node.op->factors(graph, node);
   std::vector<const Cuts*> cuts_of(rule.factors.size());
   const bool is_combined = node.op->combine != nullptr || node.is(ops::broadcast) ||

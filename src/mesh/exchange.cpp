@@ -131,11 +131,16 @@ std::string_view Exchange::kind() const {
   const AxisSet after = to.axis_set();
   if (reduced != 0) return (reduced & after) != 0 ? "reduce_scatter" : "all_reduce";
   if ((before & ~after) != 0) return (after & ~before) == 0 ? "all_gather" : "exchange";
+  const auto filled_parts = [](const Cuts& cuts) {
+    std::vector<Range> parts = cuts.parts();
+    std::erase_if(parts, [](const Range& part) { return part.size() == 0; });
+    return parts;
+  };
   bool keeps_axes = true;
   bool keeps_sizes = true;
   for (size_t dim = 0; dim < from.dims.size(); ++dim) {
     keeps_axes = keeps_axes && from.dims[dim].axes() == to.dims[dim].axes();
-    keeps_sizes = keeps_sizes && from.dims[dim].parts() == to.dims[dim].parts();
+    keeps_sizes = keeps_sizes && filled_parts(from.dims[dim]) == filled_parts(to.dims[dim]);
   }
   if (keeps_sizes) return "permute";
   return !keeps_axes && before == after ? "all_to_all" : "exchange";

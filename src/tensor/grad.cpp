@@ -5,7 +5,9 @@
 #include "tensor/extraction.h"
 #include "tensor/impl.h"
 #include "tensor/record.h"
+#include "tensor/recording.h"
 #include "tensor/region.h"
+#include "tensor/shard_map.h"
 #include "tensor/transform_scope.h"
 
 namespace shardwise {
@@ -56,8 +58,26 @@ Forward extract(const lazy::Region& tape, const lazy::Values& aliases,
   return forward;
 }
 
+// A device's gradient depends on which values it shares with others, which only lifting tells.
+lazy::Values record_shard_grad(Forward forward, const Tensor& device) {
+  if (forward.inputs.empty()) return {};
+  lazy::Values operands;
+  for (ir::ValueId input : forward.graph.inputs()) operands.push_back(forward.values[input]);
+  operands.push_back(lazy::value_of(device));
+  Ints by;
+  for (ir::ValueId input : forward.inputs) {
+    by.push_back(forward.graph.producer(input).attrs.integer("index"));
+  }
+  forward.graph.set_outputs({forward.output});
+  const ir::Region body = std::make_shared<const ir::Graph>(std::move(forward.graph));
+  return lazy::record_values(ir::ops::shard_grad, operands, {{"body", body}, {"by", by}});
+}
+
 // Records the backward pass on the forward pass's own values, so the two share their work.
 lazy::Values record_backward(Forward forward) {
+  if (const auto* scope = lazy::ShardScope::current()) {
+    return record_shard_grad(std::move(forward), scope->device);
+  }
   ir::Graph& graph = forward.graph;
   const ir::NodeId first = graph.node_count();
   graph.set_outputs(ir::differentiate(graph, forward.output, forward.inputs));

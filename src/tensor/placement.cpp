@@ -9,6 +9,7 @@
 #include "tensor/program_cache.h"
 #include "tensor/record.h"
 #include "tensor/recording.h"
+#include "tensor/shard_map.h"
 #include "tensor/transform_scope.h"
 
 namespace shardwise {
@@ -138,6 +139,7 @@ Tensor mark_sharding(const Tensor& x, const Mesh& mesh, const Spec& spec) {
 
 Tensor mark_sharding(const Tensor& x, const Sharding& sharding) {
   const OpScope scope("mark_sharding");
+  lazy::check_outside_shard_map("mark_sharding");
   const Sharding wanted = lazy::fit(sharding, x.shape());
   const lazy::Binding old = lazy::binding_of(x);
   if (old.annotation == wanted) return x;
@@ -163,6 +165,7 @@ Tensor shard(const Tensor& x, const Mesh& mesh, const Spec& spec) {
 
 Tensor shard(const Tensor& x, const Sharding& sharding) {
   const OpScope scope("shard");
+  lazy::check_outside_shard_map("shard");
   const Sharding wanted = lazy::fit(sharding, x.shape());
   return lazy::make_tensor({lazy::place(lazy::value_of(x), wanted), wanted});
 }

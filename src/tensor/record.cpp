@@ -45,12 +45,16 @@ uint64_t bits_of(const Scalar& value, DType dtype) {
 
 }  // namespace
 
+Source lazy::current_source() {
+  const auto provider = source_provider.load();
+  return provider != nullptr ? provider() : Source();
+}
+
 lazy::Values lazy::record_values(const ir::Op& op, Values operands, ir::Attrs attrs) {
   const std::string_view name = scope_name != nullptr ? scope_name : op.name;
   ir::Types types = infer(name, op, operands, attrs);
-  const auto provider = source_provider.load();
   return add_node(name, op, std::move(operands), std::move(attrs), std::move(types),
-                  provider != nullptr ? provider() : Source());
+                  current_source());
 }
 
 std::vector<Tensor> record_all(const ir::Op& op, const std::vector<Tensor>& operands,

@@ -27,13 +27,22 @@ void mark_gradient(Backward& pass) {
   pass.give(0, pass.builder().emit(pass.op(), operands, pass.attrs()));
 }
 
+Vals decompose_constrain_value(Builder& builder, const Vals& operands, const Attrs& attrs) {
+  return builder.emit_all(constrain, operands, attrs);
+}
+
+void pass_gradient_on(Backward& pass) { pass.give(0, pass.dy()); }
+
 }  // namespace
 
 const Op constrain{"constrain", kMarker, infer_constrain, aligned_factors, mark_gradient};
 const Op shard_like{"shard_like", kMarker, infer_shard_like, aligned_factors, mark_gradient};
 const Op stop_gradient{"stop_gradient", kMarker, infer_identity, aligned_factors};
-const Op barrier{"barrier", kMarker, infer_identity, aligned_factors,
-                 [](Backward& pass) { pass.give(0, pass.dy()); }};
+const Op barrier{"barrier", kMarker, infer_identity, aligned_factors, pass_gradient_on};
+const Op constrain_value{.name = "constrain_value",
+                         .infer = infer_constrain,
+                         .gradient = pass_gradient_on,
+                         .decompose = decompose_constrain_value};
 
 const Op narrow{"narrow", kView, infer_identity};
 const Op exchange{"exchange", 0, infer_identity};

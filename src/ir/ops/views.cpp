@@ -49,12 +49,6 @@ void broadcast_gradient(Backward& pass) {
   pass.give(0, ir::reshape(ir::reduce(pass.dy(), other_dims(pass.y().rank(), kept)), shape));
 }
 
-Ints inverse_of(const Ints& permutation) {
-  Ints inverse(permutation.size());
-  for (int64_t i = 0; i < std::ssize(permutation); ++i) inverse[permutation[i]] = i;
-  return inverse;
-}
-
 Types infer_transpose(const Op& op, const Types& operands, const Attrs& attrs) {
   expect_count(op, operands, 1, 1);
   const Ints& permutation = attrs.ints("permutation");

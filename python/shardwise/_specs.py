@@ -1,0 +1,68 @@
+"""Matches specs, which are tuples themselves, with the leaves of a tree."""
+
+from typing import Any
+
+import numpy as np
+
+from shardwise._core import Sharding
+from shardwise._errors import ShardingError
+from shardwise._trees import flatten
+
+
+def is_array(leaf: Any) -> bool:
+    """Whether `leaf` is a tensor or an array of numbers, rather than a number, text or the like."""
+    if isinstance(leaf, np.ndarray):
+        return leaf.dtype.kind not in "OSTUMm" and leaf.dtype.names is None
+    return hasattr(leaf, "__dlpack__") and not isinstance(leaf, np.generic)
+
+
+def _is_spec(specs: Any) -> bool:
+    def is_entry(entry: Any) -> bool:
+        if isinstance(entry, (tuple, list)):
+            return all(isinstance(name, str) for name in entry)
+        return not isinstance(entry, (dict, Sharding))
+
+    if isinstance(specs, (tuple, list)):
+        return all(map(is_entry, specs))
+    return isinstance(specs, Sharding)
+
+
+def _has_arrays(tree: Any) -> bool:
+    return any(map(is_array, flatten(tree)[0]))
+
+
+def _has_one_per_child(specs: Any, children: Any) -> bool:
+    return (
+        isinstance(specs, (tuple, list))
+        and len(specs) == len(children)
+        and all(
+            isinstance(spec, (tuple, list, dict, Sharding))
+            or (spec is None and not _has_arrays(child))
+            for spec, child in zip(specs, children, strict=True)
+        )
+    )
+
+
+def specs_of_leaves(op: str, tree: Any, specs: Any, path: str) -> list[Any]:
+    """One spec per leaf of `tree`, which errors call `path`.
+
+    At any level, `specs` is one spec for all that is below, or has an entry for each child. Where
+    it could be either, it is the second. What holds no array needs no spec.
+    """
+    leaves = flatten(tree)[0]
+    if isinstance(tree, dict) and isinstance(specs, dict) and specs.keys() <= tree.keys():
+        children = [(key, child, specs.get(key)) for key, child in tree.items()]
+    elif isinstance(tree, (tuple, list)) and _has_one_per_child(specs, tree):
+        children = list(zip(range(len(tree)), tree, specs, strict=True))
+    elif _is_spec(specs) or not any(map(is_array, leaves)):
+        return [specs] * len(leaves)
+    else:
+        raise ShardingError(
+            f"{op}: {path} is a {type(tree).__name__}, which the specs {specs!r} do not match. "
+            'Give one spec, such as ("x", None) or (), or a like tree of them.'
+        )
+    return [
+        spec
+        for key, child, below in children
+        for spec in specs_of_leaves(op, child, below, f"{path}[{key!r}]")
+    ]
