@@ -62,6 +62,9 @@ MESHES = {
     "tp": {"data": 1, "model": DEVICES},
 }
 
+# By workload. The batch grows with the data axis.
+COMPILE_MESHES = {"compile-8": {"data": 4, "model": 2}, "compile-64": {"data": 16, "model": 4}}
+
 
 @dataclass
 class Job:

@@ -16,7 +16,8 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from contest import Contender, groups_that_fit, run_cold, run_warm
-from job import CHAIN, CORES, DEVICES, SIZES
+from job import CHAIN, COMPILE_MESHES, CORES, DEVICES, SIZES
+from planning import llama_costs, planned_and_measured
 
 CONTENDERS = [
     Contender("shardwise", "tp", "Shardwise, tensor-parallel", 4.5),
@@ -33,6 +34,7 @@ CONTENDERS = [
 ]
 EVERYONE = tuple(contender.key for contender in CONTENDERS)
 SHARDED = ("shardwise-tp", "torch-dtensor", "jax-tp")
+COMPILERS = ("shardwise-tp", "jax-tp")
 PEERS = ("torch", "jax")
 
 
@@ -47,13 +49,16 @@ class Workload:
 WORKLOADS = {
     "forward": Workload("Forward pass", EVERYONE, rounds=3, memory_share=0.45),
     "step": Workload("AdamW training step", EVERYONE, rounds=3, memory_share=1),
-    "compile": Workload("Trace and compile the step", ("shardwise-tp", "jax-tp"), rounds=2),
+    "compile-8": Workload("Trace and compile the step, 8 devices", COMPILERS, rounds=2),
+    "compile-64": Workload("Trace and compile the step, 64 devices", COMPILERS, rounds=2),
     "columns": Workload("Rows to columns, {n} x {n}"),
     "replicate": Workload("Rows to replicated, {n} x {n}"),
     "reduce": Workload("All-reduce, {n} x {n}"),
     "reduce-small": Workload("All-reduce, 4 KiB"),
     "add": Workload("An 8 x 8 sharded add, waited for"),
     "add-chain": Workload(f"An 8 x 8 sharded add, in a chain of {CHAIN}"),
+    "plans": Workload("Measured, and planned / measured", (), rounds=5),
+    "llama": Workload("Planning a Llama 3 70B step", (), rounds=3),
 }
 
 
@@ -125,12 +130,43 @@ def duration(seconds):
     return f"{amount:.{max(2 - math.floor(math.log10(amount)), 0)}f} {unit}"
 
 
-def table_of(title, contenders, results):
-    headers = ("median", "ratio", "range", "first", "RSS")
+def new_table(title, *headers):
     numbers = [Column(header, justify="right", no_wrap=True) for header in headers]
-    table = Table(
+    return Table(
         Column(title), *numbers, box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1)
     )
+
+
+def table_of_plans(title, size, rounds, announce):
+    def exactness(planned, measured):
+        return "=" if planned == measured else f"{planned - measured:+,} B"
+
+    def ratio(planned, measured):
+        return f"{planned / measured:.2f}" if measured > 0 else ""
+
+    table = new_table(title, "peak MiB", "", "moved MiB", "", "RSS MiB", "", "time", "")
+    for case, figures in planned_and_measured(size, rounds, announce):
+        cells = []
+        for name, compare in {"peak": exactness, "exchanged": exactness, "resident": ratio}.items():
+            cells += f"{figures[name][1] / 2**20:.1f}", compare(*figures[name])
+        table.add_row(case, *cells, duration(figures["seconds"][1]), ratio(*figures["seconds"]))
+    return table
+
+
+def table_of_llama(title, size, rounds, announce):
+    table, first = new_table(title, "median", "ratio", "RSS"), None
+    for case, seconds, rss in llama_costs(size, rounds, announce):
+        first = first or seconds
+        table.add_row(case, duration(seconds), f"{seconds / first:.2f}", f"{rss >> 20} MiB")
+    return table
+
+
+# The workloads that have no peer.
+OWN_TABLES = {"plans": table_of_plans, "llama": table_of_llama}
+
+
+def table_of(title, contenders, results):
+    table = new_table(title, "median", "ratio", "range", "first", "RSS")
     for contender in contenders:
         result = results[contender]
         if result.failure:
@@ -180,7 +216,15 @@ def main():
             if sys.stderr.isatty():
                 print(f"\r\033[K{text and f'{name}: {text}'}", end="", file=sys.stderr, flush=True)
 
-        if name == "compile":
+        if name in OWN_TABLES:
+            try:
+                table = OWN_TABLES[name](workload.title, flags.size, rounds, announce)
+            except ChildProcessError as failure:
+                table, has_failed = f"{workload.title}: failed: {failure}", True
+            announce("")
+            console.print(table, "")
+            continue
+        if name in COMPILE_MESHES:
             results = run_cold(contenders, name, flags.size, rounds, announce)
         else:
             free_gib = int(system_value("/proc/meminfo", "MemAvailable").split()[0]) / 2**20

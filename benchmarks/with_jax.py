@@ -10,6 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from job import (
     CHAIN,
+    COMPILE_MESHES,
     DEVICES,
     LEARNING_RATE,
     MESHES,
@@ -61,7 +62,8 @@ def resident(array, sharding):
 
 
 def model_job(workload, variant, size):
-    mesh, rng = mesh_of(MESHES[variant]), np.random.default_rng(0)
+    mesh, rng = mesh_of(COMPILE_MESHES.get(workload, MESHES[variant])), np.random.default_rng(0)
+    batch = size.batch * (mesh.shape["data"] if workload in COMPILE_MESHES else 1)
     is_padded = variant == "tp"  # JAX refuses to split a length that does not divide
     vocabulary = -(-size.vocabulary // 128) * 128 if is_padded else size.vocabulary
 
@@ -75,7 +77,7 @@ def model_job(workload, variant, size):
     params = {name: described(*entry) for name, entry in size.parameters(vocabulary).items()}
     moments, *stateless = jax.eval_shape(optimizer.init, params)
     state = moments._replace(count=described((), (), jnp.int32), mu=params, nu=params), *stateless
-    tokens = targets = described((size.batch, size.length), ("data", None), jnp.int32)
+    tokens = targets = described((batch, size.length), ("data", None), jnp.int32)
 
     def loss_of(params, tokens, targets):
         logits = forward(size, params, tokens)
@@ -88,7 +90,7 @@ def model_job(workload, variant, size):
 
     layouts = jax.tree.map(lambda leaf: leaf.sharding, (params, state, described((), ())))
     step = jax.jit(update, donate_argnums=(0, 1), out_shardings=layouts)
-    if workload == "compile":
+    if workload in COMPILE_MESHES:
         return Job(lambda: step.lower(params, state, tokens, targets).compile(), note=note)
 
     def initial(name, leaf):
@@ -147,6 +149,6 @@ def exchange_job(workload, size):
 
 
 def prepare(workload, variant, size, rank, scratch):
-    if workload in ("forward", "step", "compile"):
+    if workload in ("forward", "step", *COMPILE_MESHES):
         return model_job(workload, variant, size)
     return exchange_job(workload, size)

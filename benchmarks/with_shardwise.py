@@ -5,6 +5,7 @@ import numpy as np
 import shardwise as sw
 from job import (
     CHAIN,
+    COMPILE_MESHES,
     DEVICES,
     LEARNING_RATE,
     MESHES,
@@ -13,6 +14,8 @@ from job import (
     Job,
     calls_per_turn,
 )
+
+OPTIMIZER = sw.optim.AdamW(LEARNING_RATE, weight_decay=WEIGHT_DECAY)
 
 
 def forward(size, p, tokens):
@@ -49,46 +52,89 @@ def counted(call, **options):
     return Job(call, before=sw.reset_metrics, note=note, **options)
 
 
-def model_job(workload, variant, size):
+def gpt_loss(size, params, tokens, targets):
+    return sw.nn.cross_entropy(forward(size, params, tokens), targets)
+
+
+def mlp_loss(size, params, x, labels):
+    for i in range(len(params) // 2):
+        x = sw.nn.relu(x @ params[f"{i}.up"]) @ params[f"{i}.down"]
+    return sw.nn.cross_entropy(x, labels)
+
+
+def conv_loss(size, params, x, labels):
+    for weight in params.values():
+        x = sw.nn.relu(sw.nn.conv2d(x, weight, padding=1))
+    return sw.nn.cross_entropy(sw.mean(x, axis=(2, 3)), labels)
+
+
+def model_of(name, size, rng):
+    """The loss, the shape and tensor-parallel spec of each parameter, and a batch."""
+    width, rows = size.width, size.batch * size.length
+    if name == "mlp":
+        pair = {
+            "up": ((width, 4 * width), (None, "model")),
+            "down": ((4 * width, width), ("model", None)),
+        }
+        table = {f"{i}.{half}": pair[half] for i in range(size.layers) for half in pair}
+        x = rng.standard_normal((rows, width), np.float32)
+        return mlp_loss, table, (x, rng.integers(width, size=rows))
+    if name == "conv":
+        channels, images, side = width // 8, 4 * size.batch, size.length // 4
+        specs = ("model", None, None, None), (None, "model", None, None)
+        table = {i: ((channels, channels, 3, 3), specs[i % 2]) for i in range(size.layers)}
+        x = rng.standard_normal((images, channels, side, side), np.float32)
+        return conv_loss, table, (x, rng.integers(channels, size=images))
+    text = rng.integers(size.vocabulary, size=(2, size.batch, size.length))
+    return gpt_loss, size.parameters(size.vocabulary), text
+
+
+def training_step(loss_of, size):
+    def step(params, state, *batch):
+        loss, grads = sw.value_and_grad(lambda params: loss_of(size, params, *batch))(params)
+        return *OPTIMIZER.update(params, grads, state), loss
+
+    return sw.jit(step, donate=(0, 1))
+
+
+def staged_model(name, variant, size):
+    """A function that compiles the model's Program, and one that runs it and waits."""
     mesh, rng = sw.Mesh(MESHES[variant]), np.random.default_rng(0)
+    loss_of, table, arrays = model_of(name, size, rng)
     params = {}
-    for name, (shape, spec) in size.parameters(size.vocabulary).items():
-        if len(shape) == 2:
+    for key, (shape, spec) in table.items():
+        if len(shape) > 1:
             array = 0.02 * rng.standard_normal(shape, np.float32)
         else:
-            array = np.full(shape, name.endswith("gain"), np.float32)
-        params[name] = resident(array, mesh, spec)
-    text = rng.integers(size.vocabulary, size=(2, size.batch, size.length))
-    tokens, targets = (resident(part, mesh, ("data", None)) for part in text)
+            array = np.full(shape, key.endswith("gain"), np.float32)
+        params[key] = resident(array, mesh, spec)
+    batch = [resident(array, mesh, ("data", *[None] * (array.ndim - 1))) for array in arrays]
 
-    if workload == "forward":
-        predict = sw.jit(lambda params, tokens: forward(size, params, tokens))
-        return counted(lambda: sw.sync(predict(params, tokens)))
+    if name == "forward":
+        predict, tokens = sw.jit(lambda params, tokens: forward(size, params, tokens)), batch[0]
+        return lambda: predict.compile(params, tokens), lambda: sw.sync(predict(params, tokens))
 
-    optimizer = sw.optim.AdamW(LEARNING_RATE, weight_decay=WEIGHT_DECAY)
-    state = optimizer.init(params)
+    step, state = training_step(loss_of, size), OPTIMIZER.init(params)
     sw.sync(state)
-
-    def loss_of(params, tokens, targets):
-        return sw.nn.cross_entropy(forward(size, params, tokens), targets)
-
-    @sw.jit
-    def step(params, state, tokens, targets):
-        loss, grads = sw.value_and_grad(loss_of)(params, tokens, targets)
-        return *optimizer.update(params, grads, state), loss
-
-    if workload == "compile":
-        return Job(
-            lambda: step(params, state, tokens, targets),
-            note=lambda: "until the first call returns, so it also queues the step",
-        )
 
     def train():
         nonlocal params, state
-        params, state, loss = step(params, state, tokens, targets)
+        params, state, loss = step(params, state, *batch)
         sw.sync(params, state, loss)
 
-    return counted(train)
+    return lambda: step.compile(params, state, *batch), train
+
+
+def compile_job(axes, size):
+    mesh = sw.Mesh(axes)
+    params = {
+        name: sw.placeholder(shape, sw.float32, mesh, spec)
+        for name, (shape, spec) in size.parameters(size.vocabulary).items()
+    }
+    shape = size.batch * axes["data"], size.length
+    batch = [sw.placeholder(shape, sw.int64, mesh, ("data", None)) for _ in range(2)]
+    step, state = training_step(gpt_loss, size), OPTIMIZER.init(params)
+    return Job(lambda: step.compile(params, state, *batch))
 
 
 def exchange_job(workload, size):
@@ -117,6 +163,9 @@ def exchange_job(workload, size):
 
 
 def prepare(workload, variant, size, rank, scratch):
-    if workload in ("forward", "step", "compile"):
-        return model_job(workload, variant, size)
+    if workload in COMPILE_MESHES:
+        return compile_job(COMPILE_MESHES[workload], size)
+    if workload in ("forward", "step"):
+        _, run = staged_model(workload, variant, size)
+        return counted(run)
     return exchange_job(workload, size)

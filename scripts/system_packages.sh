@@ -8,6 +8,9 @@ python=${PYTHON:-python3}
 missing=()
 
 has_command() { command -v "$1"; }
+has_any_command() {
+  for name in $1; do has_command "$name" && return; done
+}
 has_header() {
   printf '#if !__has_include(<%s>)\n#error\n#endif\n' "$1" | "${CXX:-c++}" -E -x c++ -
 }
@@ -33,6 +36,9 @@ need libxxhash-dev header xxhash.h
 if [[ " $* " =~ \ (test|lint)\  ]]; then
   need libgtest-dev header gtest/gtest.h
   need libgmock-dev header gmock/gmock.h
+fi
+if [[ " $* " == *" test "* ]]; then
+  need chromium any_command "chromium chromium-browser google-chrome"
 fi
 if [[ " $* " == *" lint "* ]]; then
   need clang-format command clang-format

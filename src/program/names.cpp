@@ -54,7 +54,7 @@ std::vector<std::string> body_inputs(const ir::Graph& graph, const Instruction& 
 std::string origin_of(const ir::Graph& graph, ir::ValueId value,
                       const std::vector<std::string>& inputs) {
   const ir::Node& node = graph.producer(value);
-  const std::string input = input_behind(graph, value, inputs);
+  std::string input = input_behind(graph, value, inputs);
   std::string_view op = node.op->name;
   if (node.is(ops::gather) && !input.empty()) return input;
   if (node.is(ops::dot)) op = "matmul";

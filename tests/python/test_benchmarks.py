@@ -12,5 +12,7 @@ def test_every_workload_runs():
     flags = ["--size", "tiny", "--rounds", "1", "--contenders", "shardwise-dp"]
     result = subprocess.run([sys.executable, DRIVER, *flags], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert len(re.findall(r"Shardwise, tensor-parallel +\d", result.stdout)) == 9
+    assert len(re.findall(r"Shardwise, tensor-parallel +\d", result.stdout)) == 10
     assert len(re.findall(r"Shardwise, data-parallel +\d", result.stdout)) == 2
+    assert len(re.findall(r"(?m)^ *(GPT-2|MLP|conv) .* += +[\d.]+ += ", result.stdout)) == 12
+    assert len(re.findall(r"layers, \d+ devices +\d", result.stdout)) == 3

@@ -68,6 +68,7 @@ def main() -> None:
         context=MODEL.positions,
         peak_rate=2e-3,
         seed=flags.seed,
+        show_plan=lambda plan: console.print(display.printable(f"{plan}\n")),
     )
     display.follow(losses, flags.steps, console)
     console.print(f"Trained in {time.perf_counter() - start:.0f} s.\n")

@@ -34,7 +34,7 @@ def generate(
             name: sw.shard_like(updated[name], cache[name]) for name in cache
         }
 
-    step = sw.jit(choose)
+    step = sw.jit(choose, donate=(1,))
     cache = model.empty_cache(mesh, len(prompt) + count)
     unread, position = list(prompt), 0
     for _ in range(count):

@@ -68,8 +68,8 @@ def non_negative(text: str) -> float:
     return value
 
 
-def mesh(text: str) -> sw.Mesh:
-    """The mesh of "data=2,model=3". An axis that is left out has size 1."""
+def mesh_axes(text: str) -> dict[str, int]:
+    """The axes of "data=2,model=3". An axis that is left out has size 1."""
     sizes: dict[str, int] = {}
     for entry in text.split(","):
         match = re.fullmatch(r"\s*(data|model)\s*=\s*([1-9]\d{0,8})\s*", entry)
@@ -78,11 +78,17 @@ def mesh(text: str) -> sw.Mesh:
                 f"{text!r} is not a mesh. Give each axis once, as in model=3 or data=2,model=2"
             )
         sizes[match[1]] = int(match[2])
+    return {"data": 1, "model": 1} | sizes
+
+
+def mesh(text: str) -> sw.Mesh:
+    """The same, as a mesh that is small enough to run here."""
+    sizes = mesh_axes(text)
     if math.prod(sizes.values()) > MAX_DEVICES:
         raise argparse.ArgumentTypeError(
             f"{text!r} has too many devices. Use {MAX_DEVICES} at most"
         )
-    return sw.Mesh({"data": 1, "model": 1} | sizes)
+    return sw.Mesh(sizes)
 
 
 class Text(NamedTuple):

@@ -1,6 +1,6 @@
 """Training on random windows of one long text, with the batch split over the "data" axis."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -23,8 +23,9 @@ def train(
     context: int,
     peak_rate: float,
     seed: int,
+    show_plan: Callable[[sw.Plan], object] = lambda plan: None,
 ) -> Iterator[float]:
-    """Updates `params` with AdamW, and yields the loss of each step."""
+    """Updates `params` with AdamW, in their own memory, and yields the loss of each step."""
     optimizer = sw.optim.AdamW(peak_rate, betas=(0.9, 0.99))
 
     def update(
@@ -34,7 +35,11 @@ def train(
         params, state = optimizer.update(params, grads, state, lr=rate)
         return params, state, loss
 
-    step, state = sw.jit(update), optimizer.init(params)
+    state = optimizer.init(params)
+    tokens = sw.placeholder((batch, context + 1), sw.int64, mesh, BATCH_SPEC)
+    step = sw.jit(update, donate=(0, 1)).compile(params, state, tokens, peak_rate)
+    show_plan(step.plan)
+
     windows = np.lib.stride_tricks.sliding_window_view(text, context + 1)
     rng = np.random.default_rng(seed)
     for number in range(steps):
