@@ -39,6 +39,7 @@ class Plan {
   // In the order in which they start.
   const std::vector<Collective>& collectives() const;
 
+  // In the order of to_json(), which is the compiled graph's. Its Program has them by argument.
   std::vector<Sharding> input_shardings() const;
   std::vector<Sharding> output_shardings() const;
 

@@ -33,7 +33,11 @@ def check_against_a_run(f, make_arguments, **options):
     gc.collect()
     assert sw.metrics()["live_bytes"] == 0
     arguments = make_arguments()
-    program = sw.jit(f, **options).compile(*arguments)
+
+    def reading_all(*tensors):  # an argument that is never read is no part of the plan
+        return f(*tensors), [sw.sum(x) for x in tensors]
+
+    program = sw.jit(reading_all, **options).compile(*arguments)
     sw.reset_metrics()
     sw.sync(program(*arguments))
     plan, metrics = program.plan, sw.metrics()

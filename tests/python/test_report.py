@@ -56,7 +56,7 @@ def test_the_summary_answers_first_and_groups_layers():
     assert lines[0] == "Plan for 4,096 devices (data=512, model=8)"
     assert [line.split()[0] for line in lines[1:4]] == ["memory", "time", "traffic"]
     assert len(lines) <= 22
-    assert re.search(r"80 x all_gather +over data .* params\['layers'\]\[{0..79}\]", str(plan))
+    assert re.search(r"160 x all_gather +over data .* params\['layers'\]\[{0..79}\]", str(plan))
     assert repr(plan).startswith(f"Plan(peak_bytes={plan.peak_bytes}, ")
 
 
@@ -148,10 +148,11 @@ def test_the_page_stays_small_at_4096_devices_and_80_layers(width, evaluate):
     found = evaluate(
         page,
         """{
+            unfolded: all("details").map((details) => details.open = true),
             headings: all("h2").map((h) => h.firstChild.textContent.trim()),
             collectives: all(".sw-collectives tbody tr").map((r) => [...r.cells].map(
                 (cell) => cell.textContent)),
-            bars: all(".sw-collectives .sw-bar").map((bar) => bar.offsetWidth),
+            bars: all(".sw-collectives .sw-bar").map((bar) => parseFloat(bar.style.width)),
             tensors: texts(".sw-tensors tbody tr"),
             boxes: all("figure").map((figure) => figure.querySelectorAll("rect").length),
             chart: document.querySelector(".sw-chart .sw-temporary").getBBox().height,

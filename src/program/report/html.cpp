@@ -1,4 +1,4 @@
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 
@@ -13,9 +13,12 @@
 namespace shardwise::report {
 namespace {
 
-constexpr size_t kTensorRows = 12;
-constexpr size_t kCollectiveRows = 24;
-constexpr size_t kPictures = 32;
+// Of the rows or pictures of a section, the first few are shown and more unfold on a click.
+constexpr size_t kShown = 8;
+constexpr size_t kListed = 48;
+
+// Longer texts may break anywhere, so that no name can push a table off the page.
+constexpr size_t kLongestWord = 28;
 
 std::string wrap(std::string_view tag, std::string_view style, std::string_view html) {
   if (style.empty()) return fmt::format("<{0}>{1}</{0}>", tag, html);
@@ -32,6 +35,19 @@ std::string heading(std::string_view tag, std::string_view title, std::string_vi
 
 std::string percent(double part, double whole) {
   return fmt::format("{:.0f}%", whole > 0 ? 100 * part / whole : 0);
+}
+
+// Joins the first kShown items with `box`, and folds the others away.
+template <class Box>
+std::string folded(const std::vector<std::string>& items, const Box& box) {
+  const auto fold = items.begin() + static_cast<int64_t>(std::min(items.size(), kShown));
+  const auto boxed = [&](auto first, auto last) {
+    return box(fmt::format("{}", fmt::join(first, last, "\n")));
+  };
+  if (fold == items.end()) return boxed(items.begin(), fold);
+  const std::string summary =
+      element("summary", "sw-note", fmt::format("{} more", items.end() - fold));
+  return boxed(items.begin(), fold) + wrap("details", "", summary + boxed(fold, items.end()));
 }
 
 // ---- The headline
@@ -84,9 +100,16 @@ std::string amount_cells(int64_t bytes, int64_t most, std::string_view style,
          element("td", "sw-number", count);
 }
 
+std::string_view word_style(std::string_view text) {
+  return text.size() <= kLongestWord ? "sw-word" : "";
+}
+
+std::string word_cell(std::string_view text) { return element("td", word_style(text), text); }
+
 std::string source_cell(const std::string& source) {
-  return fmt::format(R"(<td class="sw-code" title="{}">{}</td>)", escaped(printable(source)),
-                     escaped(printable(without_folders(source))));
+  const std::string shown = printable(without_folders(source));
+  return fmt::format(R"(<td class="sw-code {}" title="{}">{}</td>)", word_style(shown),
+                     escaped(printable(source)), escaped(shown));
 }
 
 std::string remainder_row(int64_t bytes, int64_t most, std::string_view count,
@@ -96,50 +119,57 @@ std::string remainder_row(int64_t bytes, int64_t most, std::string_view count,
                   fmt::format(R"(<td class="sw-note" colspan="5">{}</td>)", escaped(text)));
 }
 
-// The first `limit` groups, and one row for the rest.
+// One row for each of the first kListed groups, and one for the rest.
 template <class Group, class Cells>
-std::string rows_of(const std::vector<Group>& groups, size_t limit, const Cells& cells) {
-  std::string html;
+std::vector<std::string> rows_of(const std::vector<Group>& groups, const Cells& cells) {
+  std::vector<std::string> rows;
   int64_t other_count = 0;
   int64_t other_bytes = 0;
-  for (size_t i = 0; i < groups.size(); ++i) {
-    if (i < limit) {
-      html += wrap("tr", "", cells(groups[i])) + "\n";
+  for (const Group& group : groups) {
+    if (rows.size() < kListed) {
+      rows.push_back(wrap("tr", "", cells(group)));
     } else {
-      other_count = saturating_add(other_count, groups[i].count);
-      other_bytes = saturating_add(other_bytes, groups[i].bytes);
+      other_count = saturating_add(other_count, group.count);
+      other_bytes = saturating_add(other_bytes, group.bytes);
     }
   }
-  if (other_count == 0) return html;
-  return html + remainder_row(other_bytes, groups[0].bytes, with_commas(other_count),
-                              "others, which to_json() lists");
+  if (other_count > 0) {
+    rows.push_back(remainder_row(other_bytes, groups[0].bytes, with_commas(other_count),
+                                 "others, which to_json() lists"));
+  }
+  return rows;
 }
 
 std::string table(std::string_view style, std::initializer_list<std::string_view> titles,
-                  const std::string& rows) {
+                  const std::vector<std::string>& rows) {
   std::string head = element("th", "sw-number", "Bytes") + element("th", "", "") +
                      element("th", "sw-number", "Count");
   for (std::string_view title : titles) head += element("th", "", title);
-  return wrap(
-      "div", "sw-scroll",
-      wrap("table", style, wrap("thead", "", wrap("tr", "", head)) + wrap("tbody", "", rows)));
+  head = wrap("thead", "", wrap("tr", "", head));
+  return folded(rows, [&](const std::string& body) {
+    return wrap("div", "sw-scroll", wrap("table", style, head + wrap("tbody", "", body)));
+  });
 }
 
 std::string tensor_section(const MemoryUse& memory) {
   const std::vector<TensorGroup> groups = group_tensors(memory);
   if (groups.empty()) return {};
   const int64_t most = groups[0].bytes;
-  std::string rows = rows_of(groups, kTensorRows, [&](const TensorGroup& group) {
+  std::vector<std::string> rows = rows_of(groups, [&](const TensorGroup& group) {
     const LiveTensor& tensor = *group.first;
     return amount_cells(group.bytes, most, fmt::format("sw-{}", tensor.role),
                         with_commas(group.count)) +
-           element("td", "sw-word", tensor.role) +
-           element("td", "sw-code", group.names.to_string()) +
+           word_cell(tensor.role) + element("td", "sw-code", group.names.to_string()) +
            element("td", "", type_to_string(tensor.type)) +
            element("td", "", spec_to_string(tensor.layout)) + source_cell(tensor.source);
   });
   if (memory.gap_bytes > 0) {
-    rows += remainder_row(memory.gap_bytes, most, "", "unused, between temporaries");
+    const auto is_larger = [&](const TensorGroup& group) {
+      return group.bytes >= memory.gap_bytes;
+    };
+    const int64_t rank = std::count_if(groups.begin(), groups.end(), is_larger);
+    rows.insert(rows.begin() + std::min(rank, std::ssize(rows)),
+                remainder_row(memory.gap_bytes, most, "", "unused, between temporaries"));
   }
   return heading("h2", "Live at the peak", "bytes on that device; shapes of whole tensors") +
          table("sw-tensors", {"Role", "Tensor", "Type", "Layout", "Source"}, rows);
@@ -148,15 +178,14 @@ std::string tensor_section(const MemoryUse& memory) {
 std::string collective_section(const Facts& facts) {
   const std::vector<CollectiveGroup> groups = group_collectives(facts);
   if (groups.empty()) return heading("h2", "Collectives", "none: nothing moves between devices");
-  const std::string rows = rows_of(groups, kCollectiveRows, [&](const CollectiveGroup& group) {
+  const std::vector<std::string> rows = rows_of(groups, [&](const CollectiveGroup& group) {
     const Collective& collective = *group.first;
     const std::string names = group.names.to_string();
     const std::string tensor = (names.empty() ? "" : element("span", "sw-code", names) + " ") +
                                escaped(type_to_string(group.detail->type()));
     return amount_cells(group.bytes, groups[0].bytes, "sw-exchange", with_commas(group.count)) +
-           element("td", "sw-word", collective.kind) +
-           element("td", "", axes_to_string(collective.axes)) +
-           element("td", "sw-word", seconds_to_string(group.seconds)) +
+           word_cell(collective.kind) + word_cell(axes_to_string(collective.axes)) +
+           word_cell(seconds_to_string(group.seconds)) +
            wrap("td", "", tensor + element("div", "sw-note", printable(collective.reason))) +
            source_cell(collective.source);
   });
@@ -190,8 +219,8 @@ std::string shard_note(const Layout& layout) {
 std::string layout_section(const Facts& facts) {
   const std::vector<LayoutGroup> groups = group_layouts(facts);
   if (groups.empty()) return {};
-  std::string figures;
-  for (size_t i = 0; i < std::min(groups.size(), kPictures); ++i) {
+  std::vector<std::string> figures;
+  for (size_t i = 0; i < std::min(groups.size(), kListed); ++i) {
     const LayoutGroup& group = groups[i];
     const Layout& layout = *group.layout;
     const std::string caption =
@@ -200,17 +229,16 @@ std::string layout_section(const Facts& facts) {
         wrap("div", "",
              element("span", "sw-code", group.names.to_string()) +
                  (group.has_other_names ? element("span", "sw-note", " and others") : ""));
-    figures +=
-        wrap("figure", "", layout_picture(layout, *group.shape) + wrap("figcaption", "", caption));
-    figures += '\n';
+    figures.push_back(
+        wrap("figure", "", layout_picture(layout, *group.shape) + wrap("figcaption", "", caption)));
   }
-  std::string html = heading("h2", "Layouts", "each shard shows the first device that holds it") +
-                     wrap("div", "sw-layouts", figures);
-  if (groups.size() <= kPictures) return html;
-  return html +
-         element("p", "sw-note",
-                 fmt::format("to_json() lists {} of smaller tensors.",
-                             counted(std::ssize(groups) - int64_t{kPictures}, "more layout")));
+  std::string html =
+      heading("h2", "Layouts", "largest first; each shard shows the first device that holds it") +
+      folded(figures, [](const std::string& some) { return wrap("div", "sw-layouts", some); });
+  if (groups.size() <= kListed) return html;
+  return html + element("p", "sw-note",
+                        fmt::format("to_json() lists {} of smaller tensors.",
+                                    counted(std::ssize(groups) - int64_t{kListed}, "more layout")));
 }
 
 }  // namespace

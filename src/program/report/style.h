@@ -7,7 +7,8 @@ namespace shardwise::report {
 // Every rule is scoped, and the first two undo the host's, since a notebook puts the page in its
 // own.
 constexpr std::string_view kStyle = R"(
-.sw-plan,.sw-plan :where(div,p,h1,h2,span,b,table,thead,tbody,tr,th,td,figure,figcaption){
+.sw-plan,.sw-plan :where(div,p,h1,h2,span,b,table,thead,tbody,tr,th,td,figure,figcaption,
+ details,summary){
  all:revert;box-sizing:border-box}
 .sw-plan :is(table,thead,tbody,tr,th,td){background:none!important;color:inherit;font:inherit}
 .sw-plan{max-width:1140px;margin:0 auto;padding:20px 24px;background:#fff;color:#1d2433;
@@ -17,6 +18,7 @@ constexpr std::string_view kStyle = R"(
 .sw-plan h1 span{margin-left:8px;font-size:14px;font-weight:400}
 .sw-plan h2{margin:22px 0 6px;font-size:15px;font-weight:600}
 .sw-plan h2 span{margin-left:8px;font-size:12px;font-weight:400}
+.sw-plan summary{margin:4px 0;cursor:pointer}
 .sw-plan p{margin:4px 0}
 .sw-plan .sw-note{color:#5d6678}
 .sw-plan .sw-code{font:12px/1.5 ui-monospace,Menlo,Consolas,"DejaVu Sans Mono",monospace}
