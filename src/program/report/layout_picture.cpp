@@ -81,7 +81,9 @@ std::string layout_picture(const Layout& layout, const Shape& shape) {
   const Cuts& across = layout.dims[is_vector ? 0 : std::max(dims[0], dims[1])];
   const double height = is_vector ? kHeight / 3 : kHeight;
   const std::vector<Stretch> rows = stretches_of(down, 6, kTop + (kHeight - height) / 2, height);
-  const std::vector<Stretch> columns = stretches_of(across, 8, kLeft, kWidth);
+  const bool has_long_numbers = layout.mesh.size() > 1000 || across.largest_part() >= 1000;
+  const std::vector<Stretch> columns =
+      stretches_of(across, has_long_numbers ? 6 : 8, kLeft, kWidth);
 
   std::string svg = fmt::format(R"(<svg viewBox="0 0 {} {}" role="img" aria-label="Layout">)",
                                 kLeft + kWidth + 1, kTop + kHeight + 1);
