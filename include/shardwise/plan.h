@@ -33,7 +33,7 @@ class Plan {
   double flops() const;
   int64_t bytes_exchanged() const;
 
-  // For the CPU, the first call in a process measures the machine, for some tens of milliseconds.
+  // For the CPU, the first call in a process measures the machine, in about 0.1 s.
   double estimated_seconds() const;
 
   // In the order in which they start.

@@ -57,6 +57,12 @@ std::string& package_folder() {
   return folder;
 }
 
+// The demo lies in the package, but uses it as anyone would.
+bool is_users(std::string_view file) {
+  return !file.starts_with(package_folder()) ||
+         file.substr(package_folder().size()).starts_with("_demo/");
+}
+
 // The innermost frame that is not in the package.
 Source users_line() {
   const nb::gil_scoped_acquire gil;
@@ -70,7 +76,7 @@ Source users_line() {
       PyErr_Clear();
       break;
     }
-    if (!std::string_view(file).starts_with(package_folder())) {
+    if (is_users(file)) {
       return {file, PyFrame_GetLineNumber(raw)};
     }
     frame = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetBack(raw)));

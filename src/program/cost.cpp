@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/hash.h"
+#include "ir/ops.h"
 
 namespace shardwise {
 namespace {
@@ -12,6 +13,16 @@ using Kind = Instruction::Kind;
 
 // Accelerators quote the rate of their matrix units, which other arithmetic cannot use.
 constexpr double kFlopsPerOperation = 16;
+
+// On a CPU, a convolution stays below a matmul's rate, and each of its tensors is read, written and
+// read again, to put its channels last.
+constexpr double kConvolutionRate = 0.8;
+constexpr double kConvolutionPasses = 3;
+
+bool is_convolution(const ir::Node& node) {
+  return node.is(ir::ops::conv) || node.is(ir::ops::conv_input_grad) ||
+         node.is(ir::ops::conv_weight_grad);
+}
 
 // How cores serve devices: a team for each device, or one core for several devices in turn.
 struct Crews {
@@ -102,6 +113,7 @@ double CostModel::work_seconds_on_cores(const ir::Graph& graph, const Instructio
   const DType dtype = graph.dtype(first);
   const double lanes = size_of(dtype) == 8 ? 0.5 : 1;
   const double flops = dtype == DType::BFloat16 ? rates_.cores.bfloat16_flops : rates_.flops;
+  const bool convolves = is_convolution(graph.node(instruction.nodes[0]));
 
   const auto on_one_core = [&](WorkCounter::Device device) {
     const Work work = counter_.count(graph, instruction, device, crews.cache_bytes);
@@ -109,6 +121,7 @@ double CostModel::work_seconds_on_cores(const ir::Graph& graph, const Instructio
         (work.product_flops / flops + work.operations / rates_.cores.operations) / lanes;
     const double traffic = (work.bytes - work.cached_bytes) / crews.bandwidth +
                            work.cached_bytes / rates_.cores.cache_bandwidth;
+    if (convolves) return arithmetic / kConvolutionRate + traffic * kConvolutionPasses;
     // A product packs its operands before it multiplies them; a loop prefetches as it goes.
     return work.product_flops > 0 ? arithmetic + traffic : std::max(arithmetic, traffic);
   };

@@ -8,7 +8,7 @@ namespace shardwise::cpu {
 Rates typical_rates();
 
 // Those of this machine. The first call times a matmul and a pass over memory on the calling
-// thread, for some tens of milliseconds. It starts no thread and touches no device.
+// thread, in about 0.1 s. It starts no thread and touches no device.
 const Rates& measured_rates();
 
 }  // namespace shardwise::cpu
