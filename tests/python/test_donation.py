@@ -1,7 +1,6 @@
 """Results that take their arguments' memory: by name in jit, and unasked outside it."""
 
 import copy
-import os
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,10 +8,11 @@ import numpy as np
 import pytest
 
 import shardwise as sw
+from harness import ROUNDS
 from probes import COLUMNS, ROWS, close, cost_of, same, uploaded
 
 SIDE = 48  # a square of these is large enough for memory to be reused unasked
-SEEDS = range(int(os.environ.get("SHARDWISE_TEST_SEEDS", "25")))
+SEEDS = range(25 * ROUNDS)
 
 
 def growth_of(action):
