@@ -61,7 +61,7 @@ Tensor& Tensor::copy_(const Tensor& source) {
 
   if (wanted) {
     value = lazy::place(value, *wanted);
-  } else if (mesh_of(*this)) {
+  } else if (mesh_of(*this) && !lazy::value_of(*this)->is_donated) {
     value = lazy::place_like(value, lazy::value_of(*this));
   }
   lazy::rebind(*this, {std::move(value), wanted});

@@ -49,6 +49,14 @@ def test_a_donated_tensor_says_so(use):
     same(x.copy_(np.zeros(3, np.float32)), np.zeros(3, np.float32))
 
 
+def test_copy_revives_a_donor_that_has_a_mesh_but_no_annotation(trio, normal):
+    array = normal(7, 3)
+    x = uploaded(array, trio, ROWS) + 1
+    sw.jit(sw.exp, donate=0)(x)
+    assert (x.state, x.annotation) == ("donated", None)
+    same(x.copy_(array), array)
+
+
 def test_a_donated_argument_is_named():
     params, step = {"w": sw.ones(3)}, sw.jit(lambda params: params["w"] + 1, donate=0)
     step(params)
