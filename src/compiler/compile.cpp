@@ -1,5 +1,6 @@
 #include "compiler/compile.h"
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 
@@ -87,14 +88,32 @@ void tie_heirs_to_donors(Graph& graph, const std::vector<Input>& inputs) {
   graph.set_outputs(std::move(outputs));
 }
 
-Bodies compile_bodies(const Graph& graph, const Request& request, const Target& target) {
+Bodies compile_bodies(const Program& outer, const Target& target,
+                      std::optional<int64_t> memory_limit) {
+  const Graph& graph = outer.graph;
   Bodies bodies(graph.node_count());
   for (ir::NodeId id = 0; id < graph.node_count(); ++id) {
     if (!graph.node(id).is(ir::ops::repeat)) continue;
-    bodies[id] = std::make_shared<const Program>(
-        compile(body_request(graph, graph.node(id), request), target));
+    Request request = body_request(graph, graph.node(id), outer.mesh);
+    request.memory_limit = memory_limit;
+    bodies[id] = std::make_shared<const Program>(compile(request, target));
   }
   return bodies;
+}
+
+// A body cannot see what is held around it, so it never gets the limit to spend. It is compiled
+// freely, and if the whole then does not fit, as lean as it can be.
+void fit_with_bodies(Program& program, const Target& target, std::optional<int64_t> memory_limit) {
+  const Bodies bodies = compile_bodies(program, target, std::nullopt);
+  const bool has_loop =
+      std::any_of(bodies.begin(), bodies.end(), [](const auto& body) { return body != nullptr; });
+  if (!memory_limit || !has_loop) return fit(program, bodies, target, memory_limit);
+
+  Program lean = program;
+  fit(program, bodies, target, memory_limit);
+  if (peak_bytes(program) <= *memory_limit) return;
+  fit(lean, compile_bodies(lean, target, 0), target, memory_limit);
+  if (peak_bytes(lean) < peak_bytes(program)) program = std::move(lean);
 }
 
 // Whether a composite is decomposed depends on layouts, and decomposing it changes them. Each round
@@ -125,7 +144,7 @@ Program compile(const Request& request, const Target& target) {
   program.graph = lower(graph);
   after("lower", program.graph, ir::verify_partitioned);
 
-  fit(program, compile_bodies(program.graph, request, target), target, request.memory_limit);
+  fit_with_bodies(program, target, request.memory_limit);
   if (is_dumping()) std::fprintf(stderr, "program:\n%s\n", to_string(program).c_str());
   return program;
 }

@@ -88,8 +88,8 @@ Input body_input(const Layout& layout, DimSet closed) {
   return {Sharding(layout.mesh, spec, exact.shape())};
 }
 
-Request body_request(const Graph& graph, const Node& node, const Request& outer) {
-  Request request{*node.attrs.get<Region>("body"), {}, outer.mesh, outer.memory_limit};
+Request body_request(const Graph& graph, const Node& node, const Mesh& mesh) {
+  Request request{*node.attrs.get<Region>("body"), {}, mesh};
   for (int i = 0; i < std::ssize(node.operands); ++i) {
     request.inputs.push_back({Sharding(graph.layout(node.operands[i]))});
     if (i < std::ssize(node.results)) request.inputs.back().donated_to = i;

@@ -19,6 +19,6 @@ std::optional<ir::Graph> prune_repeats(const ir::Graph& graph);
 Input body_input(const Layout& layout, DimSet closed);
 
 // The request for the Program of a partitioned `repeat`: each carry is donated to its successor.
-Request body_request(const ir::Graph& graph, const ir::Node& node, const Request& outer);
+Request body_request(const ir::Graph& graph, const ir::Node& node, const Mesh& mesh);
 
 }  // namespace shardwise::compiler

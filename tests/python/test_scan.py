@@ -336,3 +336,30 @@ V, M = np.zeros(2, np.float32), np.zeros((3, 2), np.float32)
 def test_bad_arguments_are_refused_at_the_call(arguments, error, message):
     with pytest.raises(error, match=f"^scan: .*{message}"):
         sw.scan(*arguments)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_loop_meets_every_limit_from_its_leanest_peak_up(trio, is_nested):
+    def layer(x, w):
+        return sw.tanh(x @ w[0]) @ w[1], None
+
+    def layers(x, weights):
+        return sw.scan(layer, x, weights)
+
+    def loss(weights, x):
+        if is_nested:
+            return sw.sum(sw.scan(lambda x, _: layers(x, weights), x, None, length=2)[0])
+        return sw.sum(layers(x, weights)[0])
+
+    weights = [sw.placeholder((4, 192, 192), sw.float32, trio, (None, *ROWS)) for _ in range(2)]
+    x = sw.placeholder((6, 192), sw.float32, trio, ROWS)
+
+    def peak_within(limit):
+        return sw.jit(sw.grad(loss), memory_limit=limit).compile(weights, x).plan.peak_bytes
+
+    with pytest.raises(sw.MemoryLimitError) as caught:
+        peak_within(1)
+    leanest, free = caught.value.plan.peak_bytes, peak_within(None)
+    assert leanest < free
+    for limit in (leanest, (leanest + free) // 2, free):
+        assert peak_within(limit) <= limit
