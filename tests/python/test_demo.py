@@ -79,7 +79,7 @@ def test_the_command_shows_layouts_the_plan_a_falling_loss_and_samples():
     result = demo("--steps", 10)
     assert (result.returncode, result.stderr) == (0, "")
     assert re.search(r"mlp.c_fc.weight .* dim 1 over model: 256 \+ 256", result.stdout)
-    assert re.search(r"(?s)Plan for 4 devices.* donated .* all_reduce .* gpt.py:\d+", result.stdout)
+    assert re.search(r"(?s)Plan for 4 .* 4 B results.* all_reduce .* gpt.py:\d+", result.stdout)
     losses = [float(loss) for loss in re.findall(r"^step .* loss (.*)$", result.stdout, re.M)]
     assert len(losses) == 10 and losses[-1] < losses[0] - 1
     assert len(re.findall(r"^  \[.+\].", result.stdout, re.M)) == 4
