@@ -23,11 +23,9 @@ struct Shares {
 
 Shares shares_of(const Exchange& exchange) {
   if (exchange.reduced == 0 || exchange.from.mesh != exchange.to.mesh) return {};
-  const std::vector<Cuts>& dims = exchange.to.dims;
-  int64_t largest_box = 1;
-  for (const Cuts& cuts : dims) largest_box *= cuts.largest_part();
-  if (largest_box < kSecondPhaseElements) return {};
+  if (exchange.to.largest_box() < kSecondPhaseElements) return {};
 
+  const std::vector<Cuts>& dims = exchange.to.dims;
   Shares shares{axes_in(exchange.reduced & ~exchange.to.axis_set())};
   shares.count = part_count(exchange.to.mesh, shares.axes);
   // An outer dimension gives long rows, but it must be long enough to divide fairly.

@@ -17,12 +17,6 @@ constexpr double kPerLoopOperation = 0.1;
 constexpr double kPerKernelElement = 1;
 constexpr double kPerHeavyOperation = 0.005;
 
-double largest_box(const ir::Graph& graph, ir::ValueId value) {
-  double elements = 1;
-  for (const Cuts& cuts : graph.layout(value).dims) elements *= cuts.largest_part();
-  return elements;
-}
-
 // Whether only a few rows of `value` are touched: it is a table that is looked up or updated in
 // place.
 bool is_barely_touched(const Program& program, const Instruction& instruction, ir::ValueId value) {
@@ -52,7 +46,7 @@ double estimated_nanoseconds(const Program& program, const Instruction& instruct
   for (const ir::Values* values : {&instruction.operands, &instruction.results}) {
     for (ir::ValueId value : *values) {
       if (is_barely_touched(program, instruction, value)) continue;
-      const double elements = largest_box(graph, value);
+      const auto elements = static_cast<double>(graph.layout(value).largest_box());
       total += elements;
       largest = std::max(largest, elements);
     }
