@@ -3,6 +3,7 @@ find_package(OpenMP REQUIRED)
 find_package(fmt REQUIRED)
 find_package(hwy REQUIRED)
 find_package(nlohmann_json REQUIRED)
+find_package(ZLIB REQUIRED)
 
 # These ship no CMake package, or (oneDNN on Debian) one that demands OpenCL's headers.
 function(import_library target header)

@@ -33,6 +33,9 @@ need libhwloc-dev header hwloc.h
 need libfmt-dev header fmt/core.h
 need nlohmann-json3-dev header nlohmann/json.hpp
 need libxxhash-dev header xxhash.h
+need zlib1g-dev header zlib.h
+need openmpi-bin command mpirun
+need libopenmpi-dev command mpicc
 if [[ " $* " =~ \ (test|lint)\  ]]; then
   need libgtest-dev header gtest/gtest.h
   need libgmock-dev header gmock/gmock.h

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
 namespace shardwise {
@@ -19,6 +21,27 @@ struct Hardware {
 
   std::string to_string() const;
   bool operator==(const Hardware&) const = default;
+};
+
+// The devices of a PJRT plugin, such as GPUs. A cheap handle: copies are the same backend.
+class PjrtBackend {
+ public:
+  using Options = std::map<std::string, std::variant<bool, int64_t, double, std::string>>;
+
+  // The path of a plugin's library, or the name of an installed one: "cpu", "cuda". `options` are
+  // the plugin's own.
+  explicit PjrtBackend(const std::string& path_or_name, const Options& options = {});
+
+  const std::string& to_string() const { return description_; }
+  bool operator==(const PjrtBackend& other) const { return impl_ == other.impl_; }
+
+  // Not part of the stable interface.
+  struct Impl;
+  const std::shared_ptr<Impl>& impl() const { return impl_; }
+
+ private:
+  std::shared_ptr<Impl> impl_;
+  std::string description_;  // differs between backends that differ
 };
 
 // A grid of devices with named axes. A cheap value: it starts no thread and allocates no device
@@ -48,11 +71,13 @@ class Mesh {
   // machine's, unless there is a `backend`.
   explicit Mesh(std::vector<Axis> axes, std::optional<std::vector<int>> devices = std::nullopt,
                 const std::optional<Hardware>& backend = std::nullopt);
+  Mesh(std::vector<Axis> axes, std::optional<std::vector<int>> devices, const PjrtBackend& backend);
 
   const std::vector<Axis>& shape() const;
   int size() const;
   const std::vector<int>& devices() const;
   const std::optional<Hardware>& backend() const;
+  const std::optional<PjrtBackend>& plugin() const;
 
   // The index of the axis of that name; ShardingError if there is none.
   int axis_index(const std::string& name) const;
@@ -75,6 +100,8 @@ class Mesh {
 
  private:
   struct Data;
+  explicit Mesh(Data data);
+
   std::shared_ptr<const Data> data_;
 };
 

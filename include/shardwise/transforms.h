@@ -52,6 +52,9 @@ struct JitOptions {
 
   // Per device. What cannot meet it is refused with MemoryLimitError before anything runs.
   std::optional<ByteCount> memory_limit;
+
+  // Searches for the layout, on this mesh, of everything that is not annotated. Python's `auto`.
+  std::optional<Mesh> automatic;
 };
 
 // A function that is traced once per shapes, dtypes and shardings of its arguments, and then costs

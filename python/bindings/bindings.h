@@ -22,6 +22,11 @@ void bind_ops(nb::module_& module, nb::class_<Tensor>& tensor);
 void bind_manual(nb::module_& module);
 void bind_files(nb::module_& module);
 void bind_plan(nb::module_& module);
+void bind_processes(nb::module_& module);
+void bind_solver(nb::module_& module);
+void bind_pjrt(nb::module_& module);
+void bind_stablehlo(nb::module_& module);
+void bind_torch(nb::module_& module);
 
 // A Tensor as it is; anything else as asarray takes it: a NumPy array or scalar, nested lists, a
 // DLPack or buffer object, or a Python number. DTypeError for what holds no numbers.

@@ -126,6 +126,7 @@ void bind_process(nb::module_& module) {
 NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   using namespace shardwise::python;
   bind_process(module);
+  bind_pjrt(module);
   bind_meshes(module);
   bind_plan(module);
   auto tensor = bind_tensor(module);
@@ -136,4 +137,8 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_ops(module, tensor);
   bind_manual(module);
   bind_files(module);
+  bind_processes(module);
+  bind_solver(module);
+  bind_stablehlo(module);
+  bind_torch(module);
 }

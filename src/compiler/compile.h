@@ -38,6 +38,9 @@ struct Request {
   // In bytes per device. If no schedule meets it, the result is the leanest that was found: compare
   // peak_bytes.
   std::optional<int64_t> memory_limit;
+
+  // Whether layouts that nobody asked for are searched for, rather than propagated.
+  bool is_automatic = false;
 };
 
 // Pure: touches no device, thread or tensor.

@@ -63,14 +63,32 @@ void check_devices(const std::vector<Mesh::Axis>& axes, int size, std::vector<in
   }
 }
 
+std::vector<int> chosen_devices(const std::vector<Mesh::Axis>& axes,
+                                std::optional<std::vector<int>> given) {
+  const int size = checked_size(axes);
+  if (given) {
+    check_devices(axes, size, *given);
+    return std::move(*given);
+  }
+  std::vector<int> devices(size);
+  std::iota(devices.begin(), devices.end(), 0);
+  return devices;
+}
+
 }  // namespace
 
 struct Mesh::Data {
-  std::vector<Axis> axes;
   std::vector<int> devices;
+  std::vector<Axis> axes;
   std::optional<Hardware> backend;
+  std::optional<PjrtBackend> plugin;
   uint64_t devices_hash = 0;
   uint64_t hash = 0;
+
+  // Empty for this machine's cores.
+  std::string backend_name() const {
+    return backend ? backend->to_string() : plugin ? plugin->to_string() : "";
+  }
 };
 
 Mesh::Mesh() {
@@ -79,24 +97,25 @@ Mesh::Mesh() {
 }
 
 Mesh::Mesh(std::vector<Axis> axes, std::optional<std::vector<int>> devices,
-           const std::optional<Hardware>& backend) {
-  const int size = checked_size(axes);
-  if (backend) check_hardware(*backend);
-  Data data{.backend = backend};
-  if (devices) {
-    check_devices(axes, size, *devices);
-    data.devices = std::move(*devices);
-  } else {
-    data.devices.resize(size);
-    std::iota(data.devices.begin(), data.devices.end(), 0);
-  }
+           const std::optional<Hardware>& backend)
+    : Mesh(Data{.devices = chosen_devices(axes, std::move(devices)),
+                .axes = std::move(axes),
+                .backend = backend}) {}
+
+Mesh::Mesh(std::vector<Axis> axes, std::optional<std::vector<int>> devices,
+           const PjrtBackend& backend)
+    : Mesh(Data{.devices = chosen_devices(axes, std::move(devices)),
+                .axes = std::move(axes),
+                .plugin = backend}) {}
+
+Mesh::Mesh(Data data) {
+  if (data.backend) check_hardware(*data.backend);
   Hasher hasher;
   for (int device : data.devices) hasher.add(device);
-  if (backend) hasher.add(backend->to_string());
+  hasher.add(data.backend_name());
   data.devices_hash = hasher.hash();
-  for (const Axis& axis : axes) hasher.add(axis.name).add(axis.size);
+  for (const Axis& axis : data.axes) hasher.add(axis.name).add(axis.size);
   data.hash = hasher.hash();
-  data.axes = std::move(axes);
   data_ = std::make_shared<const Data>(std::move(data));
 }
 
@@ -104,6 +123,7 @@ const std::vector<Mesh::Axis>& Mesh::shape() const { return data_->axes; }
 int Mesh::size() const { return static_cast<int>(data_->devices.size()); }
 const std::vector<int>& Mesh::devices() const { return data_->devices; }
 const std::optional<Hardware>& Mesh::backend() const { return data_->backend; }
+const std::optional<PjrtBackend>& Mesh::plugin() const { return data_->plugin; }
 uint64_t Mesh::hash() const { return data_->hash; }
 
 int Mesh::axis_index(const std::string& name) const {
@@ -151,7 +171,7 @@ Mesh Mesh::submesh(const std::vector<AxisRange>& ranges) const {
     }
     chosen.push_back(devices()[position]);
   }
-  return Mesh(std::move(axes), std::move(chosen), backend());
+  return Mesh(Data{std::move(chosen), std::move(axes), backend(), plugin()});
 }
 
 Mesh Mesh::reshape(std::vector<Axis> axes) const {
@@ -160,12 +180,13 @@ Mesh Mesh::reshape(std::vector<Axis> axes) const {
         "reshape: the mesh {} has {} devices, but {} has {}. Keep the number, or take a submesh.",
         describe(shape()), size(), describe(axes), wanted);
   }
-  return Mesh(std::move(axes), devices(), backend());
+  return Mesh(Data{devices(), std::move(axes), backend(), plugin()});
 }
 
 bool Mesh::has_same_devices(const Mesh& other) const {
-  return data_ == other.data_ || (data_->devices_hash == other.data_->devices_hash &&
-                                  devices() == other.devices() && backend() == other.backend());
+  return data_ == other.data_ ||
+         (data_->devices_hash == other.data_->devices_hash && devices() == other.devices() &&
+          backend() == other.backend() && plugin() == other.plugin());
 }
 
 bool Mesh::operator==(const Mesh& other) const {
@@ -177,7 +198,7 @@ std::string Mesh::to_string() const {
       devices().back() == size() - 1 && std::is_sorted(devices().begin(), devices().end());
   return fmt::format("Mesh({}{}{})", describe(shape()),
                      is_default ? "" : fmt::format(", devices=[{}]", fmt::join(devices(), ", ")),
-                     backend() ? ", backend=" + backend()->to_string() : "");
+                     backend() || plugin() ? ", backend=" + data_->backend_name() : "");
 }
 
 }  // namespace shardwise

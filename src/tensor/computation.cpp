@@ -28,7 +28,7 @@ Computation::Computation(ir::Graph graph, std::optional<Mesh> mesh,
     : request_{.graph = std::move(graph),
                .inputs = std::move(wishes),
                .memory_limit = memory_limit},
-      key_(compiler::cache_key(request_, backend().target())),
+      key_(compiler::cache_key(request_, backend_of(Mesh()).target())),
       mesh_(std::move(mesh)) {}
 
 Computation::Placed Computation::place(const Values& inputs,

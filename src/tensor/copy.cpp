@@ -37,10 +37,11 @@ bool copy_in_place(const Tensor& target, const lazy::ValuePtr& value,
   if (!from.source && !from.resident) return false;
   lazy::ResidentPtr memory = writable_memory(target, annotation);
   if (!memory) return false;
+  Backend& backend = lazy::backend_of(memory->sharding.mesh());
   if (from.source) {
-    lazy::backend().upload_into(*from.source, memory->array);
+    backend.upload_into(*from.source, memory->array);
   } else {
-    lazy::backend().transfer_into(from.resident->array, memory->array);
+    backend.transfer_into(from.resident->array, memory->array);
   }
   adopt(target, std::move(memory), annotation);
   return true;

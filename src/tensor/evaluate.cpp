@@ -247,7 +247,7 @@ void sync(const std::vector<Tensor>& tensors, bool wait) {
 void sync_all(bool wait) {
   const std::exception_ptr error = lazy::launch_what_can_run(lazy::pending_values());
   if (error) std::rethrow_exception(error);
-  if (wait) lazy::backend().drain();
+  if (wait) lazy::backend_of(Mesh()).drain();
 }
 
 }  // namespace shardwise

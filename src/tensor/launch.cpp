@@ -7,8 +7,9 @@ namespace shardwise::lazy {
 namespace {
 
 ArrayPtr copy_to(const Contents& contents, const Sharding& sharding) {
-  return contents.source ? backend().upload(*contents.source, sharding.layout())
-                         : backend().transfer(contents.resident->array, sharding.layout());
+  Backend& backend = backend_of(sharding.mesh());
+  return contents.source ? backend.upload(*contents.source, sharding.layout())
+                         : backend.transfer(contents.resident->array, sharding.layout());
 }
 
 bool lies_in(const Contents& contents, const Sharding& sharding) {
@@ -52,7 +53,8 @@ std::vector<ResidentPtr> launch_on(const Compiled& compiled, const Values& input
     }
   }
 
-  arrays = backend().launch(compiled.executable(), std::move(arrays), std::move(packed));
+  arrays =
+      backend_of(program.mesh).launch(compiled.executable(), std::move(arrays), std::move(packed));
   std::vector<ResidentPtr> outputs;
   outputs.reserve(arrays.size());
   for (size_t i = 0; i < arrays.size(); ++i) {

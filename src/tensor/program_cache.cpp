@@ -87,11 +87,11 @@ CompiledPtr compile(const compiler::Request& request) {
 
 }  // namespace
 
-Backend& backend() { return cpu::backend(); }
+Backend& backend_of(const Mesh& /*mesh*/) { return cpu::backend(); }
 
 Target target_of(const Mesh& mesh) {
   const std::optional<Hardware>& hardware = mesh.backend();
-  if (!hardware) return backend().target();
+  if (!hardware) return backend_of(mesh).target();
   return {.name = hardware->to_string(),
           .has_kernel = [](const ir::Graph&, const ir::Node&) { return true; },
           .rates = {.flops = hardware->flops,
@@ -117,7 +117,7 @@ std::shared_ptr<Executable> Compiled::executable() const {
     const auto lock = lock_graph();
     if (loaded) return loaded;
   }
-  const std::shared_ptr<Executable> fresh = backend().load(program);
+  const std::shared_ptr<Executable> fresh = backend_of(program->mesh).load(program);
   const auto lock = lock_graph();
   if (!loaded) loaded = fresh;
   return loaded;

@@ -9,8 +9,8 @@
 
 namespace shardwise::lazy {
 
-// The backend that runs all tensors.
-Backend& backend();
+// The backend that holds and runs what lies on this mesh.
+Backend& backend_of(const Mesh& mesh);
 
 // That backend's or, for a mesh on Hardware, one with its rates that takes every composite whole.
 Target target_of(const Mesh& mesh);

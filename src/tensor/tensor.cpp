@@ -60,7 +60,8 @@ void Tensor::read(void* out, const std::vector<int64_t>& byte_strides) const {
     return;
   }
   const lazy::ResidentPtr resident = lazy::resident_of(name, value);
-  lazy::backend().download(resident->array, whole_box(shape()), bytes, strides);
+  lazy::backend_of(resident->sharding.mesh())
+      .download(resident->array, whole_box(shape()), bytes, strides);
 }
 
 Scalar Tensor::item() const {
@@ -97,7 +98,8 @@ std::vector<Shard> Tensor::shards() const {
     for (const Range& range : box) shard.offset.push_back(range.begin);
     shard.shape = extents(box);
     shard.data = host_buffer("shards", {dtype(), shard.shape});
-    lazy::backend().download_shard(resident->array, position, shard.data.data());
+    lazy::backend_of(resident->sharding.mesh())
+        .download_shard(resident->array, position, shard.data.data());
   }
   return result;
 }

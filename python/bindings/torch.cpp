@@ -1,0 +1,7 @@
+#include "bindings.h"
+
+namespace shardwise::python {
+
+void bind_torch(nb::module_& /*module*/) {}
+
+}  // namespace shardwise::python

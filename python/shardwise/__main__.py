@@ -1,0 +1,5 @@
+import sys
+
+from shardwise._cli import main
+
+sys.exit(main())

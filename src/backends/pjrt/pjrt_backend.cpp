@@ -1,0 +1,1 @@
+#include "backends/pjrt/pjrt_backend.h"
