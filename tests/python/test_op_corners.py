@@ -106,6 +106,23 @@ def test_a_fully_masked_row_gives_zeros_and_a_finite_gradient():
     assert_matches(gradient, [[[[1, 1, 1], [0, 0, 0]]]])
 
 
+@pytest.mark.parametrize("spec", [(None, None, None, None), (None, None, "x", None)])
+@pytest.mark.parametrize("hidden", [-1e9, np.finfo(np.float32).min])
+def test_a_row_under_a_huge_finite_mask_has_the_gradient_of_a_softmax(normal, trio, hidden, spec):
+    q, k, v, weights = (normal(1, 2, 70, 8) for _ in range(4))
+    mask = np.zeros((70, 70), np.float32)
+    mask[[3, 66]] = mask[10, :50] = hidden
+
+    def gradients(attend):
+        operands = [sw.asarray(q), sw.shard(k, trio, spec), sw.shard(v, trio, spec)]
+        return sw.grad(lambda operands: sw.sum(attend(*operands) * weights))(operands)
+
+    fused = gradients(lambda q, k, v: nn.attention(q, k, v, mask=mask, scale=0.5))
+    plain = gradients(lambda q, k, v: nn.softmax(q @ k.mT * 0.5 + mask) @ v)
+    for got, expected in zip(fused, plain, strict=True):
+        np.testing.assert_allclose(got.numpy(), expected.numpy(), atol=1e-4)
+
+
 def test_a_label_out_of_range_fails_the_loss():
     with pytest.raises(IndexError):
         nn.cross_entropy(split(np.ones((2, 5))), [1, 5]).item()

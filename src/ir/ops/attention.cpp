@@ -120,12 +120,17 @@ Val weights_of(Val scores, Val shift) {
   return apply(exp, scores - unreduce(finite, scores.shape(), {kKey}));
 }
 
+// The sum of each row, and 1 for a row that sees no key.
+Val total_of(Val weights) {
+  const Val sum = ir::reduce(weights, {kKey});
+  return ir::select(ir::equal(sum, 0), 1, sum);
+}
+
 Vals decompose_attention(Builder& builder, const Vals& operands, const Attrs& attrs) {
   const Val scores = scores_of(builder, operands, 3, attrs);
   const Val largest = apply(stop_gradient, ir::reduce(scores, {kKey}, Reducer::Max));
   const Val weights = weights_of(scores, largest);
-  const Val sum = ir::reduce(weights, {kKey});
-  const Val total = ir::select(ir::equal(sum, 0), 1, sum);
+  const Val total = total_of(weights);
   const Val mixed =
       einsum(weights, per_head(kQuery, kKey), for_each_head(operands[2], scores.shape()[1]),
              per_head(kKey, kValueWidth), per_head(kQuery, kValueWidth));
@@ -139,7 +144,9 @@ Vals decompose_attention_grad(Builder& builder, const Vals& operands, const Attr
   const Val dout = operands[5];
   const Ints pairs = per_head(kQuery, kKey);
   const Ints outs = per_head(kQuery, kValueWidth);
-  const Val weights = weights_of(scores_of(builder, operands, 6, attrs), operands[4]);
+  Val weights = weights_of(scores_of(builder, operands, 6, attrs), operands[4]);
+  // Where a mask of -1e9 hides every key, rounding has lost the sum from the logsumexp.
+  if (operands.size() > 6) weights = weights / unreduce(total_of(weights), weights.shape(), {kKey});
   const Val dweights = einsum(dout, outs, v, per_head(kKey, kValueWidth), pairs);
   const Val expected = unreduce(ir::reduce(dout * operands[3], {3}), weights.shape(), {kKey});
   const Val dscores = weights * (dweights - expected) * attrs.real("scale");

@@ -1,9 +1,14 @@
 #include <algorithm>
+#include <cmath>
+#include <limits>
 
 #include "backends/cpu/kernels/attention/tiling.h"
 
 namespace shardwise::cpu::attention {
 namespace {
+
+// Past this size, rounding a logsumexp changes the probabilities by more than 1e-5.
+constexpr float kLargestExactLogsumexp = 256;
 
 // A thread's scratch. The first seven are the first of a band's. A name that ends in _t is the
 // transpose of the operand or result.
@@ -18,6 +23,7 @@ struct Workspace {
         logsumexp(arena.take(1, t.queries, t.band_blocks)),
         dots(arena.take(1, t.queries, t.band_blocks)),
         out_t(arena.take(t.value_width, t.queries)),
+        total(arena.take(1, t.queries)),
         k(arena.take(t.keys, t.width)),
         k_t(arena.take(t.width, t.keys)),
         dk(arena.take(t.keys, t.width)),
@@ -29,7 +35,7 @@ struct Workspace {
 
   TileArena arena;
   Tile q, q_t, dq_t, dout, dout_t, logsumexp, dots;
-  Tile out_t, k, k_t, dk, v, dv, mask, scores, dscores;
+  Tile out_t, total, k, k_t, dk, v, dv, mask, scores, dscores;
 };
 
 // Recomputes the probabilities from the logsumexp. A head belongs to one thread, which keeps the
@@ -109,10 +115,38 @@ class BackwardKernel final : public Kernel {
       load_rows(dout, dout_.matrix, queries, nth(space.dout, i));
       transpose(nth(space.dout, i), nth(space.dout_t, i));
       load_as_columns(logsumexp, logsumexp_.matrix, queries, nth(space.logsumexp, i));
+      if (is_coarse(nth(space.logsumexp, i))) renormalize(call, space, head, i, queries);
       load_as_columns(out, out_.matrix, queries, space.out_t);
       math_.column_dots(space.out_t, nth(space.dout_t, i).data, nth(space.dots, i).data);
       fill(nth(space.dq_t, i), 0);
     }
+  }
+
+  static bool is_coarse(Tile logsumexp) {
+    return std::any_of(logsumexp.data, logsumexp.data + logsumexp.size(), [](float x) {
+      return std::isfinite(x) && std::abs(x) > kLargestExactLogsumexp;
+    });
+  }
+
+  // For rows whose logsumexp has lost the sum, as when a mask of -1e9 hides every key. The largest
+  // score takes its place, and dout, in which all gradients are linear, is divided by the sum.
+  void renormalize(const Call& call, const Workspace& space, const Head& head, int64_t i,
+                   Range queries) const {
+    const Tile largest = nth(space.logsumexp, i);
+    fill(largest, -std::numeric_limits<float>::infinity());
+    fill(space.total, 0);
+    const Scorer& scorer = products_[call.thread].scorer;
+    const Scorer::Tiles tiles = {space.k, nth(space.q_t, i), space.mask, space.scores};
+    for (int64_t key = 0; key < problem_.visible_keys(queries.end - 1); key += tiling_.keys) {
+      const Range keys = {key, std::min(key + tiling_.keys, problem_.keys())};
+      load_rows(head.k, problem_.k.matrix, keys, space.k);
+      if (!scorer.run(problem_, head, queries, keys, tiles, space.arena.rest())) continue;
+      math_.absorb(space.scores, largest.data, space.total.data, {});
+    }
+    const Tile unused = nth(space.dots, i);
+    fill(unused, 0);
+    math_.finish(nth(space.dout_t, i), unused.data, space.total.data);
+    transpose(nth(space.dout_t, i), nth(space.dout, i));
   }
 
   // Writes the band's dq, and adds to dk and dv, of which earlier bands have written the first
