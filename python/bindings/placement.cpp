@@ -8,6 +8,7 @@
 #include "host_array.h"
 #include "meshes.h"
 #include "ops_arguments.h"
+#include "tensor/patchwork.h"
 #include "tensor/record.h"
 
 namespace shardwise::python {
@@ -131,6 +132,7 @@ void bind_placement(nb::module_& module) {
               "| None = None) -> Tensor"),
       "A tensor with a shape, a dtype, perhaps an annotation, and no memory, to compile with.\n"
       "What is computed from one is a placeholder too, and reading it raises StateError.");
+  module.def("read_through", read_through, nb::arg("x"), without_gil);
   module.def("sync", &shardwise::sync, nb::arg("tensors"), nb::arg("wait"), without_gil);
   module.def("sync_all", sync_all, nb::arg("wait"), without_gil);
   module.def("visualize", visualize, nb::arg("x"), without_gil);
