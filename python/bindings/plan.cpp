@@ -3,8 +3,10 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "base/shape.h"
 #include "bindings.h"
 #include "meshes.h"
+#include "shardwise/transforms.h"
 
 namespace shardwise::python {
 
@@ -37,6 +39,9 @@ void bind_plan(nb::module_& module) {
       .def("to_string", &Plan::to_string, unlocked)
       .def("to_json", &Plan::to_json, unlocked)
       .def("to_html", &Plan::to_html, unlocked);
+
+  module.def("parse_byte_count", [](const std::string& text) { return ByteCount(text).bytes(); });
+  module.def("format_byte_count", bytes_to_string);
 }
 
 }  // namespace shardwise::python

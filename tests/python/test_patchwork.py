@@ -8,7 +8,7 @@ import shardwise as sw
 
 
 def rearranged(xp, a, b, dtype):
-    fused = xp.concat([xp.stack([a, b]), xp.stack([b[:, None][:, 0], a])[:, 1:]], axis=1)
+    fused = xp.concat([xp.stack([a, b]), xp.stack([b[:, None].reshape(b.shape), a])[:, 1:]], axis=1)
     return xp.astype(xp.permute_dims(fused, (2, 0, 1))[1:, :, 2:], dtype)[None]
 
 
