@@ -193,14 +193,53 @@ Val is_last_update(Backward& pass) {
   return ir::broadcast(is_last, pass.x(1).shape(), index_dims);
 }
 
+// For each update of a scatter, the element of `table` at its place.
+Val at_updates(Backward& pass, Val table) {
+  return pass.builder().emit(gather, with_indices(pass, {table}, 2), lookup_attrs(pass.attrs()));
+}
+
+// For each place, how many of the table's element and the updates that reach it are flagged.
+Val count_at_places(Backward& pass, Val in_table, Val in_updates) {
+  const DType dtype = accumulator_of(pass.y().dtype());
+  const Vals flags = {ir::convert(in_table, dtype), ir::convert(in_updates, dtype)};
+  return pass.builder().emit(scatter, with_indices(pass, flags, 2),
+                             pass.attrs().with("combiner", std::string("sum")));
+}
+
+// Ties share the gradient. Where the extreme is NaN, the NaNs do.
+void scatter_extreme_gradient(Backward& pass) {
+  const auto wins = [](Val x, Val y) {
+    return apply(bit_or, ir::equal(x, y), apply(not_equal, x, x));
+  };
+  const Val table_wins = wins(pass.x(0), pass.y());
+  const Val update_wins = wins(pass.x(1), at_updates(pass, pass.y()));
+  const Val ties = count_at_places(pass, table_wins, update_wins);
+  const Val share = ir::convert(ir::convert(pass.dy(), ties.dtype()) / ties, pass.y().dtype());
+  pass.give(0, ir::select(table_wins, share, 0));
+  if (pass.wants(1)) pass.give(1, ir::select(update_wins, at_updates(pass, share), 0));
+}
+
+// The product of the others at a place: zero if any of them is.
+void scatter_product_gradient(Backward& pass) {
+  const Vals is_zero = {ir::equal(pass.x(0), 0), ir::equal(pass.x(1), 0)};
+  const Vals nonzero = {ir::select(is_zero[0], 1, pass.x(0)), ir::select(is_zero[1], 1, pass.x(1))};
+  const Val zeros = count_at_places(pass, is_zero[0], is_zero[1]);
+  const Val all =
+      pass.dy() * pass.builder().emit(scatter, with_indices(pass, nonzero, 2), pass.attrs());
+  for (size_t i : {0, 1}) {
+    if (!pass.wants(i)) continue;
+    const auto here = [&](Val table) { return i == 0 ? table : at_updates(pass, table); };
+    const Val is_alone = ir::equal(here(zeros), ir::convert(is_zero[i], zeros.dtype()));
+    pass.give(i, ir::select(is_alone, here(all) / nonzero[i], 0));
+  }
+}
+
 void scatter_gradient(Backward& pass) {
   const std::string& combiner = pass.attrs().text("combiner");
-  if (combiner != "set" && combiner != "sum") {
-    fail<Error>("grad: a scatter that combines by {} has no gradient.", combiner);
-  }
+  if (combiner == "product") return scatter_product_gradient(pass);
+  if (combiner == "min" || combiner == "max") return scatter_extreme_gradient(pass);
   Builder& builder = pass.builder();
-  const Val taken =
-      builder.emit(gather, with_indices(pass, {pass.dy()}, 2), lookup_attrs(pass.attrs()));
+  const Val taken = at_updates(pass, pass.dy());
   if (combiner == "sum") {
     pass.give(0, pass.dy());
     pass.give(1, taken);
