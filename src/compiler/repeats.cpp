@@ -4,6 +4,7 @@
 
 #include "compiler/rewrite.h"
 #include "ir/ops.h"
+#include "ir/while_loop.h"
 
 namespace shardwise::compiler {
 namespace {
@@ -23,6 +24,7 @@ std::vector<bool> needed_operands(const Node& node, const std::vector<int>& uses
   for (size_t i = 0; i < node.results.size(); ++i) {
     if (uses[node.results[i]] > 0) need(i);
   }
+  if (is_conditional(node)) need(0);
   while (!pending.empty()) {
     const NodeId id = body.producer_id(pending.back());
     pending.pop_back();

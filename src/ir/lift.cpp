@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "ir/autodiff.h"
 #include "ir/region.h"
+#include "ir/while_loop.h"
 
 namespace shardwise::ir {
 namespace {
@@ -120,6 +121,11 @@ Stack lift_node(const LocalNode& node) {
     return with_axes(node.builder.emit_all(*op, values_of(node.operands), node.attrs), 0);
   }
 
+  if (op == &ops::while_loop) {
+    fail<ShardingError>(
+        "shard_map: a while loop works on values that differ between devices, which could then "
+        "disagree on its end. Run it outside shard_map, or give it a fixed count.");
+  }
   const LiftRule rule = tensor_rule(*op);
   if (rule == nullptr) fail<Error>("internal error: shard_map has no rule for {}.", op->name);
   Stack results = rule(node);

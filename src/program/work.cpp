@@ -5,6 +5,7 @@
 #include <initializer_list>
 
 #include "ir/ops.h"
+#include "ir/while_loop.h"
 #include "program/views.h"
 
 namespace shardwise {
@@ -205,7 +206,20 @@ double total_flops(const Program& program) {
 }
 
 int64_t trips_of(const ir::Graph& graph, const Instruction& repeat) {
-  return graph.node(repeat.nodes[0]).attrs.integer("trips");
+  const ir::Node& node = graph.node(repeat.nodes[0]);
+  return ir::is_conditional(node) ? 1 : node.attrs.integer("trips");
+}
+
+std::vector<Source> uncounted_loops(const Program& program) {
+  std::vector<Source> sources;
+  for (const Instruction& instruction : program.instructions) {
+    if (instruction.kind != Instruction::Kind::Repeat) continue;
+    const ir::Node& node = program.graph.node(instruction.nodes[0]);
+    if (ir::is_conditional(node)) sources.push_back(node.source);
+    const std::vector<Source> inner = uncounted_loops(*instruction.body);
+    sources.insert(sources.end(), inner.begin(), inner.end());
+  }
+  return sources;
 }
 
 }  // namespace shardwise

@@ -38,6 +38,10 @@ class WorkCounter {
 // Of all devices and all trips.
 double total_flops(const Program& program);
 
+// For planning: a loop that ends on a condition counts as one trip.
 int64_t trips_of(const ir::Graph& graph, const Instruction& repeat);
+
+// The sources of such loops, at any depth.
+std::vector<Source> uncounted_loops(const Program& program);
 
 }  // namespace shardwise

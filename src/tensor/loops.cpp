@@ -2,6 +2,7 @@
 
 #include "base/dtype.h"
 #include "base/error.h"
+#include "ir/while_loop.h"
 #include "tensor/evaluate.h"
 #include "tensor/impl.h"
 #include "tensor/placement.h"
@@ -9,6 +10,7 @@
 #include "tensor/recording.h"
 #include "tensor/region.h"
 #include "tensor/transform_scope.h"
+#include "tensor/while_loop.h"
 
 namespace shardwise {
 namespace {
@@ -161,6 +163,27 @@ Scanned scan(const ScanBody& body, const Tensors& carry, const Tensors& xs,
   }
   flush_outside_transforms();
   return result;
+}
+
+Tensors while_loop(const TensorFunction& body, const Tensors& carry) {
+  std::vector<lazy::StandIn> arguments;
+  for (const Tensor& tensor : carry) arguments.push_back(lazy::stand_in_for(tensor));
+  const auto marked = [&](const lazy::Values& values) {
+    ensure(values.size() == carry.size(), "a while loop's body changes the number of carries");
+    Tensors tensors;
+    for (size_t i = 0; i < values.size(); ++i) {
+      tensors.push_back(marked_like(values[i], arguments[i]));
+    }
+    return tensors;
+  };
+  const auto trip = [&](const Tensors& stand_ins) {
+    return marked(lazy::values_of(body(marked(lazy::values_of(stand_ins)))));
+  };
+  lazy::TracedBody traced = lazy::trace_body("while", trip, arguments);
+  Tensors results =
+      marked(record_with_body(ir::ops::while_loop, lazy::values_of(carry), traced, {}));
+  flush_outside_transforms();
+  return results;
 }
 
 TensorFunction remat(TensorFunction f) {

@@ -31,8 +31,11 @@ class Walk {
       : crew_index_(crew_index), crew_(*worker.crew), worker_(worker) {}
 
   void run(const Script& script) {
-    // A crew that leaves early has given all its signals, as far as the others are concerned.
-    if (!take_steps(script.steps) && worker_.thread == 0) crew_.progress.set(INT64_MAX);
+    position_ = static_cast<int>(script.division.positions[crew_index_].begin);
+    const bool is_done = take_steps(script.steps);
+    // A crew that leaves early has given all its signals, as far as the others are concerned. So
+    // has one that read a condition, which a crew that was stopping may have left unfinished.
+    if ((!is_done || has_read_condition_) && worker_.thread == 0) crew_.progress.set(INT64_MAX);
   }
 
  private:
@@ -44,8 +47,12 @@ class Walk {
     for (size_t i = 0; i < steps.size(); i += 1 + steps[i].body_steps) {
       const Script::Step& step = steps[i];
       take(step);
+      const auto body = steps.subspan(i + 1, step.body_steps);
       for (int64_t trip = 0; trip < step.trips; ++trip) {
-        if (!take_steps(steps.subspan(i + 1, step.body_steps)) || must_stop()) return false;
+        if (!take_steps(body) || must_stop()) return false;
+      }
+      while (!step.conditions.empty() && holds(step.conditions[crew_index_])) {
+        if (crew_.is_stopping || !take_steps(body)) return false;
       }
     }
     return true;
@@ -62,6 +69,15 @@ class Walk {
     run_tasks(tasks, worker_);
   }
 
+  // The crew meets once it is written, and again before anyone overwrites it.
+  bool holds(const Address& condition) {
+    has_read_condition_ = true;
+    crew_.meet();
+    const bool is_true = *worker_.frame->at(condition, position_) != std::byte{0};
+    crew_.meet();
+    return is_true;
+  }
+
   bool must_stop() {
     if (++trips_ % kTripsBetweenMeetings != 0) return false;
     crew_.meet();
@@ -71,7 +87,9 @@ class Walk {
   int crew_index_;
   Crew& crew_;
   Worker& worker_;
+  int position_ = 0;  // of the crew's first device
   bool last_was_shared_ = false;
+  bool has_read_condition_ = false;
   int64_t trips_ = 0;  // of all loops
 };
 

@@ -7,6 +7,7 @@
 #include "backends/cpu/site.h"
 #include "backends/cpu/timings.h"
 #include "base/saturating.h"
+#include "ir/while_loop.h"
 #include "program/work.h"
 
 namespace shardwise::cpu {
@@ -150,7 +151,16 @@ class ScriptBinder {
     plan_steps(body);
     signals_ = saturating_add(signals_before, saturating_multiply(signals_, trips));
     script_.steps[head].body_steps = static_cast<int>(script_.steps.size()) - head - 1;
-    script_.steps[head].trips = trips;
+    if (!ir::is_conditional(site.program().graph.node(repeat.nodes[0]))) {
+      script_.steps[head].trips = trips;
+      return;
+    }
+    // Counting no trip makes a wait that looks back past the loop wait for more than it must.
+    signals_ = signals_before;
+    for (const Range& positions : division_.positions) {
+      script_.steps[head].conditions.push_back(
+          Address::of(site.locate(repeat.results[0], static_cast<int>(positions.begin))));
+    }
   }
 
   void plan_exchange(const Site& site, const Instruction& instruction, int64_t started) {
@@ -221,9 +231,14 @@ class ScriptBinder {
         for (int source : piece.sources) reads[division_.crew_of[source]] = true;
       }
       Pull pull(pieces, exchange.reducer, *plan.from, *plan.to, position);
-      tally.bytes_exchanged = saturating_add(
-          tally.bytes_exchanged, saturating_multiply(pull.bytes_received(), plan.site->runs()));
+      const int64_t bytes = pull.bytes_received();
       TaskPtr task = pull_task(std::move(pull));
+      if (plan.site->is_uncounted()) {
+        task = metered(std::move(task), bytes);
+      } else {
+        tally.bytes_exchanged =
+            saturating_add(tally.bytes_exchanged, saturating_multiply(bytes, plan.site->runs()));
+      }
       if (timings_are_on()) task = timed(std::move(task), std::string(exchange.kind()));
       script_.steps[plan.step].tasks[crew].push_back(std::move(task));
     }

@@ -29,6 +29,9 @@ struct Script {
     // For a Repeat: how many of the next steps are its body, and how often they run.
     int body_steps = 0;
     int64_t trips = 0;
+
+    // For one that ends on a condition, in place of `trips`: where each crew reads that.
+    std::vector<Address> conditions;
   };
 
   Division division;
@@ -39,7 +42,7 @@ struct Script {
 
   int64_t scratch_bytes = 0;
   int64_t shared_scratch_bytes = 0;
-  int64_t bytes_exchanged = 0;  // in one run
+  int64_t bytes_exchanged = 0;  // in one run; loops that end on a condition count their own
 };
 
 using KernelBinder = KernelPtr (*)(const Binding& binding);

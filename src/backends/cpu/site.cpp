@@ -1,6 +1,7 @@
 #include "backends/cpu/site.h"
 
 #include "base/saturating.h"
+#include "ir/while_loop.h"
 #include "program/work.h"
 
 namespace shardwise::cpu {
@@ -11,6 +12,12 @@ Site::Site(const Site& outer, const Instruction& repeat, int64_t constants)
       repeat_(&repeat),
       constants_(constants),
       runs_(saturating_multiply(outer.runs_, trips_of(outer.program_.graph, repeat))) {}
+
+bool Site::is_uncounted() const {
+  if (outer_ == nullptr) return false;
+  return ir::is_conditional(outer_->program_.graph.node(repeat_->nodes[0])) ||
+         outer_->is_uncounted();
+}
 
 LocalView Site::locate(ir::ValueId value, int position) const {
   using enum Storage::Kind;

@@ -20,6 +20,9 @@ class Site {
   // How often each of its instructions runs in one launch.
   int64_t runs() const { return runs_; }
 
+  // Whether it lies in a loop that ends on a condition, of which runs() counts one trip.
+  bool is_uncounted() const;
+
   // Like shardwise::locate, but the block is one of the launch's.
   LocalView locate(ir::ValueId value, int position) const;
 

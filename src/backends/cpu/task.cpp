@@ -4,6 +4,8 @@
 #include <tuple>
 #include <utility>
 
+#include "runtime/counters.h"
+
 namespace shardwise::cpu {
 namespace {
 
@@ -87,6 +89,13 @@ TaskPtr kernel_task(KernelPtr kernel, const Binding& binding, ir::NodeId node, i
 TaskPtr pull_task(Pull pull) {
   return task_of([pull = std::move(pull)](Worker& worker) {
     pull.run(*worker.frame, worker.thread, worker.threads, worker.terms);
+  });
+}
+
+TaskPtr metered(TaskPtr pull, int64_t bytes) {
+  return task_of([pull = std::move(pull), bytes](Worker& worker) {
+    pull->run(worker);
+    if (worker.thread == 0) counters().bytes_exchanged += bytes;
   });
 }
 

@@ -62,6 +62,9 @@ using TaskPtr = std::unique_ptr<Task>;
 TaskPtr kernel_task(KernelPtr kernel, const Binding& binding, ir::NodeId node, int position);
 TaskPtr pull_task(Pull pull);
 
+// `pull`, which adds its bytes to the metrics each time that it runs.
+TaskPtr metered(TaskPtr pull, int64_t bytes);
+
 // All crews give the same signals in the same order, so a count names one. The first raises the
 // crew's progress by one. The second waits until others have given all but its last `lag` signals.
 TaskPtr signal_task();

@@ -1,6 +1,7 @@
 #include <array>
 
 #include "ir/ops.h"
+#include "ir/while_loop.h"
 
 namespace shardwise::ir::ops {
 
@@ -96,6 +97,7 @@ const Op* find(std::string_view name) {
                                       &attention,
                                       &attention_grad,
                                       &repeat,
+                                      &while_loop,
                                       &scan,
                                       &remat,
                                       &all_reduce,

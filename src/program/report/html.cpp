@@ -8,6 +8,7 @@
 #include "program/report/report.h"
 #include "program/report/style.h"
 #include "program/report/wording.h"
+#include "program/work.h"
 
 // All text reaches the page through element(), which escapes it.
 namespace shardwise::report {
@@ -61,6 +62,10 @@ std::string cards(const Facts& facts) {
   const Timeline& time = facts.timeline;
   const int devices = facts.program.mesh.size();
   const double rate = time.seconds > 0 ? facts.flops / devices / time.seconds : 0;
+  const int64_t loops = std::ssize(uncounted_loops(facts.program));
+  const std::string uncounted = loops == 0 ? ""
+                                           : card("Of unknown length", counted(loops, "while loop"),
+                                                  "counted as one trip each");
   return wrap(
       "div", "sw-cards",
       card("Peak memory", bytes_to_string(facts.memory.peak_bytes), "on the fullest device") +
@@ -69,7 +74,8 @@ std::string cards(const Facts& facts) {
           card("Arithmetic", flops_to_string(facts.flops),
                flops_to_string(rate) + "/s per device") +
           card("Exchanged", bytes_to_string(facts.traffic.bytes),
-               "in " + counted(std::ssize(facts.traffic.collectives), "collective")));
+               "in " + counted(std::ssize(facts.traffic.collectives), "collective")) +
+          uncounted);
 }
 
 std::string memory_section(const Facts& facts) {

@@ -4,6 +4,7 @@
 #include "base/hash.h"
 #include "program/report/report.h"
 #include "program/report/wording.h"
+#include "program/work.h"
 
 // docs/planning.md describes the format. Within a version, keys may only be added.
 namespace shardwise::report {
@@ -127,6 +128,9 @@ std::string to_json(const Facts& facts) {
   plan["outputs"] = ports_of(program.outputs, facts.names.outputs, layouts);
   plan["memory"] = memory_of(facts, layouts);
   plan["collectives"] = collectives_of(facts.traffic, layouts);
+  for (const Source& source : uncounted_loops(program)) {
+    plan["uncounted_loops"].push_back(source.to_string());
+  }
   plan["layouts"] = layouts.entries();
   return plan.dump(-1, ' ', true, Json::error_handler_t::replace);
 }

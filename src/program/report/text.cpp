@@ -6,6 +6,7 @@
 #include "program/report/groups.h"
 #include "program/report/report.h"
 #include "program/report/wording.h"
+#include "program/work.h"
 
 namespace shardwise::report {
 namespace {
@@ -101,6 +102,10 @@ std::string to_text(const Facts& facts) {
   text += moves ? fmt::format("{} in {}", bytes_to_string(facts.traffic.bytes),
                               counted(std::ssize(facts.traffic.collectives), "collective"))
                 : "none";
+  if (const size_t loops = uncounted_loops(facts.program).size(); loops > 0) {
+    text += fmt::format("\n  loops    {} of unknown length, counted as one trip each",
+                        counted(static_cast<int64_t>(loops), "while loop"));
+  }
   if (!memory.at_peak.empty()) text += "\nAt the peak, per device:\n" + largest_tensors(memory);
   if (moves) text += "\nCollectives, over the whole mesh:\n" + largest_collectives(facts);
   return text;

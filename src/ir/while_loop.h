@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+
+#include "ir/op.h"
+
+// Loops that end on a condition.
+namespace shardwise::ir {
+
+// The `trips` of a `repeat` whose carry 0 is a bool scalar, and which runs for as long as that is
+// true. It is read before each trip, the first too. A scalar is whole on every device, so each
+// reads its own and all agree.
+constexpr int64_t kWhileTrue = -1;
+
+inline bool is_conditional(const Node& repeat) {
+  return repeat.attrs.integer("trips") == kWhileTrue;
+}
+
+namespace ops {
+
+// (condition, carries..., invariants...) {body} -> (condition, carries...): such a `repeat`, as it
+// is recorded. It has no gradient.
+extern const Op while_loop;
+
+}  // namespace ops
+}  // namespace shardwise::ir
