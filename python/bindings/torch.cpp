@@ -1,7 +1,55 @@
-#include "bindings.h"
+#include <mutex>
+#include <set>
+#include <string>
 
+#include "base/reducer.h"
+#include "ops_arguments.h"
+#include "tensor/ops/arguments.h"
+
+// What the PyTorch front end needs beyond the public ops. None of it is public.
 namespace shardwise::python {
+namespace {
 
-void bind_torch(nb::module_& /*module*/) {}
+using namespace nb::literals;
+
+// Attrs keep only a view of each name.
+std::string_view lasting(std::string_view name) {
+  static std::mutex mutex;
+  static auto* const names = new std::set<std::string, std::less<>>();
+  const std::lock_guard lock(mutex);
+  return *names->emplace(name).first;
+}
+
+ir::Attrs::Value attribute(std::string_view name, nb::handle value) {
+  if (name == "dtype") return to_dtype(value);
+  if (name == "reducer") return reducer_named(from_python<std::string_view>(value));
+  if (nb::isinstance<nb::str>(value)) return std::string(from_python<std::string_view>(value));
+  if (PyFloat_Check(value.ptr())) return from_python<double>(value);
+  if (PyLong_Check(value.ptr())) return from_python<int64_t>(value);
+  return from_python<Shape>(value);
+}
+
+std::vector<Tensor> record_named(const std::string& name, Given<std::vector<Tensor>> operands,
+                                 const nb::kwargs& attributes) {
+  const ir::Op* op = ir::ops::find(name);
+  if (op == nullptr) fail<Error>("record: there is no primitive named \"{}\".", name);
+  ir::Attrs attrs;
+  for (const auto [key, value] : attributes) {
+    const std::string_view attribute_name = lasting(from_python<std::string_view>(key));
+    attrs = attrs.with(attribute_name, attribute(attribute_name, value));
+  }
+  return record_all(*op, operands.get(), std::move(attrs));
+}
+
+}  // namespace
+
+void bind_torch(nb::module_& module) {
+  module.def("record", record_named, "name"_a, "operands"_a, "attributes"_a,
+             nb::sig("def record(name: str, operands: collections.abc.Sequence[Tensor], "
+                     "**attributes: object) -> list[Tensor]"),
+             "Records one node of the IR, as src/ir/ops.h describes it, and gives its results.");
+  define(module, "constant_scalar", constant_scalar, "value"_a, "dtype"_a,
+         "A scalar that is part of the Program, where a Python operand would be an input.");
+}
 
 }  // namespace shardwise::python

@@ -1,0 +1,22 @@
+"""Lowerings of ATen ops, a module per family. Importing a module registers its ops."""
+
+from shardwise.torch._lowerings import (  # noqa: F401
+    activations,
+    arithmetic,
+    convolution,
+    distances,
+    embedding,
+    indexing,
+    losses,
+    manipulation,
+    normalization,
+    ordering,
+    pooling,
+    products,
+    ranges,
+    reductions,
+    resampling,
+)
+from shardwise.torch._lowerings.registry import LOWERINGS
+
+__all__ = ["LOWERINGS"]

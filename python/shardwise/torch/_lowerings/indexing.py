@@ -1,0 +1,278 @@
+"""Reading and writing at indices that tensors hold."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+import shardwise as sw
+from shardwise import Tensor
+from shardwise.torch._lowerings.operands import (
+    BOOL,
+    INT64,
+    Ints,
+    Operand,
+    aten,
+    cast,
+    constant,
+    highest,
+    is_float,
+    lowest,
+    masked,
+    scalars_as_vectors,
+    scaled,
+    shaped,
+)
+from shardwise.torch._lowerings.primitives import Lookup, record
+from shardwise.torch._lowerings.registry import Result, lowers
+
+Key = Sequence[Tensor | None]
+
+_COMBINERS = {
+    "sum": "sum",
+    "add": "sum",
+    "mean": "sum",
+    "prod": "product",
+    "multiply": "product",
+    "amax": "max",
+    "amin": "min",
+}
+
+
+def _wrapped(index: Tensor, length: int) -> Tensor:
+    """Counts a negative index from the end. One that is still out of range keeps its value."""
+    index = cast(index, INT64)
+    size = constant(length, index)
+    return sw.where((index < constant(0, index)) & (index >= -size), index + size, index)
+
+
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype in (BOOL, np.uint8)
+
+
+def _advanced(shape: Ints, key: Key) -> Lookup:
+    """The indices' dimensions stand where the lookups do if those are adjacent, and else first."""
+    given = {dim: index for dim, index in enumerate(key) if index is not None}
+    indices = sw.broadcast_arrays(*[_wrapped(index, shape[dim]) for dim, index in given.items()])
+    first = min(given) if max(given) - min(given) < len(given) else 0
+    index_dims = range(first, first + indices[0].ndim)
+    free = (dim for dim in range(len(shape) + len(index_dims)) if dim not in index_dims)
+    table_dims = [-1 if dim in given else next(free) for dim in range(len(shape))]
+    return Lookup(indices, table_dims, index_dims)
+
+
+@lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
+def index(result: Result, x: Tensor, key: Key) -> Tensor:
+    return _advanced(x.shape, _without_masks(x.shape, key)).read(x)
+
+
+def _require_covers(mask: Tensor, shape: Ints, dim: int) -> None:
+    if mask.shape != tuple(shape[dim : dim + mask.ndim]):
+        raise IndexError(
+            f"index: the mask has shape {mask.shape}, which is not that of {tuple(shape)} from "
+            f"dimension {dim} on. Make them equal."
+        )
+
+
+def _without_masks(shape: Ints, key: Key) -> Key:
+    """How many places a mask selects depends on its values, so it is read."""
+    plain: list[Tensor | None] = []
+    for entry in key:
+        if entry is not None and _is_mask(entry):
+            _require_covers(entry, shape, len(plain))
+            plain.extend(map(sw.asarray, np.nonzero(entry.numpy())))
+        else:
+            plain.append(entry)
+    return plain
+
+
+def _ranks(mask: Tensor) -> Tensor:
+    """How many places are True before each, in row-major order. No dimensions are merged."""
+    counts = cast(mask, INT64)
+    ranks = sw.zeros(mask.shape, INT64)
+    for axis in reversed(range(mask.ndim)):
+        ranks = ranks + (sw.cumulative_sum(counts, axis) - counts)
+        counts = sw.sum(counts, axis, keepdims=True)
+    return ranks
+
+
+def _put_under_mask(x: Tensor, dim: int, mask: Tensor, values: Tensor, accumulate: bool) -> Tensor:
+    """x[:, mask] = values, without reading the mask."""
+    _require_covers(mask, x.shape, dim)
+    trailing = x.ndim - dim - mask.ndim
+    values = shaped(values, ((1,) * (x.ndim + 1) + values.shape)[-(dim + 1 + trailing) :])
+    rows = values.shape[dim]
+    if rows == 1:
+        values = shaped(values, values.shape[:dim] + (1,) * mask.ndim + values.shape[dim + 1 :])
+    else:
+        # With more or fewer rows than places, the lookup is out of range, and fails.
+        count = sw.count_nonzero(mask)
+        ranks = sw.where(count == rows, masked(mask, _ranks(mask)), sw.maximum(count, rows + 1))
+        values = Lookup.of_slices(values.ndim, dim, ranks).read(_never_empty(values, dim))
+    return sw.where(
+        shaped(mask, mask.shape + (1,) * trailing), x + values if accumulate else values, x
+    )
+
+
+def _never_empty(table: Tensor, axis: int) -> Tensor:
+    """Places outside a mask look up index 0, so there must be one."""
+    return table if table.shape[axis] else sw.sum(table, axis, dtype=table.dtype, keepdims=True)
+
+
+@lowers(aten.index_put.default, aten._unsafe_index_put.default, aten._index_put_impl.default)
+def index_put(
+    result: Result,
+    x: Tensor,
+    key: Key,
+    values: Operand,
+    accumulate: bool = False,
+    unsafe: bool = False,
+) -> Tensor:
+    values = cast(values, x.dtype)
+    given = [(dim, entry) for dim, entry in enumerate(key) if entry is not None]
+    if len(given) == 1 and _is_mask(given[0][1]):
+        return _put_under_mask(x, given[0][0], cast(given[0][1], BOOL), values, accumulate)
+    lookup = _advanced(x.shape, _without_masks(x.shape, key))
+    extra = max(values.ndim - len(lookup.shape(x.shape)), 0)  # leading dimensions of length 1
+    return lookup.write(x, shaped(values, values.shape[extra:]), "sum" if accumulate else "set")
+
+
+@lowers(aten.masked_scatter.default)
+def masked_scatter(result: Result, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    mask = sw.broadcast_to(mask, result.shape)
+    ranks = masked(mask, _ranks(mask)) if source.size else cast(mask, INT64)
+    return sw.where(mask, Lookup.of_slices(1, 0, ranks).read(_never_empty(source.ravel(), 0)), x)
+
+
+@lowers(aten.masked_scatter_backward.default)
+def masked_scatter_backward(result: Result, gradient: Tensor, mask: Tensor, shape: Ints) -> Tensor:
+    mask = sw.broadcast_to(mask, gradient.shape)
+    lookup = Lookup.of_slices(1, 0, _ranks(mask), "drop")
+    return shaped(lookup.sums((int(np.prod(shape)),), masked(mask, gradient)), shape)
+
+
+@lowers(aten.take.default)
+def take(result: Result, x: Tensor, index: Tensor) -> Tensor:
+    return sw.take(x, index)
+
+
+@lowers(aten.put.default)
+def put(
+    result: Result, x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False
+) -> Tensor:
+    flat = index_put(result, x.ravel(), [index], shaped(source, index.shape), accumulate)
+    return shaped(flat, x.shape)
+
+
+def _combined(
+    lookup: Lookup, x: Tensor, updates: Tensor, reduce: str, include_self: bool
+) -> Tensor:
+    if reduce not in _COMBINERS:
+        raise sw.ShapeError(f'scatter: reduce is "{reduce}". Give one of {list(_COMBINERS)}.')
+    combiner = _COMBINERS[reduce]
+    if not include_self:
+        neutral = {"sum": 0, "product": 1, "max": lowest(x.dtype), "min": highest(x.dtype)}
+        x = lookup.write(x, constant(neutral[combiner], x))
+    total = lookup.write(x, updates, combiner)
+    if reduce != "mean":
+        return total
+    counts = lookup.sums(x.shape, sw.ones((), INT64))
+    counts = counts + 1 if include_self else sw.maximum(counts, 1)
+    return total / counts if is_float(x.dtype) else total // counts
+
+
+@lowers(aten.index_select.default)
+@scalars_as_vectors
+def index_select(result: Result, x: Tensor, dim: int, index: Tensor) -> Tensor:
+    return Lookup.of_slices(x.ndim, dim, index).read(x)
+
+
+@lowers(aten.index_add.default)
+@scalars_as_vectors
+def index_add(
+    result: Result, x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Operand = 1
+) -> Tensor:
+    return Lookup.of_slices(x.ndim, dim, index).write(x, scaled(source, alpha), "sum")
+
+
+@lowers(aten.index_copy.default)
+@scalars_as_vectors
+def index_copy(result: Result, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    return Lookup.of_slices(x.ndim, dim, index).write(x, source)
+
+
+@lowers(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+@scalars_as_vectors
+def index_fill(result: Result, x: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
+    lookup = Lookup.of_slices(x.ndim, dim, _wrapped(index, x.shape[dim]))
+    return lookup.write(x, cast(value, x.dtype))
+
+
+@lowers(aten.index_reduce.default)
+@scalars_as_vectors
+def index_reduce(
+    result: Result,
+    x: Tensor,
+    dim: int,
+    index: Tensor,
+    source: Tensor,
+    reduce: str,
+    include_self: bool = True,
+) -> Tensor:
+    return _combined(Lookup.of_slices(x.ndim, dim, index), x, source, reduce, include_self)
+
+
+def _corner(x: Tensor, shape: Ints) -> Tensor:
+    return x if x.shape == tuple(shape) else x[tuple(map(slice, shape))]
+
+
+def _reached(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    """The index may be shorter than `x` in the dimensions that it does not look up."""
+    shape = list(index.shape)
+    shape[dim] = x.shape[dim]
+    return _corner(x, shape)
+
+
+@lowers(aten.gather.default)
+@scalars_as_vectors
+def gather(result: Result, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
+    if not index.size:
+        return sw.zeros(result.shape, result.dtype)
+    return Lookup.of_elements(dim, index).read(_reached(x, dim, index))
+
+
+def _scattered(
+    x: Tensor, dim: int, index: Tensor, source: Operand, write: Callable[..., Tensor], *options: Any
+) -> Tensor:
+    if not index.size:
+        return x
+    updates = _corner(source, index.shape) if isinstance(source, Tensor) else cast(source, x.dtype)
+    piece = write(Lookup.of_elements(dim, index), _reached(x, dim, index), updates, *options)
+    if piece.shape == x.shape:
+        return piece
+    return record("update_slice", x, piece, starts=[0] * x.ndim, steps=[1] * x.ndim)
+
+
+@lowers(aten.scatter.src, aten.scatter.value)
+@scalars_as_vectors
+def scatter(result: Result, x: Tensor, dim: int, index: Tensor, source: Operand) -> Tensor:
+    return _scattered(x, dim, index, source, Lookup.write)
+
+
+@lowers(
+    aten.scatter_add.default,
+    aten.scatter_reduce.two,
+    aten.scatter.reduce,
+    aten.scatter.value_reduce,
+)
+@scalars_as_vectors
+def scatter_reduce(
+    result: Result,
+    x: Tensor,
+    dim: int,
+    index: Tensor,
+    source: Operand,
+    reduce: str = "sum",
+    include_self: bool = True,
+) -> Tensor:
+    return _scattered(x, dim, index, source, _combined, reduce, include_self)
