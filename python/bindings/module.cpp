@@ -1,8 +1,10 @@
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "bindings.h"
 #include "runtime/interrupt.h"
@@ -52,18 +54,19 @@ void check_signals() {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
-std::string& package_folder() {
-  static auto& folder = *new std::string;  // outlives threads at exit
-  return folder;
+std::vector<std::string>& library_folders() {
+  static auto& folders = *new std::vector<std::string>;  // outlives threads at exit
+  return folders;
 }
 
 // The demo lies in the package, but uses it as anyone would.
 bool is_users(std::string_view file) {
-  return !file.starts_with(package_folder()) ||
-         file.substr(package_folder().size()).starts_with("_demo/");
+  return std::none_of(library_folders().begin(), library_folders().end(), [&](const auto& folder) {
+    return file.starts_with(folder) && !file.substr(folder.size()).starts_with("_demo/");
+  });
 }
 
-// The innermost frame that is not in the package.
+// The innermost frame that is in no library folder.
 Source users_line() {
   const nb::gil_scoped_acquire gil;
   nb::object frame = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
@@ -109,10 +112,11 @@ void bind_process(nb::module_& module) {
   module.def(
       "record_sources_outside",
       [](const nb::bytes& folder) {
-        package_folder().assign(folder.c_str(), folder.size());
+        library_folders().emplace_back(folder.c_str(), folder.size());
         set_source_provider(users_line);
       },
-      nb::arg("folder"), "Gives each op the innermost calling line that is not in this folder.");
+      nb::arg("folder"),
+      "Gives each op the innermost calling line that is in no folder given here.");
   module.def("metrics", metrics_by_name, "Counters for this process, since `reset_metrics`.");
   module.def("reset_metrics", reset_metrics, "Zeroes the counters of `metrics`.");
   module.def("device_count", device_count,
