@@ -12,7 +12,7 @@ setup:
 # make demo TEXT=book.txt
 demo: export DEMO_TEXT := $(value TEXT)
 demo: setup
-	@$(BIN)/python -m shardwise._demo $${DEMO_TEXT:+--text="$$DEMO_TEXT"} $(FLAGS)
+	@$(BIN)/shardwise demo $${DEMO_TEXT:+--text="$$DEMO_TEXT"} $(FLAGS)
 
 test:
 	@scripts/setup.sh test

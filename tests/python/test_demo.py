@@ -20,7 +20,7 @@ MESHES = ["model=1", "model=3", "data=2,model=2"]
 
 
 def demo(*flags, **environment):
-    command = [sys.executable, "-m", "shardwise._demo", *map(str, flags)]
+    command = [sys.executable, "-m", "shardwise", "demo", *map(str, flags)]
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
 
 
@@ -111,5 +111,5 @@ def test_a_mistake_gets_one_line(data, flags, cause, tmp_path):
     if data is not None:
         (tmp_path / "text").write_bytes(data)
     result = demo("--text", tmp_path / "text", *flags)
-    assert (result.returncode, result.stdout) == (1, "")
-    assert re.fullmatch(f"error: .*{cause}.*\n", result.stderr)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert re.fullmatch(f"shardwise demo: .*{cause}.*\n", result.stderr)

@@ -1,5 +1,6 @@
 """Trains a small byte-level GPT on a text, on a data x model mesh, and prints a sample."""
 
+import argparse
 import re
 import time
 
@@ -25,8 +26,7 @@ def python_reference() -> inputs.Text:
     return inputs.Text(prose, "Python's language reference")
 
 
-def main() -> None:
-    parser = inputs.Parser(prog="python -m shardwise._demo", description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--text", metavar="FILE", help="default: Python's language reference")
     parser.add_argument("--encoding", help="of the text; default: guessed")
     parser.add_argument(
@@ -36,8 +36,9 @@ def main() -> None:
         "--steps", type=inputs.integer(1, 10**9), default=2000, help="default: %(default)s"
     )
     parser.add_argument("--seed", type=inputs.integer(0, 2**31), default=0)
-    flags = parser.parse_args()
 
+
+def run(flags: argparse.Namespace) -> int:
     text = (
         python_reference() if flags.text is None else inputs.read_text(flags.text, flags.encoding)
     )
@@ -83,7 +84,4 @@ def main() -> None:
         head = prompt.decode(errors="ignore")
         rest = (prompt + written).decode(errors="replace").removeprefix(head)
         console.print(display.printable(f"  [{head}]{rest}".replace("\n", " ")))
-
-
-if __name__ == "__main__":
-    inputs.run(main)
+    return 0
