@@ -27,12 +27,21 @@ add_layer(solver USES base_layer Threads::Threads PRIVATE nlohmann_json::nlohman
 add_layer(ir USES mesh_layer)
 add_layer(program USES ir_layer PRIVATE nlohmann_json::nlohmann_json)
 add_layer(compiler USES program_layer solver_layer)
-add_layer(runtime USES program_layer Threads::Threads)
+add_layer(runtime USES program_layer Threads::Threads ${CMAKE_DL_LIBS})
 add_layer(backends/cpu USES runtime_layer PRIVATE onednn hwy::hwy hwloc OpenMP::OpenMP_CXX)
 add_layer(backends/pjrt USES runtime_layer ${CMAKE_DL_LIBS})
 add_layer(tensor USES compiler_layer runtime_layer cpu_layer pjrt_layer)
 add_layer(formats USES tensor_layer PRIVATE nlohmann_json::nlohmann_json xxhash_headers)
 add_library_of_all_layers(shardwise)
+
+# The library loads this from its own folder, and only under a launcher.
+if(MPI_CXX_FOUND)
+  add_library(shardwise_mpi MODULE src/transports/mpi/mpi_transport.cpp)
+  target_include_directories(shardwise_mpi PRIVATE ${PROJECT_BINARY_DIR}/layers/runtime)
+  target_link_libraries(shardwise_mpi PRIVATE MPI::MPI_CXX)
+  set_target_properties(shardwise_mpi PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  add_dependencies(shardwise shardwise_mpi)
+endif()
 
 if(SHARDWISE_PYTHON)
   add_subdirectory(python)

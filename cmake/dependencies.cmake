@@ -4,6 +4,8 @@ find_package(fmt REQUIRED)
 find_package(hwy REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(ZLIB REQUIRED)
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI COMPONENTS CXX)  # without it, a job has one process
 
 # These ship no CMake package, or (oneDNN on Debian) one that demands OpenCL's headers.
 function(import_library target header)

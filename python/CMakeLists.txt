@@ -19,6 +19,9 @@ nanobind_add_stub(_core_stub MODULE _core OUTPUT ${stub} PYTHON_PATH $<TARGET_FI
 if(SKBUILD)
   set_target_properties(_core PROPERTIES INSTALL_RPATH $ORIGIN)
   install(TARGETS _core shardwise LIBRARY DESTINATION shardwise)
+  if(TARGET shardwise_mpi)
+    install(TARGETS shardwise_mpi LIBRARY DESTINATION shardwise)
+  endif()
   install(FILES ${stub} DESTINATION shardwise)
 else()
   # A development build completes the package in place.

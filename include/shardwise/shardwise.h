@@ -12,6 +12,7 @@
 #include "shardwise/ops.h"
 #include "shardwise/optim.h"
 #include "shardwise/plan.h"
+#include "shardwise/processes.h"
 #include "shardwise/random.h"
 #include "shardwise/sharding.h"
 #include "shardwise/tensor.h"

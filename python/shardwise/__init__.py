@@ -5,7 +5,7 @@ import os as _os
 import ml_dtypes as _ml_dtypes
 import numpy as _np
 
-from shardwise import _array_api, _core, _errors, nn, optim, random
+from shardwise import _array_api, _core, _errors, _processes, nn, optim, random
 from shardwise._array_api import *  # noqa: F403
 from shardwise._core import (
     ANY,
@@ -21,6 +21,7 @@ from shardwise._core import (
     all_to_all,
     asarray,
     axis_index,
+    barrier,
     clear_sharding,
     collective_permute,
     device_count,
@@ -29,6 +30,8 @@ from shardwise._core import (
     mark_sharding,
     metrics,
     placeholder,
+    process_count,
+    process_index,
     reduce_scatter,
     reset_metrics,
     shard,
@@ -95,6 +98,7 @@ __all__ = [
     "all_to_all",
     "asarray",
     "axis_index",
+    "barrier",
     "bfloat16",
     "bool",
     "clear_sharding",
@@ -118,6 +122,8 @@ __all__ = [
     "optim",
     "placeholder",
     "prefetch",
+    "process_count",
+    "process_index",
     "random",
     "reduce_scatter",
     "remat",
@@ -143,3 +149,4 @@ for _name in __all__:
         getattr(_errors, _name).__module__ = __name__
 
 _core.record_sources_outside(_os.fsencode(_os.path.dirname(__file__) + _os.sep))
+_processes.join_job()

@@ -1,10 +1,15 @@
 #pragma once
 
-// This process's place in its job. With no launcher it is process 0 of 1.
+#include "shardwise/processes.h"
+
+// This process's place in its job, as the launcher's environment gives it.
 namespace shardwise {
 
-int process_index();
-int process_count();
+// Holds the id of the process that has joined the job. Its children inherit the launcher's
+// variables, and learn from this one that they are not members.
+constexpr const char* kJobMemberVariable = "SHARDWISE_JOB_MEMBER";
+
+inline bool is_in_job() { return process_count() > 1; }
 
 // The process in which a device lives.
 inline int process_of(int device) { return device % process_count(); }

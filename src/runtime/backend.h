@@ -39,6 +39,9 @@ class Executable {
 // Runs work in the order in which it was given, from any thread. What does not fit in the machine
 // is refused with MemoryLimitError by the call that asks for it. In a forked child of a process
 // that had used devices, every call but target() throws StateError.
+//
+// In a job, every process makes the same launches, and transfers between layouts, in the same
+// order. Each holds and computes only the shards of its own devices.
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -52,11 +55,17 @@ class Backend {
   // The same into an array that exists, once earlier work on it has ended. Clears a failure.
   virtual void upload_into(const HostSource& source, const ArrayPtr& destination) = 0;
 
-  // Waits, then writes `box` of the array to `out`, where the box's first element goes.
+  // Waits, then writes `box` of the array to `out`, where the box's first element goes. This
+  // process's devices hold all of it.
   virtual void download(const ArrayPtr& array, const Box& box, std::byte* out,
                         const Ints& byte_strides) = 0;
 
-  // Waits, then writes what the device at `position` itself holds, dense.
+  // The same for the whole of an array that lies in several processes, all of which call this.
+  virtual void gather(const ArrayPtr& array, std::byte* out, const Ints& byte_strides) {
+    download(array, whole_box(array->type().shape), out, byte_strides);
+  }
+
+  // Waits, then writes what the device at `position`, which is this process's, holds, dense.
   virtual void download_shard(const ArrayPtr& array, int position, std::byte* out) = 0;
 
   // Queues a copy to any layout on any mesh. A failure travels with the value.

@@ -1,9 +1,12 @@
 #include "runtime/host_source.h"
 
+#include <mutex>
 #include <new>
 #include <utility>
 
 #include "base/error.h"
+#include "base/hash.h"
+#include "mesh/slabs.h"
 #include "runtime/host_block.h"
 #include "runtime/machine.h"
 #include "runtime/strided_copy.h"
@@ -33,7 +36,26 @@ class HostArray final : public HostSource {
     copy_strided(out, dense_strides(shape, size), first, strides_, shape, size);
   }
 
+  uint64_t checksum() const override {
+    std::call_once(is_summed_, [&] {
+      Hasher hasher;
+      hasher.add(static_cast<uint64_t>(type_.dtype)).add(type_.shape);
+      std::string buffer;
+      for (const Box& slab : slabs_of(whole_box(type_.shape), kSummedElements)) {
+        buffer.resize(element_count(slab) * size_of(type_.dtype));
+        read(slab, reinterpret_cast<std::byte*>(buffer.data()));
+        hasher.add(buffer);
+      }
+      checksum_ = hasher.hash();
+    });
+    return checksum_;
+  }
+
  private:
+  static constexpr int64_t kSummedElements = 1 << 15;  // at a time, so that they stay in cache
+
+  mutable std::once_flag is_summed_;
+  mutable uint64_t checksum_ = 0;
   TensorType type_;
   const std::byte* data_;
   Ints strides_;

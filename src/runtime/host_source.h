@@ -18,6 +18,9 @@ class HostSource {
   // Writes the elements of `box`, dense and row-major. May run on several threads at once. Throws
   // FormatError if a file turns out to be damaged.
   virtual void read(const Box& box, std::byte* out) const = 0;
+
+  // Of the elements, for processes to compare. Zero for what they all read from one file.
+  virtual uint64_t checksum() const { return 0; }
 };
 
 // Reads the caller's memory, which must outlive it. No strides means row-major.

@@ -5,14 +5,30 @@
 #include <string_view>
 #include <vector>
 
+#include "base/source.h"
+
 namespace shardwise {
 
 // Meetings in one room happen in the same order in every process. Those in different rooms may be
 // held at the same time, by different threads.
-enum class Room : uint8_t { Main, Saves };
+enum class Room : uint8_t {
+  Main,   // the program's own thread
+  Saves,  // a background save
+  Queue,  // the CPU backend's work queue
+  Cores,  // once, to share out the machines
+};
 
 // Gives `mine` to every process, and returns what each gave, by process index. PeerError if one of
-// them does not come within SHARDWISE_TIMEOUT, or comes with another `purpose`.
-std::vector<std::string> meet(Room room, std::string_view purpose, std::string mine = {});
+// them does not come within SHARDWISE_TIMEOUT, or comes with another `purpose`; it names the lines
+// that they give as `where`.
+std::vector<std::string> meet(Room room, std::string_view purpose, std::string mine = {},
+                              Source where = {});
+
+// The same among some processes, this one included. The answers are in their order.
+std::vector<std::string> meet_among(const std::vector<int>& processes, Room room,
+                                    std::string_view purpose, std::string mine, Source where);
+
+// The indices of the answers that differ from the most common one, or on a tie from the earliest.
+std::vector<int> odd_ones_out(const std::vector<std::string_view>& answers);
 
 }  // namespace shardwise

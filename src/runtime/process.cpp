@@ -13,10 +13,12 @@ namespace {
 
 std::atomic<bool> lost_in_fork = false;
 std::atomic<void (*)()> exit_action = nullptr;
+std::atomic<void (*)()> last_action = nullptr;
 
 void run_exit_action() {
-  const auto action = exit_action.load();
-  if (action != nullptr && !lost_in_fork) action();
+  for (const auto action : {exit_action.load(), last_action.load()}) {
+    if (action != nullptr && !lost_in_fork) action();
+  }
 }
 
 // atexit alone is too late: statics that kernels make on first use are destroyed before a handler
@@ -52,6 +54,12 @@ bool devices_lost_in_fork() { return lost_in_fork; }
 
 void stop_at_exit(void (*stop)()) {
   exit_action = stop;
+  watch_main_thread();
+  std::atexit(run_exit_action);
+}
+
+void leave_at_exit(void (*leave)()) {
+  last_action = leave;
   watch_main_thread();
   std::atexit(run_exit_action);
 }

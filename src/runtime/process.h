@@ -17,4 +17,7 @@ bool devices_lost_in_fork();
 // There is room for one function.
 void stop_at_exit(void (*stop)());
 
+// The same for one that is called after it.
+void leave_at_exit(void (*leave)());
+
 }  // namespace shardwise

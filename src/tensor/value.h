@@ -59,6 +59,7 @@ struct Lineage {
 struct Resident {
   ArrayPtr array;
   Sharding sharding;
+  uint64_t mark = 0;  // in a job: equal in all processes, if they hold the same value
 };
 using ResidentPtr = std::shared_ptr<const Resident>;
 
@@ -83,6 +84,7 @@ struct Value {
   std::shared_ptr<const TensorType> type;
   Lineage lineage;
   uint64_t serial = next_serial();
+  uint64_t name = 0;                  // in a job: what the other processes call it
   std::optional<Sharding> placement;  // where the source must go
   ValuePtr original;                  // for an alias: the same value under another identity
   bool is_donated = false;            // it is what a donor's handle is left with
@@ -102,6 +104,7 @@ struct Node {
   std::shared_ptr<const ir::Types> types;
   Source source;
   uint64_t serial = next_serial();
+  uint64_t name = 0;
   std::vector<std::weak_ptr<Value>> results;  // under the lock
 };
 

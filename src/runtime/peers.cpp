@@ -1,0 +1,185 @@
+#include "runtime/peers.h"
+
+#include <dlfcn.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
+#include <future>
+#include <memory>
+#include <thread>
+
+#include "base/error.h"
+#include "base/job.h"
+#include "runtime/interrupt.h"
+#include "runtime/meeting.h"
+#include "runtime/process.h"
+
+namespace shardwise {
+namespace {
+
+using namespace std::chrono_literals;
+using Seconds = std::chrono::duration<double>;
+
+constexpr const char* kModuleName = "libshardwise_mpi.so";
+constexpr Seconds kDefaultTimeout = 600s;
+constexpr Seconds kLongestTimeout = 1e9s;  // so that it fits in a clock's duration
+constexpr Seconds kTimeToReport = 15s;
+constexpr Seconds kTimeToAbort = 5s;
+constexpr Seconds kLongestPause = 2ms;
+constexpr int kWaitPerPause = 16;
+constexpr size_t kProcessesNamed = 4;
+
+std::atomic<Transport*> opened = nullptr;
+std::atomic<const std::string*> breakage = nullptr;
+
+Seconds read_timeout() {
+  const char* text = std::getenv("SHARDWISE_TIMEOUT");
+  if (text == nullptr || *text == '\0') return kDefaultTimeout;
+  char* end = nullptr;
+  const double seconds = std::strtod(text, &end);
+  if (*end != '\0' || !(seconds > 0)) {
+    fail<StateError>("SHARDWISE_TIMEOUT is \"{}\". Give a number of seconds above 0.", text);
+  }
+  return std::min(Seconds(seconds), kLongestTimeout);
+}
+
+Seconds timeout() {
+  static const Seconds seconds = read_timeout();
+  return seconds;
+}
+
+std::string as_peer_error(const std::string& message) { return "shardwise.PeerError: " + message; }
+
+std::string module_path() {
+  Dl_info library{};
+  dladdr(reinterpret_cast<void*>(&module_path), &library);
+  const std::string path = library.dli_fname != nullptr ? library.dli_fname : "";
+  return path.substr(0, path.rfind('/') + 1) + kModuleName;
+}
+
+OpenTransport load_module() {
+  // Open MPI's own modules look for its symbols in the global scope.
+  void* module = dlopen(module_path().c_str(), RTLD_NOW | RTLD_GLOBAL);
+  void* entry = module != nullptr ? dlsym(module, kOpenTransport) : nullptr;
+  if (entry == nullptr) {
+    fail<StateError>(
+        "this is process {} of {}, but the MPI module did not load: {}. Install MPI with its "
+        "headers, and build Shardwise again.",
+        process_index(), process_count(), dlerror());
+  }
+  return reinterpret_cast<OpenTransport>(entry);
+}
+
+// MPI's start has no time limit, and cannot be cancelled.
+Transport* open_in_time(OpenTransport open) {
+  std::promise<void> ended;
+  std::thread([has_ended = ended.get_future(), limit = timeout()] {
+    if (has_ended.wait_for(limit) != std::future_status::timeout) return;
+    end_job(as_peer_error(fmt::format(
+        "process {} has waited {} for the others to start. See that all {} import shardwise, and "
+        "that their hosts can reach each other.",
+        process_index(), Patience::describe_limit(), process_count())));
+  }).detach();
+  try {
+    return open();
+  } catch (const std::runtime_error& error) {
+    fail<StateError>("process {} could not start MPI: {}.", process_index(), error.what());
+  }
+}
+
+void leave() {
+  static std::atomic<bool> has_left = false;
+  if (has_left.exchange(true)) return;
+  if (breakage != nullptr) end_job(as_peer_error(*breakage));
+  try {
+    const InterruptPause pause;
+    meet(Room::Main, "the end of the script");
+    opened.load()->close();
+  } catch (const std::exception& error) {
+    end_job(as_peer_error(error.what()));
+  }
+}
+
+Transport& join() {
+  ensure(is_in_job(), "a process with no launcher asks for its peers");
+  begin_device_use();
+  Transport* joined = open_in_time(load_module());
+  if (joined->index() != process_index() || joined->count() != process_count()) {
+    fail<StateError>(
+        "the launcher made this process {} of {}, but to MPI it is {} of {}. Use the mpirun of the "
+        "MPI that Shardwise was built with, or srun --mpi=pmix.",
+        process_index(), process_count(), joined->index(), joined->count());
+  }
+  setenv(kJobMemberVariable, std::to_string(getpid()).c_str(), 1);
+  opened = joined;
+  leave_at_exit(leave);
+  return *joined;
+}
+
+}  // namespace
+
+Transport& transport() {
+  check_not_forked();
+  static Transport& joined = join();
+  if (breakage != nullptr) throw PeerError(*breakage);
+  return joined;
+}
+
+Transport::Region region_of(std::string& bytes) {
+  return {reinterpret_cast<std::byte*>(bytes.data()), std::ssize(bytes)};
+}
+
+std::string name_processes(const std::vector<int>& processes) {
+  const size_t named = std::min(processes.size(), kProcessesNamed);
+  std::string text;
+  for (size_t i = 0; i < named; ++i) {
+    if (i > 0) text += i + 1 == processes.size() ? " and " : ", ";
+    text += fmt::format("process {}", processes[i]);
+  }
+  if (named < processes.size()) text += fmt::format(" and {} more", processes.size() - named);
+  return text;
+}
+
+void mark_job_broken(const std::string& message) {
+  auto first = std::make_unique<const std::string>(message);
+  const std::string* none = nullptr;
+  if (!breakage.compare_exchange_strong(none, first.get())) return;
+  std::thread([kept = std::move(first)] {
+    std::this_thread::sleep_for(kTimeToReport);
+    end_job(as_peer_error(*kept));
+  }).detach();
+}
+
+void break_job(const std::string& message) {
+  mark_job_broken(message);
+  throw PeerError(message);
+}
+
+void end_job(const std::string& message) {
+  if (!message.empty()) std::fputs((message + "\n").c_str(), stderr);
+  std::fflush(stdout);
+  if (opened != nullptr && !devices_lost_in_fork()) {
+    // The launcher may be out of reach.
+    std::thread([] {
+      std::this_thread::sleep_for(kTimeToAbort);
+      std::_Exit(EXIT_FAILURE);
+    }).detach();
+    opened.load()->abort();
+  }
+  std::_Exit(EXIT_FAILURE);
+}
+
+bool Patience::pause() {
+  const Seconds waited = std::chrono::steady_clock::now() - since_;
+  if (waited > spin_) std::this_thread::sleep_for(std::min(waited / kWaitPerPause, kLongestPause));
+  return waited < timeout();
+}
+
+std::string Patience::describe_limit() {
+  return fmt::format("for {:g} s (SHARDWISE_TIMEOUT)", timeout().count());
+}
+
+}  // namespace shardwise

@@ -1,0 +1,10 @@
+#include "shardwise/processes.h"
+
+#include "runtime/meeting.h"
+#include "tensor/recording.h"
+
+namespace shardwise {
+
+void barrier() { meet(Room::Main, "barrier", {}, lazy::current_source()); }
+
+}  // namespace shardwise
