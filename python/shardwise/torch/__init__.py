@@ -1,0 +1,48 @@
+"""Runs PyTorch models on a mesh. Importing this registers the "mesh" device.
+
+model.to("mesh")
+swt.mark_sharding(model.fc.weight, mesh, ("model", None))
+...
+optimizer.step()
+swt.sync()
+"""
+
+try:
+    import torch as _torch  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "shardwise.torch needs PyTorch. Run `pip install 'shardwise[torch]'`.", name="torch"
+    ) from error
+
+from shardwise.torch import (  # noqa: F401
+    _autocast,
+    _composites,
+    _device,
+    _memory,
+    _optimizers,
+    _products,
+    _reading,
+)
+from shardwise.torch._api import (
+    clear_sharding,
+    mark_sharding,
+    placeholder,
+    sharding,
+    sync,
+    unwrap,
+    wrap,
+)
+
+__all__ = [
+    "clear_sharding",
+    "mark_sharding",
+    "placeholder",
+    "sharding",
+    "sync",
+    "unwrap",
+    "wrap",
+]
+
+_device.register()
+_composites.register()
+_autocast.register()

@@ -1,0 +1,98 @@
+"""Layouts of PyTorch tensors, and the way to and from Shardwise's own."""
+
+import copy
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+import shardwise as sw
+from shardwise.torch._geometry import numpy_dtype
+from shardwise.torch._storage import MarkedView
+from shardwise.torch._tensor import MeshTensor, read, tensor_of
+
+
+def _on_device(name: str, tensor: object) -> MeshTensor:
+    if isinstance(tensor, MeshTensor):
+        return tensor
+    if isinstance(tensor, torch.Tensor):
+        raise sw.ShardingError(
+            f"{name}: the tensor of shape {tuple(tensor.shape)} is on {tensor.device}. Move it "
+            'with .to("mesh") first.'
+        )
+    raise sw.DTypeError(f"{name}: got a {type(tensor).__name__}. Give a torch.Tensor.")
+
+
+def wrap(tensor: sw.Tensor) -> torch.Tensor:
+    """A PyTorch tensor with this value and annotation. Nothing is computed, copied or moved."""
+    if not isinstance(tensor, sw.Tensor):
+        raise sw.DTypeError(f"wrap: got a {type(tensor).__name__}. Give a shardwise.Tensor.")
+    return tensor_of(copy.copy(tensor))
+
+
+def unwrap(tensor: torch.Tensor) -> sw.Tensor:
+    """The value and annotation that `tensor` has now. Later writes to either leave the other."""
+    return copy.copy(read(_on_device("unwrap", tensor)))
+
+
+def placeholder(
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    mesh: sw.Mesh | sw.Sharding | None = None,
+    spec: Any = None,
+) -> torch.Tensor:
+    """A tensor with no memory, to compile with. What is computed from one is a placeholder too."""
+    return tensor_of(sw.placeholder(shape, numpy_dtype(dtype), mesh, spec))
+
+
+def sharding(tensor: torch.Tensor) -> sw.Sharding | None:
+    """The layout once it is known, else the annotation, else None."""
+    return read(_on_device("sharding", tensor)).sharding
+
+
+def mark_sharding(
+    tensor: torch.Tensor, mesh: sw.Mesh | sw.Sharding, spec: Any = None
+) -> torch.Tensor:
+    """Annotates `tensor` in place, and returns it. Its gradient gets the same layout.
+
+    Marking it again with an equal sharding does nothing, and with another raises ShardingError.
+    """
+    target = _on_device("mark_sharding", tensor)
+    value = copy.copy(read(target))
+    if value.annotation is not None:
+        sw.mark_sharding(value, mesh, spec)
+        return tensor
+    annotation = sw.mark_sharding(value, mesh, spec).annotation
+    assert annotation is not None
+    root = target._mesh_storage.root
+    if root.value.annotation is None and root.is_all_of(target._geometry):
+        root.replace(value, target._geometry)
+    else:
+        target._mesh_storage = MarkedView(root, target._geometry, annotation)
+    if tensor.grad_fn is not None:
+        tensor.register_hook(functools.partial(_marked_gradient, annotation))
+    return tensor
+
+
+def _marked_gradient(annotation: sw.Sharding, grad: torch.Tensor | None) -> torch.Tensor | None:
+    if grad is None or grad.requires_grad:  # a new tensor would cut the graph of a second backward
+        return None
+    return tensor_of(sw.shard(read(grad), annotation))
+
+
+def clear_sharding(tensor: torch.Tensor) -> torch.Tensor:
+    """Removes the annotation of `tensor` in place, and returns it."""
+    target = _on_device("clear_sharding", tensor)
+    root = target._mesh_storage.root
+    if read(target).annotation is None:
+        return tensor
+    if target._mesh_storage is root:
+        root.replace(sw.clear_sharding(copy.copy(root.value)), root.geometry)
+    target._mesh_storage = root
+    return tensor
+
+
+def sync(wait: bool = False) -> None:
+    """Ends a step: launches all that has been recorded, as one program, and waits if asked."""
+    sw.sync(wait=wait)

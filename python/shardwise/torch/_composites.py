@@ -1,0 +1,323 @@
+"""Attention, the norms and cross-entropy, caught before autograd takes them apart.
+
+Each is one node of the IR, and so is its gradient. A call that a composite does not cover takes
+PyTorch's own definition, and so does a gradient that is to be differentiated again.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+import shardwise as sw
+from shardwise import _core
+from shardwise.torch import _internals
+from shardwise.torch._device import ATEN
+from shardwise.torch._dispatch import handles
+from shardwise.torch._geometry import DTYPES, Geometry
+from shardwise.torch._lowerings.operands import aten, cast, constant, masked, wide
+from shardwise.torch._tensor import MeshTensor, read, splits_of, tensor_of
+
+Tensors = list[torch.Tensor]
+Values = list[sw.Tensor]
+
+
+def _wide(x: torch.Tensor, shape: Any = None) -> sw.Tensor:
+    value = read(x, shape)
+    return cast(value, wide(value.dtype))
+
+
+def _shaped_like(value: sw.Tensor, model: torch.Tensor) -> MeshTensor:
+    geometry = Geometry.contiguous(tuple(model.shape), model.dtype)
+    return tensor_of(cast(value, DTYPES[model.dtype]), geometry)
+
+
+class Composite(NamedTuple):
+    """`forward(*args)` gives the result, and tensors that `backward(grad, *those, *args)` needs.
+
+    `backward` gives a gradient for each of the first arguments.
+    """
+
+    forward: Callable[..., tuple[torch.Tensor, ...]]
+    backward: Callable[..., tuple[torch.Tensor | None, ...]]
+
+
+class _Whole(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, composite: Composite, plain: Callable[..., Any], *args: Any) -> Any:
+        result, *kept = composite.forward(*args)
+        ctx.composite, ctx.plain = composite, plain
+        ctx.others = [None if isinstance(a, torch.Tensor) else a for a in args]
+        ctx.save_for_backward(*kept, *(a if isinstance(a, torch.Tensor) else None for a in args))
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        saved, count = ctx.saved_tensors, len(ctx.others)
+        args = [o if t is None else t for t, o in zip(saved[-count:], ctx.others, strict=True)]
+        needed = ctx.needs_input_grad[2:]
+        if not torch.is_grad_enabled():
+            grads = ctx.composite.backward(grad, *saved[:-count], *args)
+            return None, None, *grads, *[None] * (count - len(grads))
+        # One tensor may be given twice, and each use has a gradient of its own.
+        args = [a.view_as(a) if need else a for a, need in zip(args, needed, strict=True)]
+        inputs = [a for a, need in zip(args, needed, strict=True) if need]
+        found = iter(torch.autograd.grad(ctx.plain(*args), inputs, grad, create_graph=True))
+        return None, None, *(next(found) if need else None for need in needed)
+
+
+def _whole(composite: Composite, plain: Callable[..., Any], *args: Any) -> torch.Tensor:
+    result: torch.Tensor = _Whole.apply(composite, plain, *args)  # type: ignore[no-untyped-call]
+    return result
+
+
+def _plain(op: _internals.Op) -> Callable[..., Any]:
+    kernel = _internals.composite_kernel(op)
+    assert kernel is not None
+    return kernel
+
+
+def _are_floats_here(*tensors: torch.Tensor | None) -> bool:
+    """Not so for the stand-ins that Dynamo traces with, which need only shapes."""
+    given = [tensor for tensor in tensors if tensor is not None]
+    return all(isinstance(t, MeshTensor) and t.is_floating_point() and t.numel() for t in given)
+
+
+# ---- Attention
+
+
+def _scores_mask(mask: torch.Tensor | None, q: sw.Tensor, k: sw.Tensor, causal: bool) -> Values:
+    scores = (*q.shape[:3], k.shape[2])
+    if causal and scores[2] != scores[3]:  # PyTorch aligns the first query with the first key
+        given = sw.tril(sw.ones(scores[2:], sw.bool))
+    elif mask is not None:
+        given = read(mask)
+    else:
+        return []
+    if given.dtype == sw.bool:
+        given = sw.where(given, constant(0, q), constant(-math.inf, q))
+    return [sw.broadcast_to(cast(given, q.dtype), scores)]
+
+
+def _record_attention(name: str, between: Values, *args: Any) -> Values:
+    *inputs, mask, causal, scale = args
+    q, k, v = map(_wide, inputs)
+    operands = [q, k, v, *between, *_scores_mask(mask, q, k, causal)]
+    return _core.record(name, operands, scale=scale, causal=causal and q.shape[2] == k.shape[2])
+
+
+def _attention_forward(*args: Any) -> tuple[torch.Tensor, ...]:
+    out, logsumexp = _record_attention("attention", [], *args)
+    return tensor_of(cast(out, DTYPES[args[0].dtype])), tensor_of(out), tensor_of(logsumexp)
+
+
+def _attention_backward(grad: Any, out: Any, logsumexp: Any, *args: Any) -> tuple[Any, ...]:
+    grads = _record_attention("attention_grad", [read(out), read(logsumexp), _wide(grad)], *args)
+
+    def over_shared_heads(value: sw.Tensor, x: torch.Tensor) -> sw.Tensor:
+        if value.shape == x.shape:
+            return value
+        return sw.sum(sw.reshape(value, (*x.shape[:2], -1, *x.shape[2:])), 2)
+
+    pairs = zip(grads, args[:3], strict=True)
+    return tuple(_shaped_like(over_shared_heads(value, x), x) for value, x in pairs)
+
+
+_ATTENTION = Composite(_attention_forward, _attention_backward)
+_plain_attention = _plain(aten.scaled_dot_product_attention.default)
+
+
+def _attention_in_parts(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float) -> Any:
+    return _plain_attention(q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=True)
+
+
+def attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    mask: torch.Tensor | None = None,
+    dropout: float = 0.0,
+    causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    def fits_mask(mask: torch.Tensor) -> bool:
+        scores = (*q.shape[:-1], k.shape[-2])
+        return (
+            isinstance(mask, MeshTensor)
+            and not causal
+            and not (mask.requires_grad and torch.is_grad_enabled())
+            and mask.dtype in (torch.bool, torch.float32, q.dtype)
+            and mask.ndim <= q.ndim
+            and all(n in (1, m) for n, m in zip(mask.shape[::-1], scores[::-1], strict=False))
+        )
+
+    is_covered = (
+        _are_floats_here(q, k, v)
+        and dropout == 0
+        and 2 <= q.ndim == k.ndim == v.ndim <= 4
+        and q.dtype == k.dtype == v.dtype
+        and k.shape[:-1] == v.shape[:-1]
+        and (q.shape[:-3], q.shape[-1]) == (k.shape[:-3], k.shape[-1])
+        and (q.shape[:-2] == k.shape[:-2] or (enable_gqa and q.shape[-3] % k.shape[-3] == 0))
+        and (mask is None or fits_mask(mask))
+    )
+    if not is_covered:
+        return _plain_attention(q, k, v, mask, dropout, causal, scale=scale, enable_gqa=enable_gqa)
+    factor = 1 / math.sqrt(q.shape[-1]) if scale is None else float(scale)
+    lacking = 4 - q.ndim
+    inputs = [x[(None,) * lacking] if lacking else x for x in (q, k, v)]
+    out = _whole(_ATTENTION, _attention_in_parts, *inputs, mask, causal, factor)
+    return out.view(out.shape[lacking:]) if lacking else out
+
+
+# ---- Norms over the last dimension
+
+
+def _row(vector: torch.Tensor | None, neutral: Any, rows: sw.Tensor) -> sw.Tensor:
+    if vector is None:
+        return neutral(rows.shape[-1:], rows.dtype)  # type: ignore[no-any-return]
+    return cast(read(vector), rows.dtype)
+
+
+def _norm(name: str) -> Composite:
+    """Its arguments are x, the weight, for layer_norm the bias, and eps."""
+
+    def forward(x: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, ...]:
+        rows = _wide(x)
+        pairs = zip(rest[:-1], (sw.ones, sw.zeros), strict=False)
+        vectors = [_row(vector, neutral, rows) for vector, neutral in pairs]
+        return (_shaped_like(_core.record(name, [rows, *vectors], eps=rest[-1])[0], x),)
+
+    def backward(grad: torch.Tensor, x: torch.Tensor, *rest: Any) -> tuple[Any, ...]:
+        rows = _wide(x)
+        operands = [rows, _row(rest[0], sw.ones, rows), _wide(grad)]
+        grads = zip(_core.record(f"{name}_grad", operands, eps=rest[-1]), (x, *rest), strict=False)
+        return tuple(None if like is None else _shaped_like(value, like) for value, like in grads)
+
+    return Composite(forward, backward)
+
+
+def _normalized(op: _internals.Op, norm: Composite, x: Any, shape: Any, *rest: Any) -> Any:
+    plain = _plain_norms[op]
+    vectors = rest[:-1]
+    is_covered = (
+        _are_floats_here(x, *vectors)
+        and list(x.shape[-1:]) == list(shape) != []
+        and all(v is None or list(v.shape) == list(shape) for v in vectors)
+        and all(v is None or v.dtype in (x.dtype, torch.float32) for v in vectors)
+    )
+    if not is_covered:
+        return plain(x, shape, *rest)
+    return _whole(norm, lambda x, *rest: plain(x, shape, *rest), x, *vectors, float(rest[-1]))
+
+
+_LAYER_NORM, _RMS_NORM = _norm("layer_norm"), _norm("rms_norm")
+_plain_norms = {op: _plain(op) for op in (aten.layer_norm.default, aten.rms_norm.default)}
+
+
+def layer_norm(
+    x: Any, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, cudnn: bool = True
+) -> Any:
+    return _normalized(aten.layer_norm.default, _LAYER_NORM, x, shape, weight, bias, eps)
+
+
+def rms_norm(x: Any, shape: Any, weight: Any = None, eps: float | None = None) -> Any:
+    if eps is None:
+        eps = torch.finfo(torch.float64 if x.dtype == torch.float64 else torch.float32).eps
+    return _normalized(aten.rms_norm.default, _RMS_NORM, x, shape, weight, eps)
+
+
+# ---- Cross-entropy
+
+_NONE, _MEAN, _SUM = range(3)
+
+
+class _Rows(NamedTuple):
+    """Logits with their classes last, and with the rows that a view had merged apart again."""
+
+    logits: sw.Tensor
+    classes: sw.Tensor
+    counts: sw.Tensor  # whether a row is not ignored
+    shares: sw.Tensor
+
+    @staticmethod
+    def of(logits: Any, labels: Any, weight: Any, ignore_index: int) -> "_Rows":
+        if logits.ndim == 2:
+            values = _wide(logits, (*splits_of(logits)[0], logits.shape[1]))
+        else:
+            values = sw.moveaxis(_wide(logits), 1, -1)
+        given = read(labels, values.shape[:-1])
+        counts = given != constant(ignore_index, given)
+        classes = masked(counts, given)
+        shares = cast(counts, values.dtype)
+        if weight is not None:
+            shares = masked(counts, sw.take(cast(read(weight), values.dtype), classes))
+        return _Rows(values, classes, counts, shares)
+
+
+def _cross_entropy_forward(
+    logits: Any, labels: Any, weight: Any, reduction: int, ignore_index: int
+) -> tuple[torch.Tensor, ...]:
+    rows = _Rows.of(logits, labels, weight, ignore_index)
+    losses, logsumexp = _core.record("cross_entropy", [rows.logits, rows.classes])
+    losses = masked(rows.counts, losses * rows.shares)
+    if reduction != _NONE:
+        losses = sw.sum(losses) / sw.sum(rows.shares) if reduction == _MEAN else sw.sum(losses)
+    shape = tuple(labels.shape) if reduction == _NONE else ()
+    result = tensor_of(cast(losses, DTYPES[logits.dtype]), Geometry.contiguous(shape, logits.dtype))
+    return result, tensor_of(logsumexp)
+
+
+def _cross_entropy_backward(
+    grad: Any, logsumexp: Any, logits: Any, labels: Any, weight: Any, reduction: int, ignored: int
+) -> tuple[torch.Tensor, ...]:
+    rows = _Rows.of(logits, labels, weight, ignored)
+    shape = rows.classes.shape
+    factor = _wide(grad, shape if reduction == _NONE else ())
+    if reduction == _MEAN:
+        factor = factor / sw.sum(rows.shares)
+    factors = masked(rows.counts, factor * rows.shares)
+    operands = [rows.logits, rows.classes, read(logsumexp, shape), factors]
+    value = _core.record("cross_entropy_grad", operands)[0]
+    return (_shaped_like(value if logits.ndim == 2 else sw.moveaxis(value, -1, 1), logits),)
+
+
+_CROSS_ENTROPY = Composite(_cross_entropy_forward, _cross_entropy_backward)
+_plain_cross_entropy = _plain(aten.cross_entropy_loss.default)
+
+
+def cross_entropy(
+    logits: torch.Tensor,
+    labels: torch.Tensor,
+    weight: torch.Tensor | None = None,
+    reduction: int = _MEAN,
+    ignore_index: int = -100,
+    smoothing: float = 0.0,
+) -> Any:
+    args = logits, labels, weight, reduction, ignore_index
+    is_covered = (
+        _are_floats_here(logits, weight)
+        and isinstance(labels, MeshTensor)
+        and labels.dtype == torch.int64
+        and smoothing == 0
+        and logits.ndim >= 2
+        and labels.shape == logits.shape[:1] + logits.shape[2:]
+        and (weight is None or (weight.shape == logits.shape[1:2] and not weight.requires_grad))
+    )
+    if not is_covered:
+        return _plain_cross_entropy(*args, smoothing)
+    return _whole(_CROSS_ENTROPY, _plain_cross_entropy, *args)
+
+
+def register() -> None:
+    for op, kernel in (
+        (aten.scaled_dot_product_attention.default, attention),
+        (aten.layer_norm.default, layer_norm),
+        (aten.rms_norm.default, rms_norm),
+        (aten.cross_entropy_loss.default, cross_entropy),
+    ):
+        ATEN.impl(op, kernel, "AutogradPrivateUse1")
+        handles(op)(kernel)  # inference mode passes autograd by

@@ -1,0 +1,96 @@
+"""Registers the "mesh" device with PyTorch, which then has it as `torch.mesh`."""
+
+import contextlib
+import functools
+import os
+import struct
+from typing import Any
+
+import torch
+
+import shardwise as sw
+from shardwise import _core
+from shardwise.torch import _internals
+from shardwise.torch._backward import run_backward
+from shardwise.torch._dispatch import dispatch
+from shardwise.torch._lowerings.operands import aten
+from shardwise.torch._lowerings.random import GENERATOR
+from shardwise.torch._tensor import DEVICE_TYPE, MeshTensor
+
+_RNG_STATE = struct.Struct("<QQ")
+
+
+class DeviceModule:
+    """The functions that PyTorch expects of a device. There is one index, for all meshes."""
+
+    __name__ = f"torch.{DEVICE_TYPE}"
+    _initialized = True  # or checkpointing would not replay random numbers
+
+    def is_available(self) -> bool:
+        return True
+
+    def is_initialized(self) -> bool:
+        return True
+
+    def _is_in_bad_fork(self) -> bool:
+        return False
+
+    def device_count(self) -> int:
+        return 1
+
+    def current_device(self) -> int:
+        return 0
+
+    def device(self, device: Any) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
+
+    def synchronize(self, device: Any = None) -> None:
+        sw.sync()
+
+    def get_amp_supported_dtype(self) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16]
+
+    def manual_seed(self, seed: int) -> None:
+        GENERATOR.restore(seed, 0)
+
+    manual_seed_all = manual_seed
+
+    def get_rng_state(self, device: Any = None) -> torch.Tensor:
+        state = _RNG_STATE.pack(GENERATOR.seed, GENERATOR.draws)
+        return torch.frombuffer(bytearray(state), dtype=torch.uint8).clone()
+
+    def set_rng_state(self, state: torch.Tensor, device: Any = None) -> None:
+        if state.dtype != torch.uint8 or state.shape != (_RNG_STATE.size,):
+            raise sw.ShapeError(
+                f"set_rng_state: got shape {tuple(state.shape)} and {state.dtype}. Give what "
+                "torch.mesh.get_rng_state returned."
+            )
+        GENERATOR.restore(*_RNG_STATE.unpack(bytes(state.tolist())))
+
+
+def _kernel(op: _internals.Op, *args: Any, **kwargs: Any) -> Any:
+    return dispatch(op, args, kwargs)
+
+
+def _takes_data_of(tensor: torch.Tensor, other: torch.Tensor) -> bool:
+    """Whether `tensor.data = other` works. If so, `Module.to` keeps the Parameter."""
+    return isinstance(tensor, MeshTensor) and other.layout == torch.strided
+
+
+# Registrations last as long as these do.
+ATEN = torch.library.Library("aten", "IMPL")
+FALLBACKS = torch.library.Library("_", "IMPL")
+
+
+def register() -> None:
+    _internals.register_device(DEVICE_TYPE, DeviceModule())
+    MeshTensor.DEVICE = torch.device(DEVICE_TYPE, 0)
+    MeshTensor.DISPATCH = staticmethod(dispatch)
+    _internals.wrap_backward(run_backward)
+
+    # Factories have no tensor to dispatch on, and `torch.tensor` copies with subclasses turned off.
+    FALLBACKS.fallback(_kernel, "PrivateUse1")
+    copy_from = aten._copy_from.default
+    ATEN.impl(copy_from, functools.partial(_kernel, copy_from), "PrivateUse1")
+    ATEN.impl(aten._has_compatible_shallow_copy_type.default, _takes_data_of, "AutogradPrivateUse1")
+    _core.record_sources_outside(os.fsencode(os.path.dirname(torch.__file__) + os.sep))

@@ -1,0 +1,267 @@
+"""Takes each ATen call on the device to what records it.
+
+In order: a handler, a view, a lowering, the pure form of an op that writes, and a decomposition.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+import shardwise as sw
+from shardwise.torch import _internals, _lowerings
+from shardwise.torch._forms import pure_form, written_arguments
+from shardwise.torch._geometry import DTYPES, Geometry
+from shardwise.torch._inference import Inferred, infer, on_meta, takes, wrong_device
+from shardwise.torch._internals import Op, schema_of
+from shardwise.torch._tensor import DEVICE_TYPE, MeshTensor, become, read, tensor_of, view_of, write
+
+Route = Callable[[Op, Any, dict[str, Any]], Any]
+H = TypeVar("H", bound=Callable[..., Any])
+
+_PLACEMENT = frozenset(("device", "layout", "pin_memory", "memory_format"))
+_MAY_WRITE_REPEATS = ("aten::fill_", "aten::zero_")
+
+_handlers: dict[Op, Callable[..., Any]] = {}
+_routes: dict[Op, Route] = {}
+
+
+class UnsupportedOpError(sw.Error, NotImplementedError):
+    """An ATen op that has no lowering."""
+
+
+def unsupported(op: Op, detail: str = "") -> UnsupportedOpError:
+    return UnsupportedOpError(
+        f'{op} has no lowering on the "mesh" device{detail}, and nothing falls back to the CPU '
+        'unasked. Run it on .cpu() tensors, and move the result back with .to("mesh").'
+    )
+
+
+def handles(*ops: Op) -> Callable[[H], H]:
+    """Registers a function of the op's own arguments, for what needs more than their values.
+
+    It may return NotImplemented, to leave the call to the other routes.
+    """
+
+    def register(handler: H) -> H:
+        _handlers.update(dict.fromkeys(ops, handler))
+        return handler
+
+    return register
+
+
+def dispatch(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+    handler = _handlers.get(op)
+    if handler is not None:
+        outputs = handler(*args, **kwargs)
+        if outputs is not NotImplemented:
+            return outputs
+    route = _routes.get(op)
+    if route is None:
+        route = _routes[op] = _route_for(op)
+    return route(op, args, kwargs)
+
+
+def _route_for(op: Op) -> Route:
+    if op in _lowerings.LOWERINGS:
+        return _compute
+    kernel = _internals.composite_kernel(op)
+    if kernel is None and (op.__name__.startswith("_foreach_") or torch.Tag.view_copy in op.tags):
+        kernel = _internals.generic_kernel(op)
+    if kernel is not None:
+        return lambda op, args, kwargs: kernel(*args, **kwargs)
+    if op.is_view:
+        return _view
+    written = written_arguments(op)
+    if not written:
+        return _compute
+    pure = pure_form(op)
+    if pure is None:
+        return _decompose
+    if torch.Tag.inplace_view in op.tags:
+        return functools.partial(_view_in_place, pure)
+    if written[0].is_out:
+        return functools.partial(_compute_into, pure, [argument.name for argument in written])
+    places = [i for i, a in enumerate(schema_of(op).arguments) if a in written]
+    return functools.partial(_compute_in_place, pure, places)
+
+
+# ---- Views
+
+
+def _view(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+    base = args[0]
+    geometries = infer(op, args, kwargs).geometries
+    if torch.is_inference_mode_enabled() and not base.is_inference():
+        with torch.inference_mode(False):  # a view shares the version counter of its base
+            return _views_of(base, geometries)
+    return _views_of(base, geometries)
+
+
+def _views_of(base: MeshTensor, geometries: Any) -> Any:
+    if type(geometries) is Geometry:
+        return view_of(base._mesh_storage, geometries)
+    return [view_of(base._mesh_storage, geometry) for geometry in geometries]
+
+
+def _view_in_place(pure: Op, op: Op, args: Any, kwargs: dict[str, Any]) -> MeshTensor:
+    view = dispatch(pure, args, kwargs)
+    tensor: MeshTensor = args[0]
+    become(tensor, view._mesh_storage, view._geometry)
+    return tensor
+
+
+# ---- Ops that write nothing
+
+
+def _values(argument: Any) -> Any:
+    if isinstance(argument, torch.Tensor):
+        return read(argument)
+    if type(argument) is list:
+        return [_values(element) for element in argument]
+    return argument
+
+
+def _tensors(op: Op, values: Any, geometries: Any) -> Any:
+    if type(geometries) is not Geometry:
+        if geometries is None:
+            return None
+        pairs = zip(values, geometries, strict=True)
+        return type(geometries)(_tensors(op, value, geometry) for value, geometry in pairs)
+    if values is None:
+        return None
+    if values.shape != geometries.shape:
+        raise sw.Error(
+            f"{op}: the lowering gave shape {values.shape}, not {geometries.shape}. This is a "
+            "fault in Shardwise: please report it."
+        )
+    dtype = DTYPES[geometries.dtype]
+    return tensor_of(values if values.dtype == dtype else sw.astype(values, dtype), geometries)
+
+
+def _compute(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+    device = kwargs.get("device")
+    if device is not None and device.type != DEVICE_TYPE:  # as in zeros_like(x, device="cpu")
+        return op(*on_meta(args), **kwargs)
+
+    lowering = _lowerings.LOWERINGS.get(op)
+    inferred: Inferred | None = None
+    if lowering is not None:
+        inferred = infer(op, args, kwargs)
+        options = {name: _values(a) for name, a in kwargs.items() if name not in _PLACEMENT}
+        values = lowering(inferred.results, *map(_values, args), **options)
+        if values is not NotImplemented:
+            return _tensors(op, values, inferred.geometries)
+    else:
+        with contextlib.suppress(NotImplementedError):  # the meta device lacks some ops
+            inferred = infer(op, args, kwargs)
+    outputs = _decompose(op, args, kwargs)
+    if inferred is None or inferred.geometries is None:
+        return outputs
+    # A decomposition may return an input, a view or other strides.
+    return _tensors(op, _values(list(outputs) if type(outputs) is tuple else outputs), inferred[0])
+
+
+class _Decomposing(threading.local):
+    """The calls that this thread is inside. Meeting one again means that there is no way down."""
+
+    def __init__(self) -> None:
+        self.calls: list[tuple[Op, Any]] = []
+
+
+_decomposing = _Decomposing()
+
+
+def _decompose(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+    calls = _decomposing.calls
+    call = op, [(a.shape, a.dtype) for a in args if isinstance(a, torch.Tensor)]
+    if call in calls:
+        raise unsupported(op)
+    ways = (
+        _internals.composite_kernel(op),
+        _internals.decomposition(op),
+        _internals.generic_kernel(op),
+    )
+    lacking = ""
+    calls.append(call)
+    try:
+        for way in filter(None, ways):
+            try:
+                outputs = way(*args, **kwargs)
+            except UnsupportedOpError as error:
+                needed = str(error).partition(" ")[0]
+                lacking = "" if needed == str(op) else f" (nor has {needed}, which it needs)"
+                continue
+            if outputs is not NotImplemented:
+                return outputs
+    finally:
+        calls.pop()
+    raise unsupported(op, lacking)
+
+
+# ---- Ops that write
+
+
+def _check_writable(op: Op, name: str, target: torch.Tensor, result: torch.Tensor) -> None:
+    if not isinstance(target, MeshTensor):
+        raise wrong_device(op, name, target)
+    if result.dtype != target.dtype and not torch.can_cast(result.dtype, target.dtype):
+        raise RuntimeError(
+            f"{op}: result type {result.dtype} can't be cast to the desired output type "
+            f"{target.dtype}."
+        )
+    if schema_of(op).name not in _MAY_WRITE_REPEATS:
+        check_no_repeats(op, target)
+
+
+def check_no_repeats(op: Op, target: MeshTensor) -> None:
+    if target._geometry.repeats:
+        raise RuntimeError(
+            f"{op}: more than one element of the written-to tensor, of shape "
+            f"{tuple(target.shape)}, refers to a single memory location. Clone it first."
+        )
+
+
+def _compute_in_place(pure: Op, places: list[int], op: Op, args: Any, kwargs: Any) -> Any:
+    """The last results of `pure` are the new values of the arguments in `places`."""
+    outputs = dispatch(pure, args, kwargs)
+    results = outputs if type(outputs) is tuple else (outputs,)
+    for place, result in zip(places, results[-len(places) :], strict=True):
+        target = args[place]
+        _check_writable(op, "self", target, result)
+        if result._geometry.shape != target._geometry.shape:
+            raise RuntimeError(
+                f"{op}: output with shape {list(target.shape)} doesn't match the broadcast shape "
+                f"{list(result.shape)}."
+            )
+        write(target, read(result))
+    others = results[: -len(places)]
+    if others:
+        return others[0] if len(others) == 1 else others
+    return args[places[0]] if schema_of(op).returns else None
+
+
+def _compute_into(pure: Op, names: list[str], op: Op, args: Any, kwargs: Any) -> Any:
+    options = {name: argument for name, argument in kwargs.items() if name not in names}
+    targets = [kwargs[name] for name in names]
+    if takes(pure, "dtype") and options.get("dtype") is None:
+        options["dtype"] = targets[0].dtype
+    if takes(pure, "device"):
+        options["device"] = MeshTensor.DEVICE
+    outputs = dispatch(pure, args, options)
+    results = outputs if type(outputs) is tuple else (outputs,)
+    for name, given, made in zip(names, targets, results, strict=True):
+        is_list = isinstance(given, list)
+        for target, result in zip(given, made, strict=True) if is_list else [(given, made)]:
+            _check_writable(op, name, target, result)
+            if target.shape == result.shape:
+                write(target, read(result))
+            else:
+                fresh = tensor_of(sw.astype(read(result), DTYPES[target.dtype]))
+                become(target, fresh._mesh_storage, fresh._geometry)
+    if not schema_of(op).returns:
+        return None
+    return targets[0] if len(targets) == 1 else tuple(targets)

@@ -1,0 +1,149 @@
+"""Every private PyTorch name that the device leans on, and the versions known to have them."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+OLDEST, NEWEST = (2, 16), (2, 16)
+OVERRIDE = "SHARDWISE_ALLOW_UNTESTED_TORCH"
+
+
+def check_version(version: str) -> None:
+    """A change in a private name can give wrong values, so an untested version is refused."""
+    if OLDEST <= tuple(int(part) for part in version.split(".")[:2]) <= NEWEST:
+        return
+    tested = " to ".join(f"{major}.{minor}" for major, minor in dict.fromkeys((OLDEST, NEWEST)))
+    problem = f"shardwise.torch is tested with PyTorch {tested}, and this is {version}."
+    if os.environ.get(OVERRIDE) != "1":
+        raise ImportError(
+            f"{problem} Run `pip install 'torch=={NEWEST[0]}.{NEWEST[1]}.*'`, or set {OVERRIDE}=1 "
+            "to try this one."
+        )
+    warnings.warn(problem, stacklevel=2)
+
+
+check_version(torch.__version__)
+
+_C: Any = torch._C
+
+# An OpOverload, such as aten.add.Tensor.
+Op = Any
+
+# ---- Tensors
+
+make_wrapper: Any = torch.Tensor._make_wrapper_subclass
+no_torch_function: Any = _C._disabled_torch_function_impl
+get_data: Any = _C.TensorBase.data.__get__
+set_data: Any = _C.TensorBase.data.__set__
+
+
+# ---- Ops
+
+
+def schema_of(op: Op) -> Any:
+    return op._schema
+
+
+def _kernel(op: Op, key: str) -> Callable[..., Any] | None:
+    if not _C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
+        return None
+    return functools.partial(op._op_dk, getattr(_C.DispatchKey, key))
+
+
+def composite_kernel(op: Op) -> Callable[..., Any] | None:
+    """The definition of an op that has no gradient of its own, in other ops."""
+    return _kernel(op, "CompositeImplicitAutograd")
+
+
+def generic_kernel(op: Op) -> Callable[..., Any] | None:
+    """The kernel that PyTorch offers to every backend, which calls other ops."""
+    if torch.Tag.view_copy in op.tags:
+        return _kernel(op, "CompositeExplicitAutogradNonFunctional")
+    return _kernel(op, "CompositeExplicitAutograd")
+
+
+def decomposition(op: Op) -> Callable[..., Any] | None:
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(op)
+
+
+# ---- Registration
+
+_pending = threading.local()
+
+
+class _Guard(_C._acc.DeviceGuard):  # type: ignore[misc]
+    def type_(self) -> Any:
+        # The engine calls this while it unwinds from an exception of backward, which is still set.
+        # Returning with it would abort the process. ctypes raises it here, where it can be kept.
+        try:
+            _raise_pending_error()
+        except BaseException as error:
+            _pending.error = error
+        return _PRIVATE_USE
+
+
+_raise_pending_error = ctypes.pythonapi.PyErr_Occurred
+_PRIVATE_USE = _C._autograd.DeviceType.PrivateUse1
+
+
+def register_device(name: str, module: object) -> None:
+    from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+    taken = _C._get_privateuse1_backend_name()
+    if taken != "privateuseone":
+        raise ImportError(
+            f"shardwise.torch needs PyTorch's one slot for an outside device, but {taken!r} has "
+            "it. Use the two in separate processes."
+        )
+    _setup_privateuseone_for_python_backend(name, module, device_guard=_Guard())
+
+
+# ---- Autograd
+
+
+def wrap_backward(wrapper: Callable[..., Any]) -> None:
+    """Has `backward` and `autograd.grad` call `wrapper(engine, outputs, inputs, accumulates)`."""
+    autograd: Any = torch.autograd
+    run = autograd._engine_run_backward
+
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
+        def engine() -> Any:
+            with _kept_error():
+                return run(*args, **kwargs)
+
+        return wrapper(engine, args[0], args[4], kwargs["accumulate_grad"])
+
+    autograd._engine_run_backward = run_backward
+
+
+@contextlib.contextmanager
+def _kept_error() -> Iterator[None]:
+    _pending.error = None
+    try:
+        yield
+    except SystemError:
+        if _pending.error is None:
+            raise
+        raise _pending.error from _pending.error.__cause__
+    finally:
+        _pending.error = None
+
+
+def recomputation() -> int | None:
+    """Identifies the forward work that backward is doing again, as for a checkpoint, if it is."""
+    if _C._current_graph_task_id() == -1:
+        return None
+    # The forward of an autograd.Function turns both kinds of gradient off, and backward only one.
+    if not torch.is_grad_enabled() and _C._is_fwd_grad_enabled():
+        return None
+    node = _C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())

@@ -1,0 +1,108 @@
+"""Ops that must read a value before they return. Each computes only what that value needs.
+
+Where the result's shape depends on values, only its length is read, and each length is a Program.
+"""
+
+from typing import Any
+
+import torch
+
+import shardwise as sw
+from shardwise.torch._dispatch import handles
+from shardwise.torch._lowerings.operands import aten
+from shardwise.torch._tensor import MeshTensor, read, tensor_of
+
+
+@handles(aten._local_scalar_dense.default)
+def _item(x: MeshTensor) -> Any:
+    return read(x).item()
+
+
+@handles(aten.equal.default)
+def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.shape == b.shape and bool((a == b).all())
+
+
+@handles(aten._assert_async.default, aten._assert_async.msg)
+def _assert(x: MeshTensor, message: str = "Expected a tensor with a nonzero value.") -> None:
+    if not x:
+        raise RuntimeError(message)
+
+
+@handles(aten.nonzero.default)
+def _nonzero(x: MeshTensor) -> MeshTensor:
+    is_zero = read(x) == 0
+    count = is_zero.size - sw.count_nonzero(is_zero).item()
+    places = sw.argsort(sw.astype(sw.reshape(is_zero, -1), sw.int8))[:count]
+    strides = torch.empty(x.shape, device="meta").stride()
+    columns = [places // stride % max(n, 1) for n, stride in zip(x.shape, strides, strict=True)]
+    return tensor_of(sw.stack(columns, 1) if columns else sw.zeros((count, 0), sw.int64))
+
+
+@handles(aten.index.Tensor)
+def _index_by_masks(x: torch.Tensor, key: list[torch.Tensor | None]) -> Any:
+    if not any(entry is not None and entry.dtype in (torch.bool, torch.uint8) for entry in key):
+        return NotImplemented
+    plain: list[torch.Tensor | None] = []
+    for entry in key:
+        if entry is None or entry.dtype not in (torch.bool, torch.uint8):
+            plain.append(entry)
+        elif entry.shape == x.shape[len(plain) : len(plain) + entry.ndim]:
+            plain.extend(entry.nonzero().unbind(1))
+        else:
+            raise IndexError(
+                f"The shape of the mask {list(entry.shape)} does not match that of the indexed "
+                f"tensor {list(x.shape)} from dimension {len(plain)} on."
+            )
+    return aten.index.Tensor(x, plain)
+
+
+@handles(aten.masked_select.default)
+def _masked_select(x: MeshTensor, mask: MeshTensor) -> Any:
+    if mask.dtype != torch.bool:
+        raise RuntimeError(f"masked_select: expected BoolTensor for mask, but got {mask.dtype}.")
+    x_wide, mask_wide = torch.broadcast_tensors(torch.atleast_1d(x), mask)
+    return x_wide[mask_wide]
+
+
+@handles(aten.repeat_interleave.Tensor)
+def _repeat_interleave(repeats: MeshTensor, *, output_size: int | None = None) -> MeshTensor:
+    counts = read(repeats)
+    if output_size is None:
+        if (repeats < 0).any():
+            raise RuntimeError("repeat_interleave: repeats can not be negative.")
+        output_size = sw.sum(counts).item()
+    places = sw.searchsorted(sw.cumulative_sum(counts), sw.arange(output_size), side="right")
+    return tensor_of(sw.astype(places, counts.dtype))
+
+
+@handles(aten.bincount.default)
+def _bincount(x: MeshTensor, weights: MeshTensor | None = None, minlength: int = 0) -> Any:
+    if x.ndim != 1 or x.is_floating_point() or (x < 0).any():
+        raise RuntimeError("bincount only supports 1-d non-negative integral inputs.")
+    length = max(int(x.max()) + 1 if len(x) else 0, minlength)
+    if weights is None:
+        terms = torch.ones_like(x, dtype=torch.int64)
+    else:
+        terms = weights if weights.dtype == torch.float32 else weights.double()
+    return terms.new_zeros(length).index_add(0, x.long(), terms)
+
+
+@handles(aten.unique_consecutive.default)
+def _unique_consecutive(
+    x: torch.Tensor, inverse: bool = False, counts: bool = False, dim: int | None = None
+) -> Any:
+    if dim is not None:
+        return NotImplemented
+    flat = x.reshape(-1)
+    is_first = torch.cat([torch.ones_like(flat[:1], dtype=torch.bool), flat[1:] != flat[:-1]])
+    starts = is_first.nonzero()[:, 0]
+    lengths = torch.cat([starts[1:], torch.full_like(starts[:1], len(flat))]) - starts
+    return flat[starts], (is_first.cumsum(0) - 1).reshape(x.shape), lengths
+
+
+@handles(aten._unique2.default)
+def _unique(x: MeshTensor, *_: bool) -> Any:
+    values, order = x.reshape(-1).sort()
+    distinct, ranks, counts = _unique_consecutive(values)
+    return distinct, torch.empty_like(ranks).scatter(0, order, ranks).reshape(x.shape), counts

@@ -1,0 +1,103 @@
+"""What a tensor and its views share: one Shardwise value, which a write replaces."""
+
+import copy
+
+import torch
+
+import shardwise as sw
+from shardwise import _core
+from shardwise.torch._geometry import DTYPES, Geometry, Shape, slices_for, window_for
+from shardwise.torch._lowerings.operands import shaped
+
+
+def _reinterpreted(x: sw.Tensor, dtype: torch.dtype) -> sw.Tensor:
+    wanted = DTYPES[dtype]
+    if x.dtype == wanted:
+        return x
+    if sw.bool in (x.dtype, wanted):
+        return sw.astype(x, wanted)
+    return _core.record("bitcast", [x], dtype=wanted)[0]
+
+
+class Storage:
+    """`value` fills the storage as `geometry` says. Its handle may be shared, so is never changed.
+
+    `recomputation` is the recomputation in backward that made it, if one did.
+    """
+
+    __slots__ = ("geometry", "recomputation", "value", "version")
+
+    def __init__(
+        self, value: sw.Tensor, geometry: Geometry, recomputation: int | None = None
+    ) -> None:
+        self.value = value
+        self.geometry = geometry
+        self.recomputation = recomputation
+        self.version = 0
+
+    @property
+    def root(self) -> "Storage":
+        return self
+
+    def read(self, view: Geometry, shape: Shape, recomputation: int | None = None) -> sw.Tensor:
+        """The elements of `view`, in `shape`."""
+        value = self.value
+        if recomputation is not None and recomputation != self.recomputation:
+            # Or the compiler would merge the work with that of the forward pass, and keep that.
+            value = _core.record("barrier", [value])[0]
+        if view == self.geometry:
+            return value if shape is view.shape else shaped(value, shape)
+        return _reinterpreted(window_for(self.geometry, view).read(value, shape), view.dtype)
+
+    def splits(self, view: Geometry) -> tuple[Shape, ...]:
+        """For each dimension of `view`, the lengths of those of the value that it merges."""
+        return window_for(self.geometry, view).splits
+
+    def write(self, view: Geometry, update: sw.Tensor) -> None:
+        if view != self.geometry:
+            update = _reinterpreted(update, self.geometry.dtype)
+            update = window_for(self.geometry, view).written(self.value, update)
+        # The old handle goes first, so that memory which only it had can be written in place.
+        self.value = copy.copy(self.value)
+        self.value.copy_(update)
+        self.version += 1
+
+    def is_all_of(self, view: Geometry) -> bool:
+        """Whether `view` has each element once."""
+        if view == self.geometry:
+            return True
+        return view.dtype == self.geometry.dtype and window_for(self.geometry, view).is_whole
+
+    def replace(self, value: sw.Tensor, geometry: Geometry) -> None:
+        """Holds the elements in another form. Views, which go by strides, do not notice."""
+        self.value, self.geometry = value, geometry
+        self.version += 1
+
+
+class MarkedView:
+    """A part of a storage with an annotation of its own, which the views of that part see too."""
+
+    def __init__(self, root: Storage, geometry: Geometry, sharding: sw.Sharding) -> None:
+        self.root = root
+        self.geometry = geometry
+        self._sharding = sharding
+        self._refresh(None)
+
+    def _refresh(self, recomputation: int | None) -> None:
+        part = self.root.read(self.geometry, self.geometry.shape, recomputation)
+        self._value = sw.shard(part, self._sharding)
+        self._made_for = self.root.version, recomputation
+
+    def read(self, view: Geometry, shape: Shape, recomputation: int | None = None) -> sw.Tensor:
+        window = slices_for(self.geometry, view) if view.dtype == self.geometry.dtype else None
+        if window is None and view != self.geometry:
+            return self.root.read(view, shape, recomputation)
+        if self._made_for != (self.root.version, recomputation):
+            self._refresh(recomputation)
+        if window is None or view == self.geometry:
+            return shaped(self._value, shape)
+        return window.read(self._value, shape)
+
+    def splits(self, view: Geometry) -> tuple[Shape, ...]:
+        window = slices_for(self.geometry, view)
+        return self.root.splits(view) if window is None else window.splits
