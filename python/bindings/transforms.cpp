@@ -25,6 +25,13 @@ std::optional<int64_t> to_memory_limit(nb::handle limit) {
   return ByteCount(std::string_view(text.c_str(), text.size())).bytes();
 }
 
+std::optional<Mesh> to_auto(nb::handle mesh) {
+  if (mesh.is_none()) return std::nullopt;
+  if (nb::isinstance<Mesh>(mesh)) return nb::cast<Mesh>(mesh);
+  fail<DTypeError>(R"(jit: `auto` is a {}. Give the mesh to search on, such as Mesh({{"x": 4}}).)",
+                   nb::inst_name(mesh).c_str());
+}
+
 }  // namespace
 
 void bind_transforms(nb::module_& module) {
@@ -33,10 +40,10 @@ void bind_transforms(nb::module_& module) {
   nb::class_<JitContext>(module, "JitContext", "What the traces of one jitted function share.")
       .def(
           "__init__",
-          [](JitContext* self, nb::handle memory_limit) {
-            new (self) JitContext{to_memory_limit(memory_limit)};
+          [](JitContext* self, nb::handle memory_limit, nb::handle mesh, bool inputs_only) {
+            new (self) JitContext{to_memory_limit(memory_limit), to_auto(mesh), inputs_only};
           },
-          nb::arg("memory_limit").none());
+          nb::arg("memory_limit").none(), nb::arg("auto").none(), nb::arg("inputs_only"));
   nb::class_<Staged>(module, "Staged", "A trace, compiled for some arguments.")
       .def_prop_ro("plan", [](const Staged& self) { return self.plan; })
       .def_prop_ro("arguments", [](const Staged& self) { return self.arguments; })

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Generic, TypeVar, cast, overload
 
 from shardwise import _core
-from shardwise._core import Tensor
+from shardwise._core import Mesh, Tensor
 from shardwise._errors import DTypeError, MemoryLimitError, ShapeError
 from shardwise._leaves import FLOAT, TENSOR, input_paths, rebuild, sort_leaves
 from shardwise._program import Program, Traced
@@ -39,16 +39,24 @@ def _donated_arguments(donate: Donate) -> tuple[int | str, ...]:
 
 
 class Jitted(Generic[R]):
-    """A function that is traced once per kind of call, and then costs one launch."""
+    """A function that is traced once per kind of call, and then costs one launch.
+
+    With `inputs_only`, a search chooses just the arguments' layouts, and the rest is propagated.
+    """
 
     def __init__(
-        self, f: Callable[..., R], donate: Donate, memory_limit: float | str | None
+        self,
+        f: Callable[..., R],
+        donate: Donate,
+        memory_limit: float | str | None,
+        auto: Mesh | None,
+        inputs_only: bool = False,
     ) -> None:
         functools.update_wrapper(self, f, updated=())
         self._f = f
         self._name: str = getattr(f, "__name__", type(f).__name__)
         self._donate = _donated_arguments(donate)
-        self._context = _core.JitContext(memory_limit)
+        self._context = _core.JitContext(memory_limit, auto, inputs_only)
         self._traces: dict[Hashable, Traced] = {}
         self._last_traced_with: dict[str, Hashable] = {}
         self._retraces: Counter[str] = Counter()
@@ -201,16 +209,23 @@ class Jitted(Generic[R]):
 
 @overload
 def jit(
-    f: Callable[..., R], donate: Donate = (), memory_limit: float | str | None = None
+    f: Callable[..., R],
+    donate: Donate = (),
+    memory_limit: float | str | None = None,
+    auto: Mesh | None = None,
 ) -> Jitted[R]: ...
 @overload
 def jit(
-    f: None = None, donate: Donate = (), memory_limit: float | str | None = None
+    f: None = None,
+    donate: Donate = (),
+    memory_limit: float | str | None = None,
+    auto: Mesh | None = None,
 ) -> Callable[[Callable[..., R]], Jitted[R]]: ...
 def jit(
     f: Callable[..., Any] | None = None,
     donate: Donate = (),
     memory_limit: float | str | None = None,
+    auto: Mesh | None = None,
 ) -> Any:
     """Traces `f` once per shapes, dtypes and shardings; each call is then one launch.
 
@@ -222,9 +237,14 @@ def jit(
     tensors pair, in order, with results of equal shape and dtype, which also take their layout and
     annotation; they are then "donated". `memory_limit` is per device, in bytes or as text such as
     "16GiB". What cannot meet it raises MemoryLimitError before anything runs.
+
+    With a mesh for `auto`, the compiler searches for the fastest layout on it, within the limit, of
+    everything that is not annotated. The first call brings the arguments there.
     """
     if f is None:
-        return functools.partial(jit, donate=_donated_arguments(donate), memory_limit=memory_limit)
+        return functools.partial(
+            jit, donate=_donated_arguments(donate), memory_limit=memory_limit, auto=auto
+        )
     if not callable(f):
         raise DTypeError(f"jit: a {type(f).__name__} is not callable. Give a function.")
-    return Jitted(f, donate, memory_limit)
+    return Jitted(f, donate, memory_limit, auto)

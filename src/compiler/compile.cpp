@@ -10,7 +10,9 @@
 #include "compiler/partition.h"
 #include "compiler/propagate.h"
 #include "compiler/repeats.h"
+#include "compiler/search/search.h"
 #include "compiler/simplify.h"
+#include "compiler/stages.h"
 #include "ir/ops.h"
 #include "ir/printer.h"
 #include "ir/verifier.h"
@@ -26,11 +28,6 @@ constexpr int64_t kPackedAlignment = 8;
 bool is_set(const char* variable) {
   const char* value = std::getenv(variable);
   return value != nullptr && *value != '\0' && *value != '0';
-}
-
-bool is_dumping() {
-  static const bool dumps = is_set("SHARDWISE_DUMP");
-  return dumps;
 }
 
 void after(const char* pass, const Graph& graph, void (*verify)(const Graph&)) {
@@ -96,7 +93,11 @@ Bodies compile_bodies(const Program& outer, const Target& target,
     if (!graph.node(id).is(ir::ops::repeat)) continue;
     Request request = body_request(graph, graph.node(id), outer.mesh);
     request.memory_limit = memory_limit;
-    bodies[id] = std::make_shared<const Program>(compile(request, target));
+    // The search partitions a body along with the graph around it.
+    const Graph& body = request.graph;
+    bodies[id] = std::make_shared<const Program>(body.has_layout(body.inputs()[0])
+                                                     ? complete(request, target, body, body)
+                                                     : compile(request, target));
   }
   return bodies;
 }
@@ -116,6 +117,13 @@ void fit_with_bodies(Program& program, const Target& target, std::optional<int64
   if (peak_bytes(lean) < peak_bytes(program)) program = std::move(lean);
 }
 
+}  // namespace
+
+bool is_dumping() {
+  static const bool dumps = is_set("SHARDWISE_DUMP");
+  return dumps;
+}
+
 // Whether a composite is decomposed depends on layouts, and decomposing it changes them. Each round
 // leaves fewer composites.
 Graph lay_out(const Request& request, const Target& target) {
@@ -132,16 +140,12 @@ Graph lay_out(const Request& request, const Target& target) {
   }
 }
 
-}  // namespace
-
-Program compile(const Request& request, const Target& target) {
+Program complete(const Request& request, const Target& target, const Graph& laid_out,
+                 const Graph& partitioned) {
   Program program{request.mesh};
-  Graph graph = lay_out(request, target);
-  describe_ports(program, graph, request.inputs);
-
-  graph = partition(graph);
-  after("partition", graph, ir::verify_partitioned);
-  program.graph = lower(graph);
+  describe_ports(program, laid_out, request.inputs);
+  after("partition", partitioned, ir::verify_partitioned);
+  program.graph = lower(partitioned);
   after("lower", program.graph, ir::verify_partitioned);
 
   fit_with_bodies(program, target, request.memory_limit);
@@ -149,9 +153,16 @@ Program compile(const Request& request, const Target& target) {
   return program;
 }
 
+Program compile(const Request& request, const Target& target) {
+  if (request.is_automatic && request.mesh.size() > 1) return search(request, target);
+  const Graph graph = lay_out(request, target);
+  return complete(request, target, graph, partition(graph));
+}
+
 Digest cache_key(const Request& request, const Target& target) {
   Hasher hasher;
   hasher.add(target.name).add(request.mesh.hash()).add(request.memory_limit.value_or(-1));
+  hasher.add(request.is_automatic).add(request.searches_inputs_only);
   request.graph.hash_into(hasher);
   for (const Input& input : request.inputs) {
     hasher.add(input.packed).add(input.sharding ? input.sharding->hash() : 0);

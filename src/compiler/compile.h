@@ -41,6 +41,10 @@ struct Request {
 
   // Whether layouts that nobody asked for are searched for, rather than propagated.
   bool is_automatic = false;
+
+  // The search chooses the inputs' layouts alone, and the rest is propagated from those. So inputs
+  // that are marked with them give the same Program with no search.
+  bool searches_inputs_only = false;
 };
 
 // Pure: touches no device, thread or tensor.

@@ -1,7 +1,9 @@
 #include "compiler/partition.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <unordered_map>
+#include <utility>
 
 #include "base/dtype.h"
 #include "compiler/precedence.h"
@@ -31,20 +33,24 @@ struct Unfinished {
 // Values of the global graph are called `x` and `y` here, and those of the new one `local`.
 class Partitioner {
  public:
-  explicit Partitioner(const Graph& graph)
+  Partitioner(const Graph& graph, const Decisions* decisions)
       : graph_(graph),
+        decisions_(decisions),
         precedence_(graph),
         users_(graph.users()),
         uses_(use_counts(graph)),
         builder_(result_),
-        copies_(graph.value_count()) {}
+        copies_(graph.value_count()),
+        last_steps_(decisions != nullptr ? graph.value_count() : 0) {}
 
   Graph run() {
     for (ValueId input : graph_.inputs()) {
       copies_[input] = {result_.add_input(graph_.type(input))};
       result_.set_layout(copies_[input][0], graph_.layout(input));
     }
-    for (const Node& node : graph_.nodes()) {
+    for (current_ = 0; current_ < graph_.node_count(); ++current_) {
+      const Node& node = graph_.node(current_);
+      if (decisions_ != nullptr) step_ = decisions_->steps[current_];
       if (node.is(ops::parameter) || node.op->has(kFree)) continue;
       builder_.set_source(node.source);
       if (node.op->has(kMarker)) {
@@ -93,7 +99,13 @@ class Partitioner {
     return placement;
   }
 
+  void forget_old_copies(ValueId x) {
+    if (std::abs(step_ - std::exchange(last_steps_[x], step_)) <= kNearSteps) return;
+    copies_[x].resize(graph_.producer(x).op->has(kFree) ? 0 : 1);
+  }
+
   ValueId fetch(ValueId x, const Layout& layout, bool keep = true) {
+    if (decisions_ != nullptr) forget_old_copies(x);
     const Node& producer = graph_.producer(x);
     ValueId local = covering_copy(x, layout);
     if (local != kNoValue) return builder_.move(local, layout);
@@ -128,6 +140,13 @@ class Partitioner {
     explain([&] { return why_finished(graph_, y, result_.layout(local.value), local.terms.axes); });
     if (result_.dtype(value) != graph_.dtype(y)) {
       value = builder_.emit(ops::convert, {value}, {{"dtype", graph_.dtype(y)}}, layout);
+    }
+    if (decisions_ != nullptr) {
+      last_steps_[y] = step_;
+      // A view would keep the whole alive.
+      if (value != local.value && result_.producer(value).is(ops::narrow)) {
+        value = builder_.emit(ops::copy, {value}, {}, layout);
+      }
     }
     copies_[y] = {value};
     if (local.terms.axes == 0 && value != local.value) copies_[y].push_back(local.value);
@@ -277,8 +296,11 @@ class Partitioner {
       operands.push_back(fetch(x, needed));
       explain([&] { return why_fetched(graph_, node, x, needed, 0); });
     }
+    const Attrs attrs = decisions_ != nullptr
+                            ? node.attrs.with("body", decisions_->bodies.at(current_))
+                            : node.attrs;
     const Values results =
-        builder_.emit(*node.op, operands, node.attrs, graph_.types(node.results), layouts);
+        builder_.emit(*node.op, operands, attrs, graph_.types(node.results), layouts);
     for (size_t i = 0; i < results.size(); ++i) copies_[node.results[i]] = {results[i]};
   }
 
@@ -290,7 +312,9 @@ class Partitioner {
 
   void place(const Node& node) {
     const FactorRule rule = node.op->factors(graph_, node);
-    const Placement placement = choose(node, rule);
+    const Placement placement = decisions_ != nullptr
+                                    ? Placement(rule, *decisions_->divisions[current_])
+                                    : choose(node, rule);
     ensure(!placement.splits(Factor::Kind::Decomposed), "a split composite was not expanded");
     const Values operands = fetch_operands(node, rule, placement);
     if (placement.splits(Factor::Kind::Combined)) {
@@ -319,21 +343,28 @@ class Partitioner {
   }
 
   static constexpr size_t kMaxLeaders = 8;  // a concatenation may have thousands of operands
+  static constexpr int kNearSteps = 8;
 
   const Graph& graph_;
+  const Decisions* decisions_;
   const Precedence precedence_;
   const std::vector<std::vector<NodeId>> users_;
   const std::vector<int> uses_;
   Graph result_;
   LocalBuilder builder_;
   NodeId explained_ = 0;
-  std::vector<Values> copies_;  // by global value; the first is in its propagated layout
+  NodeId current_ = 0;
+  int step_ = 0;
+  std::vector<Values> copies_;   // by global value; the first is in its propagated layout
+  std::vector<int> last_steps_;  // by global value: when it was last made or fetched
   std::unordered_map<ValueId, Unfinished> unfinished_;
   std::unordered_map<uint64_t, int64_t> elements_received_;
 };
 
 }  // namespace
 
-Graph partition(const Graph& graph) { return Partitioner(graph).run(); }
+Graph partition(const Graph& graph, const Decisions* decisions) {
+  return Partitioner(graph, decisions).run();
+}
 
 }  // namespace shardwise::compiler

@@ -1,8 +1,18 @@
 #pragma once
 
+#include <map>
+#include <vector>
+
 #include "ir/graph.h"
 
 namespace shardwise::compiler {
+
+// What the search has settled besides the layouts of values.
+struct Decisions {
+  std::vector<const Layout*> divisions;     // by node, for each that has a Placement
+  std::vector<int> steps;                   // by node: about when it runs
+  std::map<ir::NodeId, ir::Region> bodies;  // of loops, already partitioned
+};
 
 // Turns a propagated graph into one whose nodes each device can run on its own boxes, with
 // exchanges between them. Inputs and outputs keep their layouts; markers go.
@@ -12,6 +22,9 @@ namespace shardwise::compiler {
 // other terms; 16-bit terms are kept in float32.
 //
 //   h<_, model> @ down<model, _>   ->   dot, then exchange {reduced=[model]}
-ir::Graph partition(const ir::Graph& graph);
+//
+// With `decisions`, it chooses nothing, and only a value's own layout lasts for longer than a few
+// steps.
+ir::Graph partition(const ir::Graph& graph, const Decisions* decisions = nullptr);
 
 }  // namespace shardwise::compiler

@@ -35,6 +35,10 @@ class Placement {
 
   Placement(const ir::FactorRule& rule, Mesh mesh);
 
+  // From and to a *division*: a Layout with one dimension for each factor.
+  Placement(const ir::FactorRule& rule, const Layout& division);
+  Layout division() const;
+
   void follow(const ir::TensorRule& tensor, const Shape& shape, const Layout& layout, Scope scope,
               DimSet weak = 0);
 

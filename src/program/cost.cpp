@@ -54,8 +54,11 @@ double CostModel::seconds(const ir::Graph& graph, const Instruction& instruction
     return shares_cores() ? work_seconds_on_cores(graph, instruction)
                           : work_seconds(graph, instruction);
   }
-  const Exchange exchange = exchange_of(graph, graph.node(instruction.nodes[0]));
-  const DType dtype = graph.dtype(instruction.results[0]);
+  return seconds(exchange_of(graph, graph.node(instruction.nodes[0])),
+                 graph.dtype(instruction.results[0]));
+}
+
+double CostModel::seconds(const Exchange& exchange, DType dtype) {
   if (shares_cores()) return exchange_seconds_on_cores(exchange, dtype);
   const LinkTimes& times = link_times(exchange);
   return times.intra.seconds(dtype) + times.inter.seconds(dtype);
@@ -174,7 +177,7 @@ const CostModel::LinkTimes& CostModel::link_times(const Exchange& exchange) {
   };
 
   const AxisSet kept = mesh == exchange.to.mesh ? exchange.to.axis_set() : ~AxisSet{0};
-  const Route route = route_of(exchange);
+  const Route route = router_.route(exchange.from, exchange.to);
   const Spread& movers = spread(mesh, route.axes);
   if (exchange.reduced != 0) {
     // A reduce-scatter, and then an all-gather among the devices that want the same box.

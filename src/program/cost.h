@@ -38,6 +38,11 @@ class CostModel {
   // Repeat, that of all trips.
   double seconds(const ir::Graph& graph, const Instruction& instruction);
 
+  // Of an exchange by itself, with nothing else on the links.
+  double seconds(const Exchange& exchange, DType dtype);
+
+  Router& router() { return router_; }
+
   // Follows the schedule. Unless devices share cores, an exchange goes on beside the work between
   // its start and its wait, once the links that it needs are free.
   Timeline simulate(const Program& program);
@@ -64,6 +69,7 @@ class CostModel {
 
   Rates rates_;
   WorkCounter counter_;
+  Router router_;
   std::unordered_map<uint64_t, LinkTimes> link_times_;
   std::unordered_map<uint64_t, Spread> spreads_;
 };

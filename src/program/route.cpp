@@ -32,31 +32,44 @@ AxisSet axes_to_reach(const Mesh& mesh, const Cuts& cuts, const Range& wanted, i
 
 }  // namespace
 
-Route route_of(const Exchange& exchange) {
-  const Mesh& mesh = exchange.from.mesh;
-  const bool is_one_mesh = mesh == exchange.to.mesh;
+Route route_of(const Exchange& exchange) { return Router().route(exchange.from, exchange.to); }
+
+Route Router::route(const Layout& from, const Layout& to) {
+  const uint64_t meshes = hash_combine(from.mesh.hash(), to.mesh.hash());
   Route route;
   double needed = 1;
   double held = 1;
-  for (size_t dim = 0; dim < exchange.from.dims.size(); ++dim) {
-    const Cuts& from = exchange.from.dims[dim];
-    const Cuts& to = exchange.to.dims[dim];
-    const std::vector<int> axes = axes_in(from.axis_set() | to.axis_set());
-    const int64_t cases = is_one_mesh ? part_count(mesh, axes) : mesh.size();
-    std::pair<int64_t, int64_t> worst;  // what a device lacks, and needs
-    for (int i = 0; i < cases; ++i) {
-      const int position = is_one_mesh ? position_with_part(mesh, axes, 0, i) : i;
-      const int64_t own = from.part_at(mesh, position);
-      const Range wanted = to.parts()[to.part_at(exchange.to.mesh, position)];
-      const int64_t lacking = wanted.size() - intersect(wanted, from.parts()[own]).size();
-      worst = std::max(worst, {lacking, wanted.size()});
-      if (lacking > 0) route.axes |= axes_to_reach(mesh, from, wanted, own);
-    }
-    needed *= static_cast<double>(worst.second);
-    held *= static_cast<double>(worst.second - worst.first);
+  for (size_t dim = 0; dim < from.dims.size(); ++dim) {
+    const auto [entry, is_new] = legs_.try_emplace(
+        hash_combine(hash_combine(meshes, from.dims[dim].hash()), to.dims[dim].hash()));
+    Leg& leg = entry->second;
+    if (is_new) leg = leg_of(from, to, dim);
+    route.axes |= leg.axes;
+    needed *= static_cast<double>(leg.needed);
+    held *= static_cast<double>(leg.needed - leg.lacking);
   }
   route.lacking = needed - held;
   return route;
+}
+
+Router::Leg Router::leg_of(const Layout& from, const Layout& to, size_t dim) {
+  const Mesh& mesh = from.mesh;
+  const bool is_one_mesh = mesh == to.mesh;
+  const Cuts& held = from.dims[dim];
+  const Cuts& needed = to.dims[dim];
+  const std::vector<int> axes = axes_in(held.axis_set() | needed.axis_set());
+  const int64_t cases = is_one_mesh ? part_count(mesh, axes) : mesh.size();
+  AxisSet reached = 0;
+  std::pair<int64_t, int64_t> worst;  // what a device lacks, and needs
+  for (int i = 0; i < cases; ++i) {
+    const int position = is_one_mesh ? position_with_part(mesh, axes, 0, i) : i;
+    const int64_t own = held.part_at(mesh, position);
+    const Range wanted = needed.parts()[needed.part_at(to.mesh, position)];
+    const int64_t lacking = wanted.size() - intersect(wanted, held.parts()[own]).size();
+    worst = std::max(worst, {lacking, wanted.size()});
+    if (lacking > 0) reached |= axes_to_reach(mesh, held, wanted, own);
+  }
+  return {reached, worst.first, worst.second};
 }
 
 Spread spread_of(const Mesh& mesh, AxisSet axes, int64_t devices_per_host) {

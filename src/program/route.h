@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <unordered_map>
 
 #include "mesh/exchange.h"
 
@@ -14,6 +15,24 @@ struct Route {
 
 // Looks at each dimension's cuts by themselves, and so at far fewer cases than there are devices.
 Route route_of(const Exchange& exchange);
+
+// The same, for many exchanges: it remembers each pair of cuts.
+class Router {
+ public:
+  Route route(const Layout& from, const Layout& to);
+
+ private:
+  // For one dimension, on the device that lacks most of it.
+  struct Leg {
+    AxisSet axes = 0;
+    int64_t lacking = 0;
+    int64_t needed = 0;
+  };
+
+  static Leg leg_of(const Layout& from, const Layout& to, size_t dim);
+
+  std::unordered_map<uint64_t, Leg> legs_;
+};
 
 // Devices that differ only along some axes form a group, which lies on one or more hosts.
 struct Spread {

@@ -24,12 +24,16 @@ std::optional<Sharding> place_on(const Mesh& mesh, const Value& value, const Con
 }  // namespace
 
 Computation::Computation(ir::Graph graph, std::optional<Mesh> mesh,
-                         std::vector<compiler::Input> wishes, std::optional<int64_t> memory_limit)
+                         std::vector<compiler::Input> wishes, std::optional<int64_t> memory_limit,
+                         const std::optional<Search>& search)
     : request_{.graph = std::move(graph),
                .inputs = std::move(wishes),
-               .memory_limit = memory_limit},
+               .memory_limit = memory_limit,
+               .is_automatic = search.has_value(),
+               .searches_inputs_only = search && search->is_of_inputs_only},
       key_(compiler::cache_key(request_, backend_of(Mesh()).target())),
-      mesh_(std::move(mesh)) {}
+      mesh_(std::move(mesh)),
+      is_movable_(search ? search->is_movable : std::vector<bool>()) {}
 
 Computation::Placed Computation::place(const Values& inputs,
                                        const std::vector<Contents>& contents) const {
@@ -37,7 +41,9 @@ Computation::Placed Computation::place(const Values& inputs,
   std::vector<size_t> small;
   for (size_t i = 0; i < inputs.size(); ++i) {
     compiler::Input& input = placed.inputs[i];
-    if (!input.sharding) input.sharding = place_on(placed.mesh, *inputs[i], contents[i]);
+    const bool is_open = request_.is_automatic && (is_movable_[i] || !inputs[i]->lineage.mesh);
+    if (!input.sharding && !is_open)
+      input.sharding = place_on(placed.mesh, *inputs[i], contents[i]);
     if (input.sharding || !contents[i].source || input.donated_to || input.offered_to) continue;
     const int64_t bytes = inputs[i]->type->bytes();
     input.packed = bytes <= kMaxTinyBytes;
@@ -48,8 +54,8 @@ Computation::Placed Computation::place(const Values& inputs,
 }
 
 CompiledPtr Computation::compile(const Placed& placed) const {
-  return compile_and_keep(key_,
-                          {request_.graph, placed.inputs, placed.mesh, request_.memory_limit});
+  return compile_and_keep(key_, {request_.graph, placed.inputs, placed.mesh, request_.memory_limit,
+                                 request_.is_automatic, request_.searches_inputs_only});
 }
 
 CompiledPtr Computation::program_for(const Values& inputs, const std::vector<Contents>& contents,

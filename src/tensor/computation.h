@@ -13,13 +13,22 @@ namespace shardwise::lazy {
 constexpr int64_t kMaxPackedBytes = 4096;
 constexpr int kPackedCrowd = 8;
 
+// Asks for the layouts of a Computation to be searched for.
+struct Search {
+  // By input: it goes where the search puts it, within its wish, wherever it lies now. Any other
+  // does so only if it is bound to no mesh.
+  std::vector<bool> is_movable;
+  bool is_of_inputs_only = false;
+};
+
 // A graph that can be compiled for any values of its inputs' types, from any thread.
 class Computation {
  public:
   // Without a mesh, it runs where its largest input lies, or else on one device. `wishes`, one per
   // input, name the outputs that donors go to, and any layout that an input must be brought to.
   Computation(ir::Graph graph, std::optional<Mesh> mesh, std::vector<compiler::Input> wishes,
-              std::optional<int64_t> memory_limit = std::nullopt);
+              std::optional<int64_t> memory_limit = std::nullopt,
+              const std::optional<Search>& search = std::nullopt);
 
   // All that tells its Programs from others, the mesh and the inputs' places aside.
   const Digest& key() const { return key_; }
@@ -45,6 +54,7 @@ class Computation {
   compiler::Request request_;  // with the wishes for inputs, and no mesh
   Digest key_;
   std::optional<Mesh> mesh_;
+  std::vector<bool> is_movable_;  // empty unless there is a search
 
   // Under the lock. A loop keeps its Program, however much else is compiled meanwhile.
   mutable CompiledPtr last_;

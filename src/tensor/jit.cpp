@@ -58,6 +58,7 @@ Jitted::Jitted(TensorFunction f, JitOptions options) : state_(std::make_shared<S
   state_->f = std::move(f);
   state_->donors.assign(donors.begin(), donors.end());
   if (options.memory_limit) state_->context.memory_limit = options.memory_limit->bytes();
+  state_->context.automatic = options.automatic;
 }
 
 std::vector<Tensor> Jitted::operator()(const std::vector<Tensor>& arguments) const {

@@ -83,7 +83,7 @@ Trace::Trace(const TensorFunction& f, const std::vector<Tensor>& arguments,
   };
 
   auto lock = lazy::lock_graph();
-  std::optional<Mesh> mesh;
+  std::optional<Mesh> mesh = context_.automatic;
   std::vector<bool> is_computed;
   for (const lazy::Binding& result : returned) {
     const lazy::Value& value = *lazy::resolve(result.value);
@@ -120,6 +120,7 @@ Trace::Trace(const TensorFunction& f, const std::vector<Tensor>& arguments,
     outputs.push_back(value);
     output_meshes_.push_back(is_heir && donor->lineage.mesh ? donor->lineage.mesh
                                                             : value->lineage.mesh);
+    if (!output_meshes_.back()) output_meshes_.back() = context_.automatic;
   }
   roots.insert(roots.end(), outputs.begin(), outputs.end());
   lazy::Extraction extraction(roots, is_inner);
@@ -130,14 +131,26 @@ Trace::Trace(const TensorFunction& f, const std::vector<Tensor>& arguments,
     if (origin.kind == Origin::Kind::Argument) arguments_[origin.index].input = inputs_.size();
     inputs_.push_back(origin);
   }
-  computation_.emplace(extraction.take_graph(outputs), std::move(mesh), wishes_of_donors(),
-                       context_.memory_limit);
+  computation_.emplace(extraction.take_graph(outputs), std::move(mesh), wishes(),
+                       context_.memory_limit, search());
   warn_of_unpaired(donors);
 }
 
-// A donor that has no annotation takes its result's, so that no annotation is lost.
-std::vector<compiler::Input> Trace::wishes_of_donors() const {
+std::optional<lazy::Search> Trace::search() const {
+  if (!context_.automatic) return std::nullopt;
+  lazy::Search search{.is_of_inputs_only = context_.searches_inputs_only};
+  for (const Origin& origin : inputs_) search.is_movable.push_back(!origin.captured);
+  return search;
+}
+
+// A donor that has no annotation takes its result's, so that no annotation is lost. The search goes
+// by annotations alone, and not by where arguments happen to lie.
+std::vector<compiler::Input> Trace::wishes() const {
   std::vector<compiler::Input> wishes(inputs_.size());
+  for (const Argument& argument : arguments_) {
+    if (context_.automatic && argument.input)
+      wishes[*argument.input].sharding = argument.annotation;
+  }
   for (const Result& result : results_) {
     if (!result.donor || result.origin.kind != Origin::Kind::Output) continue;
     const Argument& donor = arguments_[*result.donor];

@@ -35,6 +35,8 @@ struct JitContext {
   };
 
   std::optional<int64_t> memory_limit;
+  std::optional<Mesh> automatic;
+  bool searches_inputs_only = false;    // see compiler::Request
   std::deque<Precompiled> precompiled;  // under the lock; newest first
 };
 
@@ -103,11 +105,15 @@ class Trace {
   };
 
   // In trace.cpp.
-  std::vector<compiler::Input> wishes_of_donors() const;
+  std::vector<compiler::Input> wishes() const;
+  std::optional<lazy::Search> search() const;
   void warn_of_unpaired(const std::vector<int>& donors);
 
   // In trace_launch.cpp.
   Call gather(const std::vector<Tensor>& arguments) const;
+  std::vector<lazy::Contents> foresee(const Call& call) const;
+  Call gather_in_layouts(const lazy::Compiled& compiled, const std::vector<Tensor>& arguments,
+                         Call call) const;
   lazy::CompiledPtr find_precompiled(const Call& call) const;
   lazy::CompiledPtr program_for(const Call& call,
                                 const std::vector<lazy::Contents>& contents) const;

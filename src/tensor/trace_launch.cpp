@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "mesh/hardware.h"
+#include "tensor/arrival.h"
 #include "tensor/donors.h"
 #include "tensor/evaluate.h"
 #include "tensor/launch.h"
@@ -28,6 +29,35 @@ Trace::Call Trace::gather(const std::vector<Tensor>& arguments) const {
     call.is_dry |= call.inputs.back()->lineage.is_placeholder;
   }
   return call;
+}
+
+std::vector<lazy::Contents> Trace::foresee(const Call& call) const {
+  if (!context_.automatic) return lazy::foresee(call.inputs);
+  // Where an argument would have gone does not matter.
+  std::vector<lazy::Contents> contents = lazy::contents_of(call.inputs);
+  lazy::Values captured;
+  for (const Origin& origin : inputs_) {
+    if (origin.captured) captured.push_back(origin.captured);
+  }
+  const std::vector<lazy::Contents> foreseen = lazy::foresee(captured);
+  for (size_t i = 0, next = 0; i < inputs_.size(); ++i) {
+    if (inputs_[i].captured) contents[i] = foreseen[next++];
+  }
+  return contents;
+}
+
+Trace::Call Trace::gather_in_layouts(const lazy::Compiled& compiled,
+                                     const std::vector<Tensor>& arguments, Call call) const {
+  if (!context_.automatic) return call;
+  call = {};  // or the old values would be computed too
+  std::vector<std::pair<Tensor, Sharding>> moves;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const std::optional<size_t>& input = arguments_[i].input;
+    if (input && !compiled.asked[*input].packed)
+      moves.emplace_back(arguments[i], compiled.inputs[*input]);
+  }
+  lazy::bring_to_layouts(moves);
+  return gather(arguments);
 }
 
 lazy::CompiledPtr Trace::find_precompiled(const Call& call) const {
@@ -60,9 +90,9 @@ lazy::CompiledPtr Trace::program_for(const Call& call,
 }
 
 std::vector<Tensor> Trace::run(const std::vector<Tensor>& arguments) const {
-  const Call call = gather(arguments);
+  Call call = gather(arguments);
   if (call.is_dry) {
-    const lazy::CompiledPtr compiled = program_for(call, lazy::foresee(call.inputs));
+    const lazy::CompiledPtr compiled = program_for(call, foresee(call));
     std::vector<lazy::ResidentPtr> outputs;
     for (size_t i = 0; i < compiled->outputs.size(); ++i) {
       outputs.push_back(
@@ -75,7 +105,10 @@ std::vector<Tensor> Trace::run(const std::vector<Tensor>& arguments) const {
 
   // A limit is enforced before even the arguments are computed.
   lazy::CompiledPtr compiled;
-  if (context_.memory_limit) compiled = program_for(call, lazy::foresee(call.inputs));
+  if (context_.memory_limit || context_.automatic) {
+    compiled = program_for(call, foresee(call));
+    call = gather_in_layouts(*compiled, arguments, std::move(call));
+  }
   lazy::compute("jit", call.inputs);
   if (!compiled) compiled = program_for(call, lazy::contents_of(call.inputs));
   return launch(compiled.get(), arguments, call);

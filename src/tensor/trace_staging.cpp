@@ -40,21 +40,25 @@ Plan Trace::plan_of(const lazy::Compiled& compiled) const {
 void Trace::refuse_over_limit(const lazy::Compiled& compiled) const {
   const int64_t peak = peak_bytes(*compiled.program);
   const int64_t limit = context_.memory_limit.value();
+  const bool has_searched = context_.automatic.has_value();
   throw MemoryLimitError(
       fmt::format(
-          "jit: the leanest schedule found needs {} ({} bytes) on one device, but memory_limit is "
-          "{} ({} bytes). The largest tensors at that peak:\n{}\nSplit those over more devices, "
-          "donate the arguments that results replace, recompute activations with remat, use a "
-          "smaller batch, or raise the limit. The error's plan has the details.",
+          "jit: the {} {} ({} bytes) on one device, but memory_limit is {} ({} bytes). The largest "
+          "tensors at that peak:\n{}\n{}, donate the arguments that results replace, recompute "
+          "activations with remat, use a smaller batch, or raise the limit. The error's plan has "
+          "the "
+          "details.",
+          has_searched ? "smallest limit that the search can meet is"
+                       : "leanest schedule found needs",
           bytes_to_string(peak), peak, bytes_to_string(limit), limit,
-          describe_largest_tensors(*compiled.program, port_names())),
+          describe_largest_tensors(*compiled.program, port_names()),
+          has_searched ? "Use more devices or fewer annotations" : "Split those over more devices"),
       std::make_shared<const Plan>(plan_of(compiled)));
 }
 
 Staged Trace::stage(const std::vector<Tensor>& arguments) const {
   const Call call = gather(arguments);
-  const lazy::CompiledPtr compiled =
-      computation_->own_program_for(call.inputs, lazy::foresee(call.inputs));
+  const lazy::CompiledPtr compiled = computation_->own_program_for(call.inputs, foresee(call));
   const Program& program = *compiled->program;
   Staged staged{compiled, plan_of(*compiled)};
   for (size_t i = 0; i < arguments_.size(); ++i) {
@@ -135,10 +139,11 @@ std::vector<Tensor> Trace::run_staged(const Staged& staged,
     fail<ShapeError>("Program: there are {} tensors, but it was compiled for {}. Give as many.",
                      arguments.size(), arguments_.size());
   }
-  const Call call = gather(arguments);
+  Call call = gather(arguments);
   for (size_t i = 0; i < arguments.size(); ++i) check_argument(staged, i, call.arguments[i]);
   if (output_meshes_.empty()) return launch(nullptr, arguments, call);
   check_can_run("Program", staged.compiled->program->mesh);
+  call = gather_in_layouts(*staged.compiled, arguments, std::move(call));
   lazy::compute("Program", call.inputs);
   return launch(staged.compiled.get(), arguments, call);
 }

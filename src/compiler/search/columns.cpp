@@ -1,0 +1,62 @@
+#include "compiler/search/columns.h"
+
+#include <cmath>
+
+#include "base/dtype.h"
+#include "base/hash.h"
+
+namespace shardwise::compiler {
+
+const Column* Columns::of(std::vector<Layout> layouts, std::vector<AxisSet> terms) {
+  terms.resize(layouts.size());
+  Hasher hasher;
+  for (size_t i = 0; i < layouts.size(); ++i) hasher.add(layouts[i].hash()).add(terms[i]);
+  const auto [entry, is_new] = columns_.try_emplace(hasher.hash());
+  Column& column = entry->second;
+  if (is_new) {
+    column = {std::move(layouts), std::move(terms), {}, entry->first};
+    for (const Layout& layout : column.layouts) column.elements.push_back(layout.largest_box());
+  }
+  return &column;
+}
+
+const Crossing* Columns::between(const Column& from, const Column& to, const Passage& passage) {
+  Hasher hasher;
+  hasher.add(from.hash).add(to.hash).add(size_of(passage.dtype)).add(size_of(passage.terms_dtype));
+  hasher.add(passage.is_stored).add(passage.is_diagonal);
+  const auto [entry, is_new] = crossings_.try_emplace(hasher.hash());
+  Crossing& crossing = entry->second;
+  if (!is_new) return &crossing;
+
+  crossing.hash = entry->first;
+  for (size_t i = 0; i < from.size(); ++i) {
+    const size_t end = passage.is_diagonal ? i + 1 : to.size();
+    for (size_t j = passage.is_diagonal ? i : 0; j < end; ++j) {
+      crossing.entries.push_back(cross(from, i, to, j, passage));
+      crossing.is_free = crossing.is_free && crossing.entries.back().seconds == 0;
+    }
+  }
+  return &crossing;
+}
+
+bool Columns::needs_exchange(const Layout& from, const Layout& to) {
+  return from != to && costs_.router().route(from, to).lacking > 0;
+}
+
+Crossing::Entry Columns::cross(const Column& from, size_t i, const Column& to, size_t j,
+                               const Passage& passage) {
+  const Layout& held = from.layouts[i];
+  const Layout& wanted = to.layouts[j];
+  const bool stays = held == wanted;
+  if (to.terms[j] != 0) return {stays && from.terms[i] == to.terms[j] ? 0 : HUGE_VAL};
+  if (from.terms[i] != 0) {
+    return {costs_.seconds({held, wanted, from.terms[i]}, passage.terms_dtype), !stays};
+  }
+  if (stays) return {};
+  if (needs_exchange(held, wanted)) return {costs_.seconds({held, wanted}, passage.dtype), true};
+  if (!passage.is_stored) return {};
+  const auto bytes = static_cast<double>(to.elements[j] * size_of(passage.dtype));
+  return {rates_.step_latency + 2 * bytes / rates_.memory_bandwidth, true};
+}
+
+}  // namespace shardwise::compiler

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <unordered_map>
+#include <vector>
+
+#include "program/cost.h"
+
+namespace shardwise::compiler {
+
+// How one tensor lies under each strategy of a variable of the search.
+struct Column {
+  std::vector<Layout> layouts;
+  std::vector<AxisSet> terms;  // the axes along which devices hold terms of it
+  Ints elements;               // of the largest box
+  uint64_t hash = 0;
+
+  size_t size() const { return layouts.size(); }
+};
+
+// What it takes to bring a tensor from each entry of one column to each entry of another.
+struct Crossing {
+  struct Entry {
+    double seconds = 0;    // infinite if there is no way
+    bool is_move = false;  // it does more than to combine terms in place
+  };
+
+  std::vector<Entry> entries;  // row-major
+  bool is_free = true;
+  uint64_t hash = 0;
+};
+
+// Keeps equal columns and crossings once, so that a model of many layers costs no more to work out
+// than one of a single layer. What it returns lives as long as it does.
+class Columns {
+ public:
+  explicit Columns(const Rates& rates) : rates_(rates), costs_(rates) {}
+
+  const Column* of(std::vector<Layout> layouts, std::vector<AxisSet> terms = {});
+
+  struct Passage {
+    DType dtype = DType::Float32;
+    DType terms_dtype = DType::Float32;
+    bool is_stored = false;    // a part that is kept by itself is copied out of the whole
+    bool is_diagonal = false;  // the columns are one variable's, and entries are by strategy
+  };
+  const Crossing* between(const Column& from, const Column& to, const Passage& passage);
+
+  bool needs_exchange(const Layout& from, const Layout& to);
+
+ private:
+  Crossing::Entry cross(const Column& from, size_t i, const Column& to, size_t j,
+                        const Passage& passage);
+
+  Rates rates_;
+  CostModel costs_;
+  std::unordered_map<uint64_t, Column> columns_;
+  std::unordered_map<uint64_t, Crossing> crossings_;
+};
+
+}  // namespace shardwise::compiler

@@ -1,0 +1,212 @@
+#include "compiler/search/options.h"
+
+#include "compiler/placement.h"
+#include "ir/local_reshape.h"
+#include "ir/ops.h"
+#include "program/views.h"
+
+namespace shardwise::compiler {
+namespace {
+
+using namespace ir;
+
+void add_once(std::vector<Layout>& layouts, const Layout& layout) {
+  if (!contains(layouts, layout)) layouts.push_back(layout);
+}
+
+Hasher hasher_of(std::string_view purpose, const Graph& graph, const Node& node) {
+  Hasher hasher;
+  hasher.add(purpose).add(node.op->name).add(node.attrs.hash());
+  hasher.add(graph.shape(node.operands[0]));
+  return hasher;
+}
+
+// All that the options of a step depend on.
+uint64_t key_of(const Graph& sketch, const Instruction& step, const Layout& propagated) {
+  Hasher hasher;
+  const auto add_type = [&](ValueId value) {
+    hasher.add(static_cast<uint64_t>(sketch.dtype(value))).add(sketch.shape(value));
+  };
+  hasher.add(propagated.hash());
+  for (NodeId id : step.nodes)
+    hasher.add(sketch.node(id).op->name).add(sketch.node(id).attrs.hash());
+  for (ValueId x : step.operands) {
+    add_type(x);
+    add_type(base_of(sketch, x));
+    hasher.add(sketch.producer(base_of(sketch, x)).is(ops::parameter));
+  }
+  for (ValueId y : step.results) {
+    add_type(y);
+    hasher.add(sketch.producer(y).is(ops::reduce));
+  }
+  return hasher.hash();
+}
+
+// A fused loop has the factors of its last node, which are the dimensions of its box.
+FactorRule rule_of(const Graph& sketch, const Instruction& step) {
+  const Node& last = sketch.node(step.nodes.back());
+  FactorRule rule = last.op->factors(sketch, last);
+  if (step.kind != Instruction::Kind::Loop) return rule;
+  const TensorRule box = rule.operands[0];
+  const TensorRule final_result = rule.results[0];
+  rule.operands.assign(step.operands.size(), box);
+  rule.results.assign(step.results.size(), box);
+  if (last.is(ops::reduce)) rule.results.back() = final_result;
+  return rule;
+}
+
+}  // namespace
+
+Options Catalogue::describe(const Graph& graph, const FactorRule& rule, const Values& operands,
+                            const Values& results, std::vector<Layout> divisions) {
+  std::vector<Placement> placements;
+  placements.reserve(divisions.size());
+  for (const Layout& division : divisions) placements.emplace_back(rule, division);
+  const auto column_of = [&](const TensorRule& tensor, ValueId value, bool may_be_terms) {
+    std::vector<Layout> layouts;
+    std::vector<AxisSet> terms;
+    for (const Placement& placement : placements) {
+      layouts.push_back(placement.layout_of(tensor, graph.shape(value)));
+      terms.push_back(may_be_terms ? placement.terms_of(tensor).axes : 0);
+    }
+    return columns_.of(std::move(layouts), std::move(terms));
+  };
+
+  Options options{std::move(divisions), std::vector<double>(placements.size())};
+  const bool adds_terms = graph.producer(results[0]).is(add_terms);
+  for (size_t i = 0; i < operands.size(); ++i) {
+    options.operands.push_back(column_of(rule.operands[i], operands[i], adds_terms));
+  }
+  for (size_t i = 0; i < results.size(); ++i) {
+    options.results.push_back(column_of(rule.results[i], results[i], true));
+  }
+  return options;
+}
+
+double Catalogue::seconds_of(Graph& sketch, const Instruction& step, const Options& options,
+                             size_t strategy) {
+  for (size_t i = 0; i < step.operands.size(); ++i) {
+    sketch.set_layout(step.operands[i], options.operands[i]->layouts[strategy]);
+  }
+  for (size_t i = 0; options.box != nullptr && i < step.nodes.size(); ++i) {
+    sketch.set_layout(sketch.node(step.nodes[i]).results[0], options.box->layouts[strategy]);
+  }
+  for (size_t i = 0; i < step.results.size(); ++i) {
+    sketch.set_layout(step.results[i], options.results[i]->layouts[strategy]);
+  }
+  return costs_.seconds(sketch, step);
+}
+
+const Options& Catalogue::of_step(Outline& outline, const Instruction& step,
+                                  const Layout& propagated) {
+  Graph& sketch = outline.sketch;
+  const auto [entry, is_new] = options_.try_emplace(key_of(sketch, step, propagated));
+  Options& options = entry->second;
+  if (!is_new) return options;
+
+  const FactorRule rule = rule_of(sketch, step);
+  const bool adds_terms = sketch.node(step.nodes[0]).is(add_terms);
+  Shape with_terms = sketch.shape(step.results[0]);
+  with_terms.push_back(propagated.mesh.size());
+  std::vector<Layout> divisions =
+      adds_terms ? strategies_.layouts_of(with_terms) : strategies_.divisions_of(rule);
+  if (!Placement(rule, propagated).splits(Factor::Kind::Decomposed))
+    add_once(divisions, propagated);
+
+  options = describe(sketch, rule, step.operands, step.results, std::move(divisions));
+  options.key = entry->first;
+  if (step.kind == Instruction::Kind::Loop) options.box = columns_.of(options.divisions);
+  // Backwards, so as to end on the division that cuts nothing.
+  for (size_t i = options.divisions.size(); i-- > 0;) {
+    options.seconds[i] = seconds_of(sketch, step, options, i);
+  }
+  return options;
+}
+
+const Options& Catalogue::of_view(const Graph& graph, const Node& node) {
+  const ValueId y = node.results[0];
+  const auto [entry, is_new] =
+      options_.try_emplace(hasher_of("view", graph, node).add(graph.layout(y).hash()).hash());
+  if (!is_new) return entry->second;
+
+  const FactorRule rule = node.op->factors(graph, node);
+  std::vector<Layout> divisions = strategies_.divisions_of(rule);
+  Placement propagated(rule, graph.layout(y).mesh);
+  propagated.follow(rule.results[0], graph.shape(y), graph.layout(y), Placement::Scope::Free);
+  add_once(divisions, propagated.division());
+  entry->second = describe(graph, rule, node.operands, node.results, std::move(divisions));
+  entry->second.key = entry->first;
+  return entry->second;
+}
+
+const Options& Catalogue::following(const Graph& graph, const Node& node, const Column& operand) {
+  const ValueId x = node.operands[0];
+  const ValueId y = node.results[0];
+  const bool is_local = is_local_reshape(graph, node);
+  Hasher hasher = hasher_of("following", graph, node).add(operand.hash);
+  if (is_local) hasher.add(graph.layout(x).hash()).add(graph.layout(y).hash());
+  const auto [entry, is_new] = options_.try_emplace(hasher.hash());
+  Options& options = entry->second;
+  if (!is_new) return options;
+
+  const FactorRule rule = node.op->factors(graph, node);
+  std::vector<Layout> divisions;
+  for (const Layout& layout : operand.layouts) {
+    Placement placement(rule, layout.mesh);
+    placement.follow(rule.operands[0], graph.shape(x), layout, Placement::Scope::Free);
+    placement.rehome_axes(rule.operands[0], graph.shape(x), layout);
+    divisions.push_back(placement.division());
+  }
+  options = describe(graph, rule, node.operands, node.results, std::move(divisions));
+
+  std::vector<Layout> read = options.operands[0]->layouts;
+  std::vector<Layout> made = options.results[0]->layouts;
+  for (size_t i = 0; i < operand.size(); ++i) {
+    if (is_local && operand.layouts[i] == graph.layout(x)) {
+      read[i] = graph.layout(x);
+      made[i] = graph.layout(y);
+    }
+    const bool is_copied = columns_.needs_exchange(operand.layouts[i], read[i]);
+    options.copied.push_back(is_copied ? read[i].largest_box() : 0);
+  }
+  options.operands = {columns_.of(std::move(read))};
+  options.results = {columns_.of(std::move(made))};
+  return options;
+}
+
+const Column* Catalogue::before_broadcast(const Graph& graph, const Node& node,
+                                          const Column& made) {
+  const Column*& column = derived_[hasher_of("broadcast", graph, node).add(made.hash).hash()];
+  if (column != nullptr) return column;
+  const FactorRule rule = node.op->factors(graph, node);
+  std::vector<Layout> layouts;
+  for (const Layout& layout : made.layouts) {
+    Placement placement(rule, layout.mesh);
+    placement.match(rule.results[0], layout);
+    layouts.push_back(placement.layout_of(rule.operands[0], graph.shape(node.operands[0])));
+  }
+  return column = columns_.of(std::move(layouts));
+}
+
+const Column* Catalogue::homes(const Graph& graph, ValueId value, const Column* made) {
+  const Layout& propagated = graph.layout(value);
+  const Column*& column =
+      derived_[Hasher().add("homes").add(propagated.hash()).add(made ? made->hash : 0).hash()];
+  if (column != nullptr) return column;
+  std::vector<Layout> layouts = strategies_.layouts_of(graph.shape(value));
+  add_once(layouts, propagated);
+  for (size_t i = 0; made != nullptr && i < made->size(); ++i) add_once(layouts, made->layouts[i]);
+  return column = columns_.of(std::move(layouts));
+}
+
+const Column* Catalogue::homes_within(const Graph& graph, ValueId value, const Sharding& sharding) {
+  const Layout& propagated = graph.layout(value);
+  const Column*& column =
+      derived_[Hasher().add("within").add(propagated.hash()).add(sharding.hash()).hash()];
+  if (column != nullptr) return column;
+  std::vector<Layout> layouts = strategies_.layouts_within(sharding);
+  if (layouts.size() > 1) add_once(layouts, propagated);
+  return column = columns_.of(std::move(layouts));
+}
+
+}  // namespace shardwise::compiler

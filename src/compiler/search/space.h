@@ -1,0 +1,44 @@
+#pragma once
+
+#include <vector>
+
+#include "compiler/search/wire.h"
+
+namespace shardwise::compiler {
+
+// All the ways in which a request can be laid out. There is a variable for how each step divides
+// its work, and one for where each stored value is kept: so terms are combined once however many
+// steps read them, and an activation may wait for the backward pass in fewer bytes than it was made
+// in. Views follow their operands, and the bodies of loops take part like the rest.
+class Space {
+ public:
+  Space(const Request& request, const Target& target);
+
+  const Network& network() const { return network_; }
+
+  // Those of loops' bodies too.
+  int64_t node_count() const { return node_count_; }
+
+  // For one choice per variable.
+  Program program_for(const std::vector<int>& choices);
+  std::vector<Layout> input_layouts(const std::vector<int>& choices) const;
+
+ private:
+  void survey(const Outline& outline);
+
+  const Request& request_;
+  const Target& target_;
+  Outline outline_;
+  Strategies strategies_;
+  Columns columns_;
+  Catalogue catalogue_;
+  Network network_;
+  Wiring wiring_;
+  int64_t node_count_ = 0;
+};
+
+// The target's rates. Where devices share cores, each is taken to have one: the number of real
+// cores must not sway a decision, and with too few, an idle device would seem to cost nothing.
+Rates rates_for_search(const Target& target, const Mesh& mesh);
+
+}  // namespace shardwise::compiler

@@ -1,0 +1,189 @@
+#include "compiler/search/ties.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <numeric>
+#include <tuple>
+
+#include "base/saturating.h"
+
+namespace shardwise::compiler {
+namespace {
+
+// How many edges away a difference keeps two variables apart. From step to step it is two. This
+// tells apart the equal matmuls of one layer, and leaves only a few layers at either end untied.
+constexpr int kSight = 10;
+
+constexpr int kMoments = 64;
+
+// Picoseconds, unless the dearest choices would then add up to more than this.
+constexpr double kCostPerSecond = 1e12;
+constexpr double kMostCost = 1e16;
+
+// Colour refinement: in each round, a variable's colour takes in those of its neighbours.
+std::vector<int> tie(const Network& network) {
+  std::vector<uint64_t> colours = network.kinds;
+  for (int round = 0; round < kSight; ++round) {
+    std::vector<uint64_t> around(colours.size());
+    for (const Network::Edge& edge : network.edges) {
+      around[edge.a] += hash_combine(hash_combine(edge.crossing->hash, 1), colours[edge.b]);
+      around[edge.b] += hash_combine(hash_combine(edge.crossing->hash, 2), colours[edge.a]);
+    }
+    for (size_t i = 0; i < colours.size(); ++i) colours[i] = hash_combine(colours[i], around[i]);
+  }
+  std::unordered_map<uint64_t, int> nodes;
+  std::vector<int> node_of;
+  node_of.reserve(colours.size());
+  for (uint64_t colour : colours) {
+    node_of.push_back(nodes.emplace(colour, static_cast<int>(nodes.size())).first->second);
+  }
+  return node_of;
+}
+
+// The time at which most is held, were nothing split, in each of kMoments stretches.
+std::vector<int> fullest_moments(const Network& network) {
+  std::vector<double> held(network.duration + 1);
+  for (const Network::Holding& holding : network.holdings) {
+    const auto bytes = static_cast<double>(holding.elements->front() * holding.element_size);
+    held[holding.begin] += bytes;
+    held[holding.end] -= bytes;
+  }
+  std::partial_sum(held.begin(), held.end(), held.begin());
+  const int64_t stretch = ceil_div(network.duration, kMoments);
+  std::vector<int> moments;
+  for (int64_t begin = 0; begin < network.duration; begin += stretch) {
+    const auto end = held.begin() + std::min<int64_t>(begin + stretch, network.duration);
+    moments.push_back(static_cast<int>(std::max_element(held.begin() + begin, end) - held.begin()));
+  }
+  return moments;
+}
+
+double weighted(const Network::Edge& edge, size_t index, const Weights& weights) {
+  const Crossing::Entry& entry = edge.crossing->entries[index];
+  if (std::isinf(entry.seconds)) return entry.seconds;
+  const double weight = edge.can_hide ? weights.hidden : entry.is_move ? weights.moved : 1;
+  return entry.seconds * weight * edge.trips;
+}
+
+double most_finite(const std::vector<double>& seconds) {
+  double most = 0;
+  for (double time : seconds) most = std::isinf(time) ? most : std::max(most, time);
+  return most;
+}
+
+std::vector<solver::Cost> to_costs(const std::vector<double>& seconds, double per_second) {
+  std::vector<solver::Cost> costs;
+  costs.reserve(seconds.size());
+  for (double time : seconds) {
+    costs.push_back(std::isinf(time) ? solver::kForbidden : std::llround(time * per_second));
+  }
+  return costs;
+}
+
+}  // namespace
+
+TiedNetwork::TiedNetwork(const Network& network) : node_of_(tie(network)) {
+  for (size_t variable = 0; variable < node_of_.size(); ++variable) {
+    const std::vector<double>& own = network.seconds[variable];
+    if (node_of_[variable] == seconds_.size()) seconds_.emplace_back(own.size());
+    for (size_t i = 0; i < own.size(); ++i) seconds_[node_of_[variable]][i] += own[i];
+  }
+
+  std::map<std::tuple<int, int, int, uint64_t, bool>, Network::Edge> merged;
+  for (Network::Edge edge : network.edges) {
+    edge.a = node_of_[edge.a];
+    edge.b = node_of_[edge.b];
+    const auto [entry, is_new] =
+        merged.try_emplace({std::min(edge.a, edge.b), std::max(edge.a, edge.b), edge.a,
+                            edge.crossing->hash, edge.can_hide},
+                           edge);
+    if (!is_new) entry->second.trips += edge.trips;
+  }
+  for (const auto& entry : merged) edges_.push_back(entry.second);
+  add_holdings(network);
+}
+
+void TiedNetwork::add_holdings(const Network& network) {
+  const std::vector<int> moments = fullest_moments(network);
+  const auto moment_from = [&](int time) {
+    return std::lower_bound(moments.begin(), moments.end(), time) - moments.begin();
+  };
+  std::vector<std::vector<Ints>> usages(seconds_.size());  // by node, moment and strategy
+  for (const Network::Holding& holding : network.holdings) {
+    std::vector<Ints>& by_moment = usages[node_of_[holding.variable]];
+    by_moment.resize(moments.size());
+    const Ints& elements = *holding.elements;
+    for (int64_t at = moment_from(holding.begin), end = moment_from(holding.end); at < end; ++at) {
+      Ints& bytes = by_moment[at];
+      bytes.resize(elements.size());
+      for (size_t i = 0; i < bytes.size(); ++i) {
+        bytes[i] = saturating_add(bytes[i], elements[i] * holding.element_size);
+      }
+    }
+  }
+
+  Ints least(moments.size());
+  for (const std::vector<Ints>& by_moment : usages) {
+    std::vector<solver::Problem::Holding>& holdings = holdings_.emplace_back();
+    for (int64_t at = 0; at < std::ssize(by_moment); ++at) {
+      const Ints& bytes = by_moment[at];
+      if (bytes.empty()) continue;
+      least[at] = saturating_add(least[at], *std::min_element(bytes.begin(), bytes.end()));
+      if (at > 0 && bytes == by_moment[at - 1]) {
+        ++holdings.back().end;
+      } else {
+        holdings.push_back({at, at + 1, bytes});
+      }
+    }
+  }
+  least_usage_ = *std::max_element(least.begin(), least.end());
+}
+
+solver::Problem TiedNetwork::problem(const Weights& weights) const {
+  solver::Problem problem;
+  std::vector<std::vector<double>> nodes = seconds_;
+  std::vector<std::vector<double>> tables;
+  for (const Network::Edge& edge : edges_) {
+    const size_t rows = nodes[edge.a].size();
+    const size_t columns = nodes[edge.b].size();
+    if (edge.a == edge.b) {
+      const size_t step = edge.crossing->entries.size() == rows ? 1 : rows + 1;
+      for (size_t i = 0; i < rows; ++i) nodes[edge.a][i] += weighted(edge, i * step, weights);
+      continue;
+    }
+    const int a = std::min(edge.a, edge.b);
+    const int b = std::max(edge.a, edge.b);
+    if (tables.empty() || problem.edges.back().a != a || problem.edges.back().b != b) {
+      problem.edges.push_back({a, b, static_cast<int>(tables.size())});
+      tables.emplace_back(rows * columns);
+    }
+    for (size_t i = 0; i < rows; ++i) {
+      for (size_t j = 0; j < columns; ++j) {
+        tables.back()[edge.a == a ? i * columns + j : j * rows + i] +=
+            weighted(edge, i * columns + j, weights);
+      }
+    }
+  }
+
+  double most = 0;
+  for (const std::vector<double>& seconds : nodes) most += most_finite(seconds);
+  for (const std::vector<double>& seconds : tables) most += most_finite(seconds);
+  const double per_second = most * kCostPerSecond > kMostCost ? kMostCost / most : kCostPerSecond;
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    problem.nodes.push_back({to_costs(nodes[i], per_second), holdings_[i]});
+  }
+  for (const std::vector<double>& seconds : tables) {
+    problem.tables.push_back(to_costs(seconds, per_second));
+  }
+  return problem;
+}
+
+std::vector<int> TiedNetwork::untie(const std::vector<int>& choices) const {
+  std::vector<int> untied;
+  untied.reserve(node_of_.size());
+  for (int node : node_of_) untied.push_back(choices[node]);
+  return untied;
+}
+
+}  // namespace shardwise::compiler

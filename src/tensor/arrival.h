@@ -1,0 +1,16 @@
+#pragma once
+
+#include <utility>
+#include <vector>
+
+#include "tensor/impl.h"
+
+namespace shardwise::lazy {
+
+// Gives each tensor a value that lies in its layout, or will be uploaded into it. Pending values
+// are computed straight into theirs and resident ones are moved, all in one launch. Annotations
+// stay as they are, and so does a tensor that is bound to no mesh. A tensor that is listed twice
+// takes the first layout.
+void bring_to_layouts(const std::vector<std::pair<Tensor, Sharding>>& tensors);
+
+}  // namespace shardwise::lazy
