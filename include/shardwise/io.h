@@ -1,23 +1,59 @@
 #pragma once
 
+#include <cstdint>
 #include <map>
+#include <memory>
+#include <optional>
 #include <string>
+#include <vector>
 
 #include "shardwise/tensor.h"
 
+// A damaged or unsupported file is a FormatError. What the system refuses, such as a missing path
+// or a write to a full disk, is a std::filesystem::filesystem_error.
 namespace shardwise {
+
+namespace formats {
+class CheckpointSeries;
+}
 
 using NamedTensors = std::map<std::string, Tensor>;
 
-// Opens a .safetensors file, or a Hugging Face model folder, as tensors on the virtual device.
-// Only headers are read now; when a tensor is used, each device reads its own box.
-//
-// Throws FormatError for a damaged or unsupported file, and std::filesystem::filesystem_error if
-// the system cannot open `path`.
+// Writes a checkpoint folder or, if `path` ends in .safetensors or .npy, that kind of file. What
+// was there is replaced atomically. In a job, every process calls it, and all fail if one does.
+void save(const std::string& path, const NamedTensors& tensors);
+
+// Opens a checkpoint, a .safetensors file, a Hugging Face model folder or a .npy file, whose tensor
+// is named "tensor". Only headers are read now; when a tensor is used, each device reads its own
+// box.
 NamedTensors load(const std::string& path);
 
-// The tensors that `like` names, in its dtypes and layouts. FormatError if one of them is missing
-// or has another shape.
+// The tensors that `like` names, in its dtypes and layouts. They may be placeholders there.
+// FormatError if one of them is missing or has another shape.
 NamedTensors load(const std::string& path, const NamedTensors& like);
+
+// The checkpoints of a run, by step, written in the background. Copies are the same manager, and
+// the last one waits for its save when it is destroyed.
+class CheckpointManager {
+ public:
+  // After each save, `keep` complete checkpoints remain: that one, and the highest other steps.
+  explicit CheckpointManager(const std::string& folder, std::optional<int64_t> keep = 3);
+
+  // Takes the values now, and returns. First does what wait() does.
+  void save(int64_t step, const NamedTensors& tensors);
+
+  // Blocks until the last save has ended, and throws its failure, once.
+  void wait();
+
+  // Of the complete checkpoints, in order.
+  std::vector<int64_t> steps() const;
+
+  // As `load` does. The default is the highest step, once a running save has ended.
+  NamedTensors restore(std::optional<int64_t> step = std::nullopt) const;
+  NamedTensors restore(const NamedTensors& like, std::optional<int64_t> step = std::nullopt) const;
+
+ private:
+  std::shared_ptr<formats::CheckpointSeries> series_;
+};
 
 }  // namespace shardwise

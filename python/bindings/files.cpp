@@ -1,18 +1,30 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/map.h>
-#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include <cerrno>
+#include <deque>
 #include <exception>
 #include <filesystem>
-#include <optional>
 
 #include "bindings.h"
-#include "shardwise/io.h"
+#include "formats/checkpoint_series.h"
+#include "formats/save.h"
+#include "formats/stored.h"
+#include "formats/whole_files.h"
+#include "gil.h"
+#include "host_array.h"
+#include "tensor/host_view.h"
+#include "tensor/record.h"
 
 namespace shardwise::python {
 namespace {
+
+using formats::CheckpointSeries;
+using formats::Stored;
+using Names = std::vector<std::string>;
 
 // To the OSError that Python's own open() would raise, such as FileNotFoundError.
 void translate_filesystem_error(const std::exception_ptr& thrown, void*) {
@@ -24,17 +36,98 @@ void translate_filesystem_error(const std::exception_ptr& thrown, void*) {
   }
 }
 
+std::string path_in(const nb::bytes& encoded) { return {encoded.c_str(), encoded.size()}; }
+
+// For a save that ends before `held` does: arrays are read where they lie, and not copied.
+std::vector<Tensor> borrow_tensors(const nb::list& leaves, std::deque<HostArray>& held) {
+  std::vector<Tensor> tensors;
+  std::map<PyObject*, Tensor> borrowed;
+  for (const nb::handle leaf : leaves) {
+    if (!nb::isinstance<Tensor>(leaf) && !borrowed.contains(leaf.ptr())) {
+      const HostView& view = held.emplace_back(to_ndarray("save", leaf)).view();
+      const TensorType type = checked_type("save", view);
+      borrowed.emplace(leaf.ptr(),
+                       from_source(borrow_host_array(type, view.data, view.byte_strides)));
+    }
+    tensors.push_back(nb::isinstance<Tensor>(leaf) ? nb::cast<Tensor>(leaf)
+                                                   : borrowed.at(leaf.ptr()));
+  }
+  return tensors;
+}
+
+void save_leaves(const nb::bytes& path, Names names, const nb::list& leaves, formats::Tree tree) {
+  std::deque<HostArray> held;
+  formats::Contents contents{std::move(names), borrow_tensors(leaves, held), std::move(tree)};
+  const std::string target = path_in(path);
+  const WithoutGil released;
+  formats::save_contents(target, std::move(contents));
+}
+
+void save_weights(const nb::bytes& folder, const Names& names, nb::list leaves,
+                  int64_t max_file_bytes, const std::map<std::string, std::string>& extra_files) {
+  std::deque<HostArray> held;
+  std::vector<Tensor> tensors = borrow_tensors(leaves, held);
+  leaves.clear();
+  const std::string target = path_in(folder);
+  const WithoutGil released;
+  formats::save_weights(target, names, std::move(tensors), max_file_bytes, extra_files);
+}
+
+Names names_of(const Stored& stored) {
+  Names names;
+  for (const auto& [name, source] : stored.tensors) names.push_back(name);
+  return names;
+}
+
 }  // namespace
 
 void bind_files(nb::module_& module) {
+  const auto without_gil = nb::call_guard<WithoutGil>();
   nb::register_exception_translator(translate_filesystem_error);
-  module.def(
-      "load",
-      [](const nb::bytes& encoded, const std::optional<NamedTensors>& like) {
-        const std::string path(encoded.c_str(), encoded.size());
-        return like ? load(path, *like) : load(path);
-      },
-      nb::arg("path"), nb::arg("like").none());
+
+  nb::class_<Stored>(module, "Stored", "An open checkpoint, weights folder or file.")
+      .def(
+          "__init__",
+          [](Stored* self, const nb::bytes& path) {
+            const std::string source = path_in(path);
+            const WithoutGil released;
+            new (self) Stored(formats::open_stored(source));
+          },
+          nb::arg("path"))
+      .def("path", [](const Stored& self) { return nb::bytes(self.path.data(), self.path.size()); })
+      .def("names", names_of)
+      .def("tree", [](const Stored& self) { return self.tree; })
+      .def("cuts", [](const Stored& self) { return self.cuts; })
+      .def("same_as", [](const Stored& self) { return self.same_as; })
+      .def("tensor", formats::tensor_named, nb::arg("name"))
+      .def("tensors_like", formats::tensors_like, nb::arg("names"), nb::arg("models"), without_gil)
+      .def("read_everything", formats::read_everything, without_gil);
+
+  nb::class_<CheckpointSeries>(module, "CheckpointSeries")
+      .def(
+          "__init__",
+          [](CheckpointSeries* self, const nb::bytes& folder, std::optional<int64_t> keep) {
+            new (self) CheckpointSeries(path_in(folder), keep);
+          },
+          nb::arg("folder"), nb::arg("keep").none())
+      .def(
+          "save",
+          [](CheckpointSeries& self, int64_t step, Names names, std::vector<Tensor> tensors,
+             formats::Tree tree) {
+            self.save(step, {std::move(names), std::move(tensors), std::move(tree)});
+          },
+          nb::arg("step"), nb::arg("names"), nb::arg("tensors"), nb::arg("tree"), without_gil)
+      .def("wait", &CheckpointSeries::wait, without_gil)
+      .def("steps", &CheckpointSeries::steps, without_gil)
+      .def("open", &CheckpointSeries::open, nb::arg("step").none(), without_gil);
+
+  module.def("save", save_leaves, nb::arg("path"), nb::arg("names"), nb::arg("leaves"),
+             nb::arg("tree"));
+  module.def("save_weights", save_weights, nb::arg("folder"), nb::arg("names"), nb::arg("tensors"),
+             nb::arg("max_file_bytes") = formats::kWeightsFileBytes,
+             nb::arg("extra_files") = std::map<std::string, std::string>(),
+             "Writes a Hugging Face weights folder. It empties the list `tensors`, so that one\n"
+             "which nothing else refers to is freed as soon as it has been computed and written.");
 }
 
 }  // namespace shardwise::python

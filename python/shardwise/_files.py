@@ -1,31 +1,176 @@
-"""Tensors from files."""
+"""Trees of tensors, to and from files."""
 
+import atexit
+import operator
 import os
+import sys
 from collections.abc import Mapping
+from typing import Any
 
-from shardwise import _core
-from shardwise._core import Tensor
+from shardwise import _core, _foreign
+from shardwise._core import Stored
+from shardwise._errors import DTypeError, Error, ShapeError
+from shardwise._saved_trees import (
+    Named,
+    Path,
+    decode,
+    encode,
+    find,
+    is_plain,
+    leaves_of,
+    name_of,
+    reject,
+    whole_tree,
+)
+from shardwise._trees import flatten, unflatten
 
 
-def load(
-    path: str | os.PathLike[str], like: Mapping[str, Tensor] | None = None
-) -> dict[str, Tensor]:
-    """Opens a `.safetensors` file, or a Hugging Face model folder, as a flat dict by name.
+def save(path: str | os.PathLike[str], tree: Any) -> None:
+    """Writes `tree` as a checkpoint folder or, if `path` ends so, a `.safetensors` or `.npy` file.
 
-    Only headers are read now. When a tensor is used, each device reads its own box of it.
-    With `like`, the result has the names, dtypes and layouts of `like`.
+    What was there is replaced atomically, and other files are left alone. Leaves are tensors, NumPy
+    or PyTorch arrays and, in a checkpoint, ints, floats and strings. Every process calls it.
+    """
+    target = os.fsencode(path)
+    arrays, nodes = encode(tree)
+    if target.endswith((b".safetensors", b".npy")):
+        for keys, leaf in leaves_of(tree):
+            if is_plain(leaf):
+                raise DTypeError(
+                    f"save: {os.fsdecode(target)!r} can hold only tensors, and {name_of(keys)!r} "
+                    f"is a {type(leaf).__name__}. Save to a folder, or make it a tensor."
+                )
+    _core.save(target, list(arrays), _foreign.to_save(arrays), nodes)
+
+
+def load(path: str | os.PathLike[str], like: Any = None) -> Any:
+    """Opens a checkpoint as its tree, a `.npy` file as a tensor, and a `.safetensors` file or a
+    Hugging Face model folder as a flat dict by name.
+
+    Only headers are read now. When a tensor is used, each device reads its own box of it. With
+    `like`, a tree of placeholders or tensors that may cover only a part, the result has its
+    structure, dtypes and layouts.
 
     Raises `FormatError` for a damaged or unsupported file, or one that lacks what `like` asks for.
     """
+    return _tree_of(Stored(os.fsencode(path)), like)
+
+
+def _tree_of(stored: Stored, like: Any) -> Any:
     if like is None:
-        return _core.load(os.fsencode(path), None)
-    if not isinstance(like, Mapping):
-        raise TypeError(f"load: `like` is a {type(like).__name__}. Give a dict of tensors by name.")
-    for name, model in like.items():
-        if not (isinstance(name, str) and isinstance(model, Tensor)):
-            raise TypeError(
-                f"load: like[{name!r}] is a {type(model).__name__}. "
-                "Give a flat dict from names to tensors."
-            )
-    loaded = _core.load(os.fsencode(path), dict(like))
-    return {name: loaded[name] for name in like}
+        return whole_tree(stored)
+    if isinstance(like, Mapping) and not isinstance(like, dict):
+        like = dict(like)
+    structure, saved, same_as = flatten(like)[1], decode(stored), stored.same_as()
+    results: list[Any] = []
+    wanted: dict[tuple[str, int], tuple[str, Any, list[int]]] = {}  # what is tied stays tied
+    for path, leaf in leaves_of(like):
+        if is_plain(leaf):
+            results.append(_plain_at(stored, saved, path))
+            continue
+        name = _name_at(stored, saved, path)
+        key = same_as.get(name, name), id(leaf)
+        wanted.setdefault(key, (name, leaf, []))[2].append(len(results))
+        results.append(None)
+
+    models = [_foreign.model_of(name, leaf) for name, leaf, _ in wanted.values()]
+    tensors = stored.tensors_like([name for name, _, _ in wanted.values()], models)
+    for (_, leaf, places), tensor in zip(wanted.values(), tensors, strict=True):
+        result = _foreign.of_kind(leaf, tensor)
+        for place in places:
+            results[place] = result
+    return unflatten(structure, results)
+
+
+def _name_at(stored: Stored, saved: Any, path: Path) -> str:
+    try:
+        found = find(saved, path)
+    except KeyError:
+        # A nested `like` fits flat names, and a flat one a nested tree.
+        return name_of(path).encode(errors="backslashreplace").decode()
+    if not isinstance(found, Named):
+        _reject_kind(stored, path, found, "tensor")
+    return str(found.name)
+
+
+def _plain_at(stored: Stored, saved: Any, path: Path) -> Any:
+    try:
+        found = find(saved, path)
+    except KeyError:
+        reject(stored, f"it has no value {name_of(path)!r}", "Leave it out of `like`")
+    if isinstance(found, Named) and stored.tensor(found.name).ndim == 0:
+        return stored.tensor(found.name).item()
+    if found is not None and not is_plain(found):
+        _reject_kind(stored, path, found, "number or string")
+    return found
+
+
+def _reject_kind(stored: Stored, path: Path, found: Any, wanted: str) -> None:
+    kind = "tensor" if isinstance(found, Named) else type(found).__name__
+    place = repr(name_of(path)) if path else "the top"
+    reject(
+        stored,
+        f"it has a {kind} at {place}, but `like` has a {wanted}",
+        "Give `like` the saved structure, which loading without it shows",
+    )
+
+
+def _integer(op: str, what: str, value: Any) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise DTypeError(f"{op}: {what} is a {type(value).__name__}. Give an int.") from None
+    if abs(number) >= 2**63:
+        raise ShapeError(f"{op}: {what} does not fit in 64 bits. Give a smaller one.")
+    return number
+
+
+# Those whose last save nobody has waited for. They outlive their managers, until the exit.
+_unheard: set[_core.CheckpointSeries] = set()
+
+
+def _wait_at_exit() -> None:
+    while _unheard:
+        try:
+            _unheard.pop().wait()
+        except (Error, OSError) as error:
+            print(f"shardwise: a checkpoint was not saved: {error}", file=sys.stderr)
+
+
+class CheckpointManager:
+    """The checkpoints of a run, each in a subfolder of `folder`, written in the background.
+
+    After each save, `keep` complete checkpoints remain: that one, and the highest other steps.
+    None keeps them all.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], keep: int | None = 3) -> None:
+        count = None if keep is None else _integer("CheckpointManager", "keep", keep)
+        self._series = _core.CheckpointSeries(os.fsencode(folder), count)
+
+    def save(self, step: int, tree: Any) -> None:
+        """Takes the values now, and returns. It first does what `wait` does."""
+        number = _integer("save", "the step", step)
+        arrays, nodes = encode(tree)
+        self.wait()
+        leaves = _foreign.to_save(arrays)
+        copies = {key: _core.asarray(leaf) for key, leaf in {id(x): x for x in leaves}.items()}
+        # Registered last, it runs first: before whatever ends the job.
+        atexit.unregister(_wait_at_exit)
+        atexit.register(_wait_at_exit)
+        _unheard.add(self._series)
+        self._series.save(number, list(arrays), [copies[id(leaf)] for leaf in leaves], nodes)
+
+    def wait(self) -> None:
+        """Blocks until the last save has ended, and raises its failure, once."""
+        self._series.wait()
+        _unheard.discard(self._series)
+
+    def steps(self) -> list[int]:
+        """Of the complete checkpoints, in order."""
+        return self._series.steps()
+
+    def restore(self, like: Any = None, step: int | None = None) -> Any:
+        """As `load` does. The default is the highest step, once a running save has ended."""
+        number = None if step is None else _integer("restore", "the step", step)
+        return _tree_of(self._series.open(number), like)

@@ -1,21 +1,59 @@
 #include "formats/file.h"
 
 #include <fcntl.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <cerrno>
 #include <filesystem>
 #include <system_error>
+#include <utility>
 
 #include "base/error.h"
 #include "formats/json.h"
 
 namespace shardwise::formats {
+namespace {
+
+// What people give in place of tensors, by its first bytes.
+struct Lookalike {
+  std::string_view start;
+  std::string_view what;
+  std::string_view way_out;
+};
+
+constexpr std::string_view kConvert = "Convert it to safetensors";
+constexpr std::string_view kDownloadRaw = "Download the file itself, as `hf download` does";
+constexpr std::array<Lookalike, 9> kLookalikes = {{
+    {"version https://git-lfs", "a Git LFS pointer", "Fetch the weights with `git lfs pull`"},
+    {"PK\x03\x04", "a zip archive or a PyTorch pickle, which is never unpickled", kConvert},
+    {"\x80\x02", "a pickle, which is never unpickled", kConvert},
+    {"\x80\x04", "a pickle, which is never unpickled", kConvert},
+    {"\x80\x05", "a pickle, which is never unpickled", kConvert},
+    {"GGUF", "a GGUF file", kConvert},
+    {"\x93NUMPY", "a .npy file", "Give it a name that ends in .npy"},
+    {"<!", "a web page", kDownloadRaw},
+    {"<html", "a web page", kDownloadRaw},
+}};
+
+// A checkpoint has a file for each process that wrote it, which may be more than the usual 1,024.
+bool allow_more_open_files() {
+  rlimit limit{};
+  ::getrlimit(RLIMIT_NOFILE, &limit);
+  const rlim_t old = std::exchange(limit.rlim_cur, std::min(2 * limit.rlim_cur, limit.rlim_max));
+  return limit.rlim_cur > old && ::setrlimit(RLIMIT_NOFILE, &limit) == 0;
+}
+
+}  // namespace
 
 File::File(std::string path) : path_(std::move(path)) {
   // Without O_NONBLOCK, opening a FIFO would wait for a writer.
-  descriptor_ = ::open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+  do {
+    descriptor_ = ::open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+  } while (descriptor_ < 0 && errno == EMFILE && allow_more_open_files());
   if (descriptor_ < 0) {
     const std::error_code cause(errno, std::generic_category());
     throw std::filesystem::filesystem_error("load", path_, cause);
@@ -57,6 +95,15 @@ void File::check_unchanged() const {
       status.st_mtim.tv_sec != modified_.tv_sec || status.st_mtim.tv_nsec != modified_.tv_nsec) {
     reject(path_, "it was changed after it was opened",
            "Load it again, and sync its tensors before anything writes to it");
+  }
+}
+
+void reject_lookalike(const File& file, std::string_view wanted) {
+  const std::string start = file.read_text(0, std::min<int64_t>(file.size(), 32));
+  for (const Lookalike& other : kLookalikes) {
+    if (start.starts_with(other.start)) {
+      reject(file.path(), fmt::format("it is {}, and not {}", other.what, wanted), other.way_out);
+    }
   }
 }
 

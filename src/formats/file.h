@@ -34,8 +34,14 @@ class File {
   std::timespec modified_{};
 };
 
+constexpr std::string_view kRestoreCheckpoint =
+    "Load an earlier checkpoint, or restore this one from a copy";
+
 // Throws the FormatError for the file or folder at `path`: load: "PATH": CAUSE. WAY_OUT.
 [[noreturn]] void reject(std::string_view path, std::string_view cause,
                          std::string_view way_out = "Download or save it again");
+
+// Rejects a file that is not what is `wanted`, if its first bytes tell what it is instead.
+void reject_lookalike(const File& file, std::string_view wanted);
 
 }  // namespace shardwise::formats

@@ -1,11 +1,14 @@
 #include "formats/json.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 
+#include <limits>
 #include <nlohmann/json.hpp>
 #include <unordered_set>
 #include <vector>
 
+#include "base/error.h"
 #include "formats/file.h"
 #include "formats/limits.h"
 
@@ -76,6 +79,45 @@ Json parse_object(const std::string& text, std::string_view path, std::string_vi
   Json parsed = Json::parse(text);
   if (!parsed.is_object()) reject(path, fmt::format("its {} is not a JSON object", part));
   return parsed;
+}
+
+std::optional<Ints> counts_in(const Json& list) {
+  if (!list.is_array()) return std::nullopt;
+  Ints counts;
+  for (const Json& item : list) {
+    if (!item.is_number_unsigned() || item.get<uint64_t>() > std::numeric_limits<int64_t>::max()) {
+      return std::nullopt;
+    }
+    counts.push_back(item.get<int64_t>());
+  }
+  return counts;
+}
+
+std::string json_string(std::string_view text) {
+  try {
+    return Json(text).dump();
+  } catch (const Json::type_error&) {
+    fail<ShapeError>("save: {} is not valid UTF-8. Rename it.", in_quotes(text));
+  }
+}
+
+std::string comma_separated(const std::vector<std::string>& items) {
+  return fmt::format("{}", fmt::join(items, ","));
+}
+
+std::string comma_separated(const Ints& numbers) {
+  return fmt::format("{}", fmt::join(numbers, ","));
+}
+
+void check_within_limits(const std::string& text, std::string_view part, int64_t max_bytes) {
+  Inspector inspector;
+  const bool is_short = std::ssize(text) < kMaxJsonValues;  // each value takes a byte or more
+  if (is_short || (std::ssize(text) <= max_bytes && Json::sax_parse(text, &inspector))) return;
+  fail<ShapeError>(
+      "save: the {} would take {} bytes, and none with more than {} bytes or {} values can be "
+      "read. "
+      "Keep long lists of numbers in tensors, or save the tree in parts.",
+      part, text.size(), max_bytes, kMaxJsonValues);
 }
 
 std::string in_quotes(std::string_view text) {

@@ -2,50 +2,26 @@
 
 #include <fmt/core.h>
 
-#include <algorithm>
 #include <filesystem>
 #include <nlohmann/json.hpp>
 #include <vector>
 
+#include "formats/checkpoint_index.h"
+#include "formats/checkpoint_reader.h"
 #include "formats/json.h"
 #include "formats/limits.h"
+#include "formats/output_file.h"
 #include "formats/safetensors.h"
 
 namespace shardwise::formats {
 namespace {
 
-namespace fs = std::filesystem;
 using Names = std::vector<std::string>;
 
 constexpr std::string_view kDownloadAgain = "Download the whole model again";
 
-// The file that `name` stands for in `folder`, on the word of `referrer`.
-std::string member(const fs::path& folder, const std::string& name, const std::string& referrer) {
-  const fs::path relative(name);
-  if (name.empty() || contains(name, '\0') || relative.has_root_path() ||
-      contains(relative, fs::path(".."))) {
-    reject(referrer, fmt::format("it names {}, which is not inside its folder", in_quotes(name)),
-           "Put the file beside the index, and name it so");
-  }
-  std::error_code error;
-  if (!fs::exists(folder / relative, error) && error != std::errc::permission_denied) {
-    reject(referrer, fmt::format("its file {} is missing, or a broken link", in_quotes(name)),
-           kDownloadAgain);
-  }
-  return folder / relative;
-}
-
-Json read_index(const std::string& path) {
-  const File file(path);
-  if (file.size() > kMaxIndexBytes) {
-    reject(path, fmt::format("it has {} bytes, and the limit for an index is {}", file.size(),
-                             kMaxIndexBytes));
-  }
-  return parse_object(file.read_text(0, file.size()), path, "text");
-}
-
 StoredTensors open_index(const std::string& path) {
-  const Json index = read_index(path);
+  const Json index = parse_object(read_index_text(path), path, "text");
   const auto weight_map = index.find("weight_map");
   if (weight_map == index.end() || !weight_map->is_object()) {
     reject(path, "it has no \"weight_map\" from tensor names to files",
@@ -61,7 +37,8 @@ StoredTensors open_index(const std::string& path) {
     const auto& file_name = place.get_ref<const std::string&>();
     const auto [part, is_new] = parts.try_emplace(file_name);
     if (is_new) {
-      part->second = open_safetensors(member(fs::path(path).parent_path(), file_name, path));
+      part->second = open_safetensors(
+          member_of(fs::path(path).parent_path(), file_name, path, kDownloadAgain));
     }
     const auto tensor = part->second.find(name);
     if (tensor == part->second.end()) {
@@ -77,12 +54,8 @@ StoredTensors open_index(const std::string& path) {
 
 // Hidden files are left out: macOS writes a "._" twin of every file to foreign disks.
 Names visible_names(const std::string& folder) {
-  Names names;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
-    std::string name = entry.path().filename();
-    if (!name.starts_with('.')) names.push_back(std::move(name));
-  }
-  std::sort(names.begin(), names.end());
+  Names names = names_in(folder);
+  std::erase_if(names, [](const std::string& name) { return name.starts_with('.'); });
   return names;
 }
 
@@ -98,8 +71,14 @@ bool is_one_of_several(const std::string& name) {
 
 std::string weights_name(const std::string& folder) {
   const Names names = visible_names(folder);
-  for (const char* usual : {"model.safetensors", "model.safetensors.index.json"}) {
-    if (contains(names, usual)) return usual;
+  for (const std::string_view usual : {kWeightsFile, kWeightsIndex}) {
+    if (contains(names, usual)) return std::string(usual);
+  }
+  for (const std::string& name : names) {
+    if (!is_named_like(name, kShardFiles)) continue;
+    reject(folder,
+           fmt::format("it holds shards, but no {}: its save has not finished", kCheckpointIndex),
+           "Load an earlier checkpoint");
   }
   for (const char* suffix : {".safetensors.index.json", ".safetensors"}) {
     const Names found = ending_in(names, suffix);
@@ -126,14 +105,45 @@ std::string weights_name(const std::string& folder) {
           "Download the model's safetensors weights, or convert these");
     }
   }
+  for (auto name = names.rbegin(); name != names.rend(); ++name) {
+    if (!is_checkpoint(fs::path(folder) / *name)) continue;
+    reject(folder, "it is not a checkpoint, but holds some",
+           fmt::format("Give one of them, such as {}",
+                       in_quotes((fs::path(folder) / *name).native())));
+  }
   reject(folder, "it holds no .safetensors file", "Give the folder that holds the weights");
 }
 
 }  // namespace
 
+std::string member_of(const fs::path& folder, const std::string& name, const std::string& referrer,
+                      std::string_view way_out) {
+  const fs::path relative(name);
+  if (name.empty() || contains(name, '\0') || relative.has_root_path() ||
+      contains(relative, fs::path(".."))) {
+    reject(referrer, fmt::format("it names {}, which is not inside its folder", in_quotes(name)),
+           "Put the file beside the index, and name it so");
+  }
+  std::error_code error;
+  if (!fs::exists(folder / relative, error) && error != std::errc::permission_denied) {
+    reject(referrer, fmt::format("its file {} is missing, or a broken link", in_quotes(name)),
+           way_out);
+  }
+  return folder / relative;
+}
+
+std::string read_index_text(const std::string& path) {
+  const File file(path);
+  if (file.size() > kMaxIndexBytes) {
+    reject(path, fmt::format("it has {} bytes, and the limit for an index is {}", file.size(),
+                             kMaxIndexBytes));
+  }
+  return file.read_text(0, file.size());
+}
+
 StoredTensors open_weights(const std::string& path) {
-  if (contains(path, '\0')) reject(path, "no file has a NUL in its name", "Check the path");
-  const std::string file = fs::is_directory(path) ? member(path, weights_name(path), path) : path;
+  const std::string file =
+      fs::is_directory(path) ? member_of(path, weights_name(path), path, kDownloadAgain) : path;
   return file.ends_with(".json") ? open_index(file) : open_safetensors(file);
 }
 

@@ -4,19 +4,18 @@
 
 #include <algorithm>
 #include <array>
-#include <limits>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <tuple>
+#include <utility>
 
-#include "formats/json.h"
+#include "formats/checksum.h"
 #include "formats/limits.h"
-#include "shardwise/error.h"
 
 namespace shardwise::formats {
 namespace {
 
-constexpr int64_t kLengthBytes = 8;
+constexpr std::string_view kWanted = "a safetensors file";
 
 constexpr std::array<std::pair<std::string_view, DType>, 13> kDTypes = {{
     {"BOOL", DType::Bool},
@@ -34,60 +33,28 @@ constexpr std::array<std::pair<std::string_view, DType>, 13> kDTypes = {{
     {"F64", DType::Float64},
 }};
 
-// What people give in place of a safetensors file, by its first bytes.
-struct Lookalike {
-  std::string_view start;
-  std::string_view what;
-  std::string_view way_out;
-};
-
-constexpr std::string_view kConvert = "Convert it to safetensors";
-constexpr std::string_view kDownloadRaw = "Download the file itself, as `hf download` does";
-constexpr std::array<Lookalike, 9> kLookalikes = {{
-    {"version https://git-lfs", "a Git LFS pointer", "Fetch the weights with `git lfs pull`"},
-    {"PK\x03\x04", "a zip archive or a PyTorch pickle, which is never unpickled", kConvert},
-    {"\x80\x02", "a pickle, which is never unpickled", kConvert},
-    {"\x80\x04", "a pickle, which is never unpickled", kConvert},
-    {"\x80\x05", "a pickle, which is never unpickled", kConvert},
-    {"GGUF", "a GGUF file", kConvert},
-    {"\x93NUMPY", "a .npy file", "Read it with numpy.load, and pass the array to asarray"},
-    {"<!", "a web page", kDownloadRaw},
-    {"<html", "a web page", kDownloadRaw},
-}};
-
 struct Entry {
   std::string name;
   TensorType type;
   Range bytes;  // from the end of the header
 };
 
-// Only for a file that does not start with a header's length, which may look like anything.
-void reject_lookalike(const File& file) {
-  const std::string start = file.read_text(0, std::min<int64_t>(file.size(), 32));
-  for (const Lookalike& other : kLookalikes) {
-    if (start.starts_with(other.start)) {
-      reject(file.path(), fmt::format("it is {}, and not a safetensors file", other.what),
-             other.way_out);
-    }
-  }
-}
-
 int64_t header_length(const File& file) {
   if (file.size() < kLengthBytes) {
-    reject_lookalike(file);
+    reject_lookalike(file, kWanted);
     reject(file.path(), fmt::format("it is truncated: {} bytes hold no header", file.size()));
   }
   uint64_t length = 0;
   file.read(0, kLengthBytes, reinterpret_cast<std::byte*>(&length));
   if (length > kMaxHeaderBytes) {
-    reject_lookalike(file);
+    reject_lookalike(file, kWanted);
     reject(file.path(),
            fmt::format("it is damaged, or not a safetensors file: its header claims {} bytes, and "
                        "the limit is {}",
                        length, kMaxHeaderBytes));
   }
   if (length > file.size() - kLengthBytes) {
-    reject_lookalike(file);
+    reject_lookalike(file, kWanted);
     reject(file.path(),
            fmt::format("it is truncated: it has {} bytes, but its header alone takes {}",
                        file.size(), kLengthBytes + length));
@@ -95,18 +62,9 @@ int64_t header_length(const File& file) {
   return static_cast<int64_t>(length);
 }
 
-// The list at `key`, if it holds only integers from 0 to 2^63 - 1.
 std::optional<Ints> counts_at(const Json& fields, const char* key) {
   const auto list = fields.find(key);
-  if (list == fields.end() || !list->is_array()) return std::nullopt;
-  Ints counts;
-  for (const Json& item : *list) {
-    if (!item.is_number_unsigned() || item.get<uint64_t>() > std::numeric_limits<int64_t>::max()) {
-      return std::nullopt;
-    }
-    counts.push_back(item.get<int64_t>());
-  }
-  return counts;
+  return list == fields.end() ? std::nullopt : counts_in(*list);
 }
 
 DType parse_dtype(const std::string& path, const std::string& name, const Json& fields) {
@@ -125,21 +83,15 @@ DType parse_dtype(const std::string& path, const std::string& name, const Json& 
 
 Shape parse_shape(const std::string& path, const std::string& name, const Json& fields) {
   const std::optional<Ints> shape = counts_at(fields, "shape");
-  if (!shape || shape->size() > kMaxRank) {
-    reject(path, fmt::format("the shape of tensor {} is not a list of at most {} lengths",
-                             in_quotes(name), kMaxRank));
+  if (!shape) {
+    reject(path, fmt::format("the shape of tensor {} is not a list of lengths", in_quotes(name)));
   }
-  try {
-    check_shape("load", *shape);
-  } catch (const ShapeError&) {
-    reject(path, fmt::format("tensor {} has shape {}, which is too large for any file",
-                             in_quotes(name), to_string(*shape)));
-  }
+  check_stored_shape(path, name, *shape);
   return *shape;
 }
 
 Entry parse_entry(const std::string& path, const std::string& name, const Json& fields) {
-  TensorType type{parse_dtype(path, name, fields), parse_shape(path, name, fields)};
+  TensorType type = parse_type(path, name, fields);
   const std::optional<Ints> offsets = counts_at(fields, "data_offsets");
   if (!offsets || offsets->size() != 2 || offsets->front() > offsets->back()) {
     reject(path, fmt::format("the data_offsets of tensor {} are not a start and an end",
@@ -182,23 +134,69 @@ void check_tiling(const std::string& path, std::vector<Entry>& entries, int64_t 
 
 }  // namespace
 
-StoredTensors open_safetensors(const std::string& path) {
-  const auto file = std::make_shared<const File>(path);
-  const int64_t length = header_length(*file);
-  const Json header = parse_object(file->read_text(kLengthBytes, length), path, "header");
+SafetensorsFile read_safetensors_header(const std::string& path) {
+  SafetensorsFile opened{std::make_shared<const File>(path)};
+  const int64_t length = header_length(*opened.file);
+  const std::string text = opened.file->read_text(kLengthBytes, length);
+  const Json header = parse_object(text, path, "header");
+  opened.header_checksum = checksum(text);
 
   std::vector<Entry> entries;
   for (const auto& [name, fields] : header.get_ref<const Json::object_t&>()) {
-    if (name != "__metadata__") entries.push_back(parse_entry(path, name, fields));
+    if (name != "__metadata__") {
+      entries.push_back(parse_entry(path, name, fields));
+    } else if (fields.is_object()) {
+      for (const auto& [key, value] : fields.get_ref<const Json::object_t&>()) {
+        if (value.is_string()) opened.metadata[key] = value.get<std::string>();
+      }
+    }
   }
   const int64_t data_start = kLengthBytes + length;
-  check_tiling(path, entries, file->size() - data_start);
-
-  StoredTensors tensors;
+  check_tiling(path, entries, opened.file->size() - data_start);
   for (const Entry& entry : entries) {
-    tensors[entry.name] = stored_tensor(file, data_start + entry.bytes.begin, entry.type);
+    opened.entries[entry.name] = {entry.type, data_start + entry.bytes.begin};
+  }
+  return opened;
+}
+
+StoredTensors open_safetensors(const std::string& path) {
+  const SafetensorsFile opened = read_safetensors_header(path);
+  StoredTensors tensors;
+  for (const auto& [name, entry] : opened.entries) {
+    tensors[name] = stored_tensor(opened.file, entry.offset, entry.type);
   }
   return tensors;
+}
+
+std::string safetensors_header(const std::vector<HeaderEntry>& entries,
+                               const std::map<std::string, std::string>& metadata) {
+  std::vector<std::string> notes;
+  notes.reserve(metadata.size());
+  for (const auto& [key, value] : metadata) {
+    notes.push_back(fmt::format("{}:{}", json_string(key), json_string(value)));
+  }
+  std::string text = fmt::format(R"({{"__metadata__":{{{}}})", comma_separated(notes));
+  int64_t end = 0;
+  for (const HeaderEntry& entry : entries) {
+    const int64_t begin = std::exchange(end, end + entry.type.bytes());
+    text += fmt::format(R"(,{}:{{{},"data_offsets":[{},{}]}})", json_string(entry.name),
+                        type_fields(entry.type), begin, end);
+  }
+  text += '}';
+  text.resize(ceil_div(std::ssize(text), kLengthBytes) * kLengthBytes, ' ');
+  check_within_limits(text, "header", kMaxHeaderBytes);
+  const uint64_t length = text.size();
+  return std::string(reinterpret_cast<const char*>(&length), kLengthBytes) + text;
+}
+
+TensorType parse_type(const std::string& path, const std::string& name, const Json& fields) {
+  return {parse_dtype(path, name, fields), parse_shape(path, name, fields)};
+}
+
+std::string type_fields(const TensorType& type) {
+  const auto known = std::find_if(kDTypes.begin(), kDTypes.end(),
+                                  [&](const auto& row) { return row.second == type.dtype; });
+  return fmt::format(R"("dtype":"{}","shape":[{}])", known->first, comma_separated(type.shape));
 }
 
 }  // namespace shardwise::formats

@@ -1,13 +1,48 @@
 #pragma once
 
+#include <cstdint>
+#include <map>
+#include <memory>
 #include <string>
+#include <string_view>
+#include <vector>
 
+#include "formats/json.h"
 #include "formats/stored_tensor.h"
 
+// A safetensors file is 8 bytes of length, then that much JSON, which gives each tensor's dtype,
+// shape and byte range. The ranges must tile the rest of the file.
 namespace shardwise::formats {
 
-// Reads and checks the header of a safetensors file: 8 bytes of length, then that much JSON, which
-// gives each tensor's dtype, shape and byte range. The ranges must tile the rest of the file.
+constexpr int64_t kLengthBytes = 8;
+
+struct SafetensorsFile {
+  struct Entry {
+    TensorType type;
+    int64_t offset = 0;  // in the file
+  };
+
+  std::shared_ptr<const File> file;
+  std::map<std::string, Entry> entries;
+  std::map<std::string, std::string> metadata;
+  uint64_t header_checksum = 0;  // of the JSON
+};
+
+// Reads and checks the header.
+SafetensorsFile read_safetensors_header(const std::string& path);
 StoredTensors open_safetensors(const std::string& path);
+
+struct HeaderEntry {
+  std::string name;
+  TensorType type;
+};
+
+// All that precedes the bytes of these tensors, which follow in this order.
+std::string safetensors_header(const std::vector<HeaderEntry>& entries,
+                               const std::map<std::string, std::string>& metadata);
+
+// The "dtype" and "shape" of tensor `name` in the file at `path`, from and to JSON.
+TensorType parse_type(const std::string& path, const std::string& name, const Json& fields);
+std::string type_fields(const TensorType& type);
 
 }  // namespace shardwise::formats

@@ -1,9 +1,11 @@
 #include "runtime/machine.h"
 
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <fstream>
+#include <limits>
 
 #include "base/shape.h"
 
@@ -65,6 +67,22 @@ int64_t machine_memory_bytes() {
     return std::min(physical, read_cgroup_limits().memory_bytes.value_or(physical));
   }();
   return bytes;
+}
+
+MemoryUse memory_use() {
+  constexpr int64_t kUnlimited = std::numeric_limits<int64_t>::max();
+  MemoryUse use{.available = kUnlimited, .addressable = kUnlimited};
+  Ints pages = read_numbers("/proc/self/statm");  // mapped, resident, ...
+  pages.resize(2);
+  use.resident = pages[1] * sysconf(_SC_PAGESIZE);
+  if (rlimit limit{}; getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur < kUnlimited) {
+    use.addressable = static_cast<int64_t>(limit.rlim_cur) - pages[0] * sysconf(_SC_PAGESIZE);
+  }
+  std::ifstream file("/proc/meminfo");
+  for (std::string word; file >> word;) {
+    if (int64_t kib = 0; word == "MemAvailable:" && file >> kib) use.available = kib << 10;
+  }
+  return use;
 }
 
 }  // namespace shardwise

@@ -18,4 +18,13 @@ CgroupLimits read_cgroup_limits(const std::string& membership_file = "/proc/self
 // The most memory that this process can have: the machine's, or its control group's limit.
 int64_t machine_memory_bytes();
 
+// In bytes, at this moment. What is unknown or unlimited is the largest int64_t.
+struct MemoryUse {
+  int64_t resident = 0;     // in this process
+  int64_t available = 0;    // on the machine, without swapping
+  int64_t addressable = 0;  // what `ulimit -v` still allows this process
+};
+
+MemoryUse memory_use();
+
 }  // namespace shardwise

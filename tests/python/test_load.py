@@ -251,7 +251,7 @@ def test_the_dtypes_and_layouts_of_like_win(file):
     assert sw.metrics()["bytes_uploaded"] == 0
     assert list(loaded) == ["b", "a", "c"]
     sw.sync(loaded)
-    assert sw.metrics()["bytes_uploaded"] == 4 * (20 + 7 + 2)
+    assert sw.metrics()["bytes_uploaded"] == 2 * 20 + 4 * (7 + 2)  # floats are cast on the way
     assert sw.metrics()["bytes_exchanged"] == 0
     expected = {"b": numbers(7), "a": numbers(5, 4).astype(np.float16), "c": np.int32([0, 1])}
     assert_holds(loaded, expected)
@@ -269,11 +269,10 @@ def test_a_mismatch_with_like_names_the_leaf(file):
         sw.load(file, like={"model.h.kernel": sw.zeros((1, 10))})
 
 
-@pytest.mark.parametrize("like", [[], {"w": 1}, {"w": {"inner": 1}}])
-def test_like_is_a_flat_dict_of_tensors(like, file):
-    save_file({"w": numbers(2)}, file)
-    with pytest.raises(TypeError, match="dict"):
-        sw.load(file, like=like)
+def test_a_nested_like_fits_dotted_names(file):
+    save_file({"h.0.w": numbers(2)}, file)
+    loaded = sw.load(file, like={"h": [{"w": sw.placeholder((2,), sw.float32)}]})
+    assert_holds(loaded["h"][0], {"w": numbers(2)})
 
 
 # Damage

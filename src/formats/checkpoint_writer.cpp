@@ -1,0 +1,291 @@
+#include "formats/checkpoint_writer.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+#include <future>
+#include <map>
+#include <utility>
+
+#include "base/error.h"
+#include "base/job.h"
+#include "formats/checksum.h"
+#include "formats/json.h"
+#include "formats/limits.h"
+#include "formats/model_folder.h"
+#include "formats/safetensors.h"
+#include "runtime/interrupt.h"
+
+namespace shardwise::formats {
+namespace {
+
+using Names = std::vector<std::string>;
+
+// Small blocks make a read of a small box cheap. They grow with the checkpoint, to bound the memory
+// that their checksums take.
+constexpr int64_t kMinBlockBytes = 64 << 10;
+constexpr int64_t kBlocksWanted = 1 << 19;
+
+constexpr int64_t kSlabBytes = kMaxBlockBytes;  // stays in cache from the device to the kernel
+constexpr int64_t kTaskBytes = 8 * kSlabBytes;
+constexpr int64_t kMaxThreads = 4;
+
+Names shard_files_in(const fs::path& folder) {
+  Names names = names_in(folder);
+  std::erase_if(names, [](const std::string& name) { return !is_named_like(name, kShardFiles); });
+  return names;
+}
+
+// What saves that were killed have left. If the index is damaged, there is no telling.
+Names abandoned_files(const fs::path& folder) {
+  Names names = shard_files_in(folder);
+  const fs::path path = folder / kCheckpointIndex;
+  if (names.empty() || !fs::exists(path)) return names;
+  try {
+    for (const CheckpointIndex::File& file : parse_index(read_index_text(path), path).files) {
+      std::erase(names, file.name);
+    }
+    return names;
+  } catch (const FormatError&) {
+    return {};
+  }
+}
+
+// Calls `step` on several threads, each with a slab of its own, until it returns false there or
+// throws anywhere. The calling thread only listens for interrupts.
+void repeat_on_threads(int64_t count, const std::function<bool(std::byte*)>& step) {
+  std::atomic<bool> has_failed = false;
+  const auto repeat = [&] {
+    try {
+      std::vector<std::byte> slab(kSlabBytes);
+      while (!has_failed && step(slab.data())) {
+      }
+    } catch (...) {
+      has_failed = true;
+      throw;
+    }
+  };
+  std::vector<std::future<void>> threads;  // their destructors wait
+  try {
+    while (std::ssize(threads) < count) threads.push_back(std::async(std::launch::async, repeat));
+    for (std::future<void>& thread : threads) {
+      while (thread.wait_for(kInterruptPeriod) != std::future_status::ready) check_interrupt();
+      thread.get();
+    }
+  } catch (...) {
+    has_failed = true;
+    throw;
+  }
+}
+
+}  // namespace
+
+CheckpointWriter::CheckpointWriter(const std::string& folder, Contents contents)
+    : folder_(path_to_write(folder)) {
+  check_can_save(contents.names, contents.tensors);
+  plan(contents.names, Snapshot::of(contents.tensors));
+  const std::string outline = std::to_string(checksum(index_text(index_)));
+  index_.tree = std::move(contents.tree);
+
+  JointWork work(Room::Main);
+  work.attempt_in_first([&] { take_folder(); });
+  const std::string token = work.meet("name a checkpoint", new_token()).front();
+  for (size_t file = 0; file < writers_.size(); ++file) {
+    index_.files[file].name = fmt::format("shards-{}-{}.safetensors", token, writers_[file]);
+  }
+  check_all_agree(work.meet("start a save", outline));
+}
+
+// Nobody is writing any more, unless the job is ending. What is left then goes with the next save.
+CheckpointWriter::~CheckpointWriter() {
+  if (!new_index_ || new_index_->is_committed()) return;
+  for (const CheckpointIndex::File& file : index_.files) remove_files(folder_, {file.name});
+  new_index_.reset();
+  if (is_folder_new_) ::rmdir(folder_.c_str());
+}
+
+// Every process comes to the same plan. Of a shard's holders, the one with the least to write so
+// far writes it.
+void CheckpointWriter::plan(const Names& names, std::vector<Snapshot> snapshots) {
+  std::map<std::pair<const void*, uint64_t>, std::string> first_names;
+  Ints loads(process_count());
+  Ints file_of(process_count(), -1);
+  int64_t bytes = 0;
+  for (size_t i = 0; i < names.size(); ++i) {
+    const auto [first, is_new] = first_names.try_emplace(snapshots[i].identity(), names[i]);
+    if (!is_new) {
+      index_.same_as[names[i]] = first->second;
+      continue;
+    }
+    values_.push_back(std::make_shared<Value>(std::move(snapshots[i])));
+    const Snapshot& snapshot = values_.back()->snapshot;
+    CheckpointIndex::Entry& entry = index_.tensors[names[i]] = {snapshot.type(), snapshot.grid()};
+    for (const std::vector<int>& holders : snapshot.holders()) {
+      const Box box = entry.grid.box(std::ssize(entry.files));
+      const TensorType type{entry.type.dtype, extents(box)};
+      const int writer = *std::min_element(holders.begin(), holders.end(),
+                                           [&](int a, int b) { return loads[a] < loads[b]; });
+      if (file_of[writer] < 0) {
+        file_of[writer] = std::ssize(writers_);
+        writers_.push_back(writer);
+      }
+      entry.files.push_back(file_of[writer]);
+      loads[writer] += type.bytes();
+      if (writer != process_index()) continue;
+      shards_.push_back({shard_key(names[i], box), type, box, values_.back()});
+    }
+    bytes += entry.type.bytes();
+  }
+  index_.files.resize(writers_.size());
+  index_.block_bytes = std::clamp<int64_t>(std::bit_ceil<uint64_t>(bytes / kBlocksWanted),
+                                           kMinBlockBytes, kMaxBlockBytes);
+
+  std::stable_sort(shards_.begin(), shards_.end(), [](const Shard& a, const Shard& b) {
+    return size_of(a.type.dtype) > size_of(b.type.dtype);  // so that each is aligned
+  });
+  int64_t offset = 0;
+  for (Shard& shard : shards_) {
+    shard.offset = std::exchange(offset, offset + shard.type.bytes());
+    shard.checksums.resize(ceil_div(shard.type.bytes(), index_.block_bytes));
+  }
+}
+
+void CheckpointWriter::take_folder() {
+  is_folder_new_ = make_folder(folder_);
+  new_index_.emplace(folder_ / kCheckpointIndex);
+  remove_files(folder_, abandoned_files(folder_));
+  old_files_ = shard_files_in(folder_);
+}
+
+void CheckpointWriter::announce_holds() {
+  for (const std::shared_ptr<Value>& value : values_) {
+    if (value->snapshot.resident()) value->hold.emplace(*value->snapshot.resident());
+  }
+}
+
+int64_t CheckpointWriter::held_bytes() const {
+  int64_t bytes = 0;
+  for (const std::shared_ptr<Value>& value : values_) {
+    if (!value->snapshot.resident()) continue;
+    const Layout& layout = value->snapshot.resident()->sharding.layout();
+    for (int position = 0; position < layout.mesh.size(); ++position) {
+      if (process_of(layout.mesh.devices()[position]) != process_index()) continue;
+      bytes += layout.element_count(position) * size_of(value->snapshot.type().dtype);
+    }
+  }
+  return bytes;
+}
+
+void CheckpointWriter::finish(Room room, const std::function<void()>& after_commit) {
+  JointWork work(room);
+  uint64_t header_checksum = 0;
+  work.attempt([&] {
+    for (const std::shared_ptr<Value>& value : values_) value->snapshot.wait();
+    values_.clear();
+    if (!shards_.empty()) header_checksum = write_file();
+  });
+  values_.clear();
+  shards_.clear();
+  const Names header_checksums = work.meet("write a checkpoint", std::to_string(header_checksum));
+  work.attempt_in_first([&] {
+    commit(header_checksums);
+    after_commit();
+  });
+  work.meet("commit a checkpoint");
+}
+
+// Its length does not depend on what the checksums are.
+std::string CheckpointWriter::header() const {
+  std::vector<HeaderEntry> entries;
+  std::map<std::string, std::string> metadata;
+  for (const Shard& shard : shards_) {
+    entries.push_back({shard.key, shard.type});
+    metadata[shard.key] = to_digits(shard.checksums);
+  }
+  return safetensors_header(entries, metadata);
+}
+
+uint64_t CheckpointWriter::write_file() {
+  const auto mine = std::find(writers_.begin(), writers_.end(), process_index()) - writers_.begin();
+  const int64_t start = std::ssize(header());
+  make_folder(folder_);  // a network file system may remember that it was missing
+  const OutputFile file(folder_ / index_.files[mine].name);
+  file.reserve(start + shards_.back().offset + shards_.back().type.bytes());
+  write_shards(file, start);
+  const std::string text = header();
+  file.write(0, text);
+  file.flush();
+  return checksum(std::string_view(text).substr(kLengthBytes));
+}
+
+void CheckpointWriter::write_shards(const OutputFile& file, int64_t start) {
+  struct Task {
+    Shard* shard;
+    Range bytes;
+    std::shared_ptr<Value> value;
+  };
+  std::vector<Task> tasks;
+  for (Shard& shard : shards_) {
+    for (int64_t done = 0; done < shard.type.bytes(); done += kTaskBytes) {
+      tasks.push_back(
+          {&shard, {done, std::min(done + kTaskBytes, shard.type.bytes())}, shard.value});
+    }
+    shard.value = nullptr;
+  }
+
+  const int64_t block = index_.block_bytes;
+  const int64_t threads =
+      std::min(kMaxThreads, ceil_div(shards_.back().offset + tasks.back().bytes.end, kTaskBytes));
+  std::atomic<size_t> next = 0;
+  repeat_on_threads(threads, [&](std::byte* slab) {
+    const size_t mine = next++;
+    if (mine >= tasks.size()) return false;
+    const Task task = std::move(tasks[mine]);
+    Shard& shard = *task.shard;
+    const int64_t size = size_of(shard.type.dtype);
+    for (int64_t done = task.bytes.begin; done < task.bytes.end; done += kSlabBytes) {
+      const int64_t count = std::min(kSlabBytes, task.bytes.end - done);
+      task.value->snapshot.read(shard.box, {done / size, (done + count) / size}, slab);
+      for (int64_t at = 0; at < count; at += block) {
+        shard.checksums[(done + at) / block] = checksum(slab + at, std::min(block, count - at));
+      }
+      file.write(start + shard.offset + done, slab, count);
+    }
+    if (task.bytes.size() >= kSlabBytes) {
+      file.start_flush(start + shard.offset + task.bytes.begin, task.bytes.size());
+    }
+    return true;
+  });
+}
+
+void CheckpointWriter::commit(const Names& header_checksums) {
+  for (size_t file = 0; file < writers_.size(); ++file) {
+    index_.files[file].header_checksum = std::stoull(header_checksums[writers_[file]]);
+    if (fs::exists(folder_ / index_.files[file].name)) continue;
+    fail<StateError>(
+        "save: process 0 does not see what process {} wrote in {}. Give every process the same "
+        "folder, on a file system that they share.",
+        writers_[file], in_quotes(folder_.native()));
+  }
+  const std::string text = index_text(index_);
+  check_within_limits(text, "index", kMaxIndexBytes);
+  new_index_->write(0, text);
+  flush_folder(folder_);
+  new_index_->commit();
+  remove_files(folder_, old_files_);
+}
+
+void remove_checkpoint(const fs::path& folder) {
+  if (Replacement::is_taken(folder / kCheckpointIndex)) return;
+  {
+    const Replacement lock(folder / kCheckpointIndex);
+    fs::remove(folder / kCheckpointIndex);
+    flush_folder(folder);
+    remove_files(folder, shard_files_in(folder));
+  }
+  ::rmdir(folder.c_str());
+}
+
+}  // namespace shardwise::formats
