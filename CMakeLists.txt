@@ -23,7 +23,7 @@ include(cmake/layers.cmake)
 # A layer sees the headers of the layers that it names, and of theirs, and no others.
 add_layer(base USES fmt::fmt PRIVATE xxhash_headers)
 add_layer(mesh USES base_layer)
-add_layer(solver USES base_layer Threads::Threads PRIVATE nlohmann_json::nlohmann_json ZLIB::ZLIB)
+add_layer(solver USES base_layer Threads::Threads PRIVATE ZLIB::ZLIB)
 add_layer(ir USES mesh_layer)
 add_layer(program USES ir_layer PRIVATE nlohmann_json::nlohmann_json)
 add_layer(compiler USES program_layer solver_layer)

@@ -123,4 +123,15 @@ std::vector<int> leanest_choices(const Problem& problem) {
   return choices;
 }
 
+bool are_leanest_everywhere(const Problem& problem) {
+  const std::vector<int> choices = leanest_choices(problem);
+  for (size_t index = 0; index < choices.size(); ++index) {
+    for (const Problem::Holding& holding : problem.nodes[index].holdings) {
+      const int64_t least = *std::min_element(holding.usages.begin(), holding.usages.end());
+      if (holding.begin < holding.end && holding.usages[choices[index]] > least) return false;
+    }
+  }
+  return true;
+}
+
 }  // namespace shardwise::solver

@@ -25,8 +25,10 @@ void check_choices(const Problem& problem, const std::vector<int>& choices);
 
 Evaluation evaluate(const Problem& problem, const std::vector<int>& choices);
 
-// Each node's strategy of least memory, and of least cost among those. If no node has two
-// holdings, no choices have a lower peak.
+// Each node's strategy of least memory, and of least cost among those.
 std::vector<int> leanest_choices(const Problem& problem);
+
+// Whether those choices are the least of every holding, so that no others have a lower peak.
+bool are_leanest_everywhere(const Problem& problem);
 
 }  // namespace shardwise::solver

@@ -57,8 +57,17 @@ struct Options {
   // Choices to start from. The answer is no worse than any feasible one of them.
   std::vector<std::vector<int>> hints;
 
-  // Called with each better answer, and now and then. Returning false ends the search.
+  // Called many times a second with the best answer so far. Returning false ends the search.
   std::function<bool(const Solution&)> on_progress;
+
+  // The search has converged once the lower bound is within this share of the cost, or once
+  // `patience` fresh starts in a row have gained less than this share.
+  double tolerance = 1e-4;
+  int patience = 4;
+
+  // Each does the whole effort, from its own seed. The answer depends on their number, but not on
+  // the cores that run them.
+  int threads = 1;
 };
 
 // FormatError if the problem is malformed.

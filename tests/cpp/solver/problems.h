@@ -16,6 +16,15 @@ struct Recipe {
   int spare = 4;  // the limit, less the peak of the leanest choices
 };
 
+// Sparse and dense, loose and infeasible, with and without forbidden costs.
+inline Recipe varied_recipe(unsigned seed) {
+  const int n = seed;
+  return {.edges = 3 + n % 11,
+          .holdings = 1 + n % 2,
+          .forbidden_percent = 20 * (n % 3),
+          .spare = 2 * (n % 7) - 3};
+}
+
 inline Problem random_problem(unsigned seed, const Recipe& recipe) {
   std::mt19937 random(seed);
   const auto below = [&](int bound) { return static_cast<int>(random() % bound); };

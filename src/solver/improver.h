@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "solver/draft.h"
+#include "solver/market.h"
+#include "solver/model.h"
+#include "solver/network.h"
+#include "solver/passing.h"
+#include "solver/random.h"
+#include "solver/regions.h"
+
+namespace shardwise::solver {
+
+// Large-neighbourhood search under the true limit. It solves regions of a draft anew, at prices
+// above and below the going ones, and offers the outcomes to a Market.
+class Improver {
+ public:
+  // Adds what it does to `work`.
+  Improver(const Model& model, const Network& network, const Arcs& arcs, Random& random,
+           int64_t& work);
+
+  const Draft& draft() const { return draft_; }
+
+  // The values need not fit.
+  void restart(const Values& values, const Prices& prices);
+
+  // Offers each part in which `other` differs from the draft.
+  void borrow_from(const Values& other);
+
+  // Searches for about `budget` work. Returns whether the draft then fits.
+  bool improve(int64_t budget);
+
+ private:
+  void weigh_seeds();
+  int pick_seed();
+  void try_region();
+  void solve_region(std::vector<int>& region, int pushed, int iterations);
+
+  const Network& network_;
+  Random& random_;
+  int64_t& work_;
+  Draft draft_;
+  Market market_;
+  Regions regions_;
+  Passing passing_;
+  std::vector<int> everything_;
+  std::vector<Lanes> costs_;
+  Values proposal_;
+  std::vector<double> seed_weights_;  // running sums, by variable
+};
+
+}  // namespace shardwise::solver
