@@ -69,13 +69,21 @@ std::optional<std::vector<int>> to_devices(nb::handle devices) {
   return ids;
 }
 
-std::optional<Hardware> to_backend(nb::handle backend) {
-  if (backend.is_none()) return std::nullopt;
-  if (!nb::isinstance<Hardware>(backend)) {
-    fail<ShardingError>("Mesh: the backend is {}. Give a Hardware, or None for this machine.",
-                        shown(backend));
-  }
-  return nb::cast<Hardware>(backend);
+Mesh make_mesh(nb::handle shape, nb::handle devices, nb::handle backend) {
+  const auto mesh_on = [&](const auto& given) {
+    return Mesh(to_axes("Mesh", shape), to_devices(devices), given);
+  };
+  if (backend.is_none()) return mesh_on(std::nullopt);
+  if (nb::isinstance<Hardware>(backend)) return mesh_on(nb::cast<Hardware>(backend));
+  if (nb::isinstance<PjrtBackend>(backend)) return mesh_on(nb::cast<PjrtBackend>(backend));
+  fail<ShardingError>(
+      "Mesh: the backend is {}. Give a Hardware, a PjrtBackend, or None for this machine's cores.",
+      shown(backend));
+}
+
+nb::object backend_of(const Mesh& mesh) {
+  constexpr nb::rv_policy kCopy = nb::rv_policy::copy;
+  return mesh.plugin() ? nb::cast(mesh.plugin(), kCopy) : nb::cast(mesh.backend(), kCopy);
 }
 
 double to_rate(const char* name, nb::handle object) {
@@ -217,15 +225,15 @@ void bind_mesh(nb::module_& module) {
   type.def(
           "__init__",
           [](Mesh* self, nb::handle shape, nb::handle devices, nb::handle backend) {
-            new (self) Mesh(to_axes("Mesh", shape), to_devices(devices), to_backend(backend));
+            new (self) Mesh(make_mesh(shape, devices, backend));
           },
           nb::arg("shape"), nb::arg("devices") = nb::none(), nb::arg("backend") = nb::none(),
           nb::sig("def __init__(self, shape: collections.abc.Mapping[str, int], "
                   "devices: collections.abc.Iterable[int] | None = None, "
-                  "backend: Hardware | None = None) -> None"))
-      .def_prop_ro(
-          "backend", [](const Mesh& self) { return self.backend(); },
-          "The Hardware that it is planned for, or None on this machine.")
+                  "backend: Hardware | PjrtBackend | None = None) -> None"))
+      .def_prop_ro("backend", backend_of,
+                   nb::for_getter(nb::sig("def backend(self, /) -> Hardware | PjrtBackend | None")),
+                   "The Hardware that it is planned for, the plugin that it runs on, or None.")
       .def_prop_ro("shape", shape_of, "The size of each axis, by name.")
       .def_prop_ro("size", &Mesh::size, "The number of devices.")
       .def_prop_ro(
@@ -253,8 +261,8 @@ void bind_mesh(nb::module_& module) {
       .def("__hash__", [](const Mesh& self) { return static_cast<Py_hash_t>(self.hash()); })
       .def("__repr__", &Mesh::to_string)
       .def("__reduce__", [](const Mesh& self) -> nb::typed<nb::tuple, nb::any, nb::ellipsis> {
-        return nb::make_tuple(nb::type<Mesh>(), nb::make_tuple(shape_of(self), self.devices(),
-                                                               std::optional(self.backend())));
+        return nb::make_tuple(nb::type<Mesh>(),
+                              nb::make_tuple(shape_of(self), self.devices(), backend_of(self)));
       });
 }
 

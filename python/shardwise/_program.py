@@ -115,6 +115,10 @@ class Program(Generic[R]):
         """What it will cost, and how it lays out its arguments and results."""
         return self._traced.plan_of(self._staged)
 
+    def to_stablehlo(self) -> str:
+        """The module that each device would run under a PJRT plugin, as text."""
+        return _core.to_stablehlo(self._staged)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> R:
         structure, roles, tensors = sort_leaves((args, kwargs) if kwargs else args)
         if (structure, roles, bool(kwargs)) != self._key:

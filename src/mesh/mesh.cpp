@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/hash.h"
 #include "mesh/hardware.h"
+#include "mesh/plugin.h"
 
 namespace shardwise {
 namespace {
@@ -110,6 +111,7 @@ Mesh::Mesh(std::vector<Axis> axes, std::optional<std::vector<int>> devices,
 
 Mesh::Mesh(Data data) {
   if (data.backend) check_hardware(*data.backend);
+  if (data.plugin) check_plugin_has(*data.plugin, data.devices);
   Hasher hasher;
   for (int device : data.devices) hasher.add(device);
   hasher.add(data.backend_name());

@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <unistd.h>
 
+#include <array>
 #include <atomic>
 #include <cstdlib>
 
@@ -12,11 +13,11 @@ namespace shardwise {
 namespace {
 
 std::atomic<bool> lost_in_fork = false;
-std::atomic<void (*)()> exit_action = nullptr;
+std::array<std::atomic<void (*)()>, 2> exit_actions;
 std::atomic<void (*)()> last_action = nullptr;
 
 void run_exit_action() {
-  for (const auto action : {exit_action.load(), last_action.load()}) {
+  for (const auto action : {exit_actions[0].load(), exit_actions[1].load(), last_action.load()}) {
     if (action != nullptr && !lost_in_fork) action();
   }
 }
@@ -53,7 +54,9 @@ void begin_device_use() {
 bool devices_lost_in_fork() { return lost_in_fork; }
 
 void stop_at_exit(void (*stop)()) {
-  exit_action = stop;
+  void (*first)() = nullptr;
+  if (!exit_actions[0].compare_exchange_strong(first, stop) && first != stop)
+    exit_actions[1] = stop;
   watch_main_thread();
   std::atexit(run_exit_action);
 }

@@ -14,10 +14,10 @@ bool devices_lost_in_fork();
 
 // Has `stop` called at exit, perhaps twice, but not in such a child. If the main thread loaded this
 // library or calls this, `stop` precedes all static destructors, which running kernels depend on.
-// There is room for one function.
+// There is room for two functions, one for each kind of backend.
 void stop_at_exit(void (*stop)());
 
-// The same for one that is called after it.
+// The same for one that is called after them.
 void leave_at_exit(void (*leave)());
 
 }  // namespace shardwise

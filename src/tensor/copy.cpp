@@ -1,6 +1,7 @@
 // Tensor::copy_, which writes into existing shards when nothing else can see them.
 #include "base/error.h"
 #include "shardwise/ops.h"
+#include "tensor/backends.h"
 #include "tensor/host_view.h"
 #include "tensor/impl.h"
 #include "tensor/placement.h"
@@ -37,11 +38,10 @@ bool copy_in_place(const Tensor& target, const lazy::ValuePtr& value,
   if (!from.source && !from.resident) return false;
   lazy::ResidentPtr memory = writable_memory(target, annotation);
   if (!memory) return false;
-  Backend& backend = lazy::backend_of(memory->sharding.mesh());
   if (from.source) {
-    backend.upload_into(*from.source, memory->array);
+    lazy::backend_of(memory->sharding.mesh()).upload_into(*from.source, memory->array);
   } else {
-    backend.transfer_into(from.resident->array, memory->array);
+    lazy::transfer_into(from.resident->array, memory->array);
   }
   adopt(target, std::move(memory), annotation);
   return true;

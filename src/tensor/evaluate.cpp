@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "mesh/hardware.h"
+#include "tensor/backends.h"
 #include "tensor/computation.h"
 #include "tensor/extraction.h"
 #include "tensor/impl.h"
@@ -247,7 +248,7 @@ void sync(const std::vector<Tensor>& tensors, bool wait) {
 void sync_all(bool wait) {
   const std::exception_ptr error = lazy::launch_what_can_run(lazy::pending_values());
   if (error) std::rethrow_exception(error);
-  if (wait) lazy::backend_of(Mesh()).drain();
+  if (wait) lazy::drain_backends();
 }
 
 }  // namespace shardwise

@@ -1,15 +1,15 @@
 #include "tensor/launch.h"
 
 #include "base/error.h"
+#include "tensor/backends.h"
 #include "tensor/placement.h"
 
 namespace shardwise::lazy {
 namespace {
 
 ArrayPtr copy_to(const Contents& contents, const Sharding& sharding) {
-  Backend& backend = backend_of(sharding.mesh());
-  return contents.source ? backend.upload(*contents.source, sharding.layout())
-                         : backend.transfer(contents.resident->array, sharding.layout());
+  if (!contents.source) return transfer(contents.resident->array, sharding.layout());
+  return backend_of(sharding.mesh()).upload(*contents.source, sharding.layout());
 }
 
 bool lies_in(const Contents& contents, const Sharding& sharding) {
@@ -47,7 +47,8 @@ std::vector<ResidentPtr> launch_on(const Compiled& compiled, const Values& input
     } else if (!port.packed_offset) {
       arrays[i] = array_to_read(inputs[i], contents[i], compiled.inputs[i]);
     } else if (contents[i].resident) {
-      arrays[i] = contents[i].resident->array;
+      const bool is_near = contents[i].resident->sharding.mesh().plugin() == program.mesh.plugin();
+      arrays[i] = is_near ? contents[i].resident->array : copy_to(contents[i], compiled.inputs[i]);
     } else {
       contents[i].source->read(whole_box(port.type.shape), packed.data() + *port.packed_offset);
     }

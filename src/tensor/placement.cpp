@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "tensor/backends.h"
 #include "tensor/evaluate.h"
 #include "tensor/impl.h"
 #include "tensor/placeholder.h"
@@ -40,8 +41,7 @@ ValuePtr transfer(const ValuePtr& value, const Sharding& sharding) {
   check_may_leave_devices(*value, sharding.mesh());
   if (value->lineage.is_placeholder) return placeholder_value(*value->type, sharding);
   const ResidentPtr from = resident_of(OpScope::current_name(), value);
-  Resident to{backend_of(sharding.mesh()).transfer(from->array, sharding.layout()),
-              Sharding(sharding.layout())};
+  Resident to{lazy::transfer(from->array, sharding.layout()), Sharding(sharding.layout())};
   return resident_value(std::make_shared<const Resident>(std::move(to)), sharding.mesh());
 }
 

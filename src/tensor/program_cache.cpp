@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "backends/cpu/cpu_backend.h"
+#include "backends/pjrt/pjrt_backend.h"
 #include "runtime/counters.h"
 #include "tensor/placement.h"
 
@@ -87,7 +88,9 @@ CompiledPtr compile(const compiler::Request& request) {
 
 }  // namespace
 
-Backend& backend_of(const Mesh& /*mesh*/) { return cpu::backend(); }
+Backend& backend_of(const Mesh& mesh) {
+  return mesh.plugin() ? pjrt::backend_of(*mesh.plugin()) : cpu::backend();
+}
 
 Target target_of(const Mesh& mesh) {
   const std::optional<Hardware>& hardware = mesh.backend();

@@ -1,0 +1,296 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+// The part of the PJRT C ABI that we use, so that building needs nothing of XLA. Each function
+// takes one struct, and is entry kSlot of the plugin's table. tests/python/fixtures/pjrt_abi.cpp
+// compares all of this with the header that the CPU plugin ships.
+namespace shardwise::pjrt::abi {
+
+constexpr int kMajorVersion = 0;
+
+struct Buffer;
+struct Client;
+struct Description;
+struct Device;
+struct Error;
+struct Event;
+struct Executable;
+
+// Starts every struct. Later versions only add fields at the end, whose default is zero.
+struct Header {
+  size_t size = 0;
+  void* extension = nullptr;
+};
+
+// Function pointers follow it, as far as its size says.
+struct Table {
+  Header header;
+  Header version_header;
+  int major;
+  int minor;
+};
+
+enum class Code : int { Timeout = 4, NotFound = 5, Exhausted = 8, Internal = 13 };
+enum class OptionKind : int { Text, Integer, Integers, Real, Flag };
+enum class Lending : int { DuringCall = 0, UntilDestroyed = 2 };
+
+// By DType.
+constexpr int kElementTypes[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 13, 11, 12};
+
+// ---- Errors and events
+
+struct DestroyError {
+  static constexpr int kSlot = 0;
+  Header header;
+  Error* error;
+};
+
+struct ErrorMessage {
+  static constexpr int kSlot = 1;
+  Header header;
+  Error* error;
+  const char* text;
+  size_t length;
+};
+
+struct ErrorCode {
+  static constexpr int kSlot = 2;
+  Header header;
+  Error* error;
+  Code code;
+};
+
+struct DestroyEvent {
+  static constexpr int kSlot = 5;
+  Header header;
+  Event* handle;
+};
+
+struct AwaitEvent {
+  static constexpr int kSlot = 8;
+  Header header;
+  Event* event;
+};
+
+// ---- The store that a plugin's processes share
+
+using MakeError = Error* (*)(Code code, const char* text, size_t length);
+
+struct GetValue {
+  Header header;
+  const char* key;
+  size_t key_length;
+  int milliseconds;
+  MakeError* make_error;
+  void* user;
+  char* value;
+  size_t value_length;
+  void (*release)(char* value);
+};
+
+struct PeekValue {
+  Header header;
+  const char* key;
+  size_t key_length;
+  MakeError* make_error;
+  void* user;
+  char* value;
+  size_t value_length;
+  void (*release)(char* value);
+};
+
+struct PutValue {
+  Header header;
+  const char* key;
+  size_t key_length;
+  const char* value;
+  size_t value_length;
+  MakeError* make_error;
+  void* user;
+};
+
+// ---- Clients and devices
+
+struct Initialize {
+  static constexpr int kSlot = 3;
+  Header header;
+};
+
+struct Option {
+  Header header;
+  const char* name;
+  size_t name_length;
+  OptionKind kind;
+  union {
+    const char* text;
+    int64_t integer;
+    const int64_t* integers;
+    float real;
+    bool flag;
+  };
+  size_t length;
+};
+
+struct CreateClient {
+  static constexpr int kSlot = 10;
+  Header header;
+  const Option* options;
+  size_t option_count;
+  Error* (*get)(GetValue*);
+  void* get_user;
+  Error* (*put)(PutValue*);
+  void* put_user;
+  Client* client;
+  Error* (*peek)(PeekValue*);
+  void* peek_user;
+};
+
+struct DestroyClient {
+  static constexpr int kSlot = 11;
+  Header header;
+  Client* handle;
+};
+
+struct PlatformName {
+  static constexpr int kSlot = 12;
+  Header header;
+  Client* client;
+  const char* text;
+  size_t length;
+};
+
+struct ListDevices {
+  static constexpr int kSlot = 15;
+  Header header;
+  Client* client;
+  Device* const* devices;
+  size_t count;
+};
+
+struct DeviceId {
+  static constexpr int kSlot = 23;
+  Header header;
+  Description* description;
+  int id;
+};
+
+struct DeviceProcess {
+  static constexpr int kSlot = 24;
+  Header header;
+  Description* description;
+  int process;
+};
+
+struct DescribeDevice {
+  static constexpr int kSlot = 29;
+  Header header;
+  Device* device;
+  Description* description;
+};
+
+// ---- Programs
+
+struct Source {
+  Header header;
+  const char* text;
+  size_t length;
+  const char* format;
+  size_t format_length;
+};
+
+struct Compile {
+  static constexpr int kSlot = 20;
+  Header header;
+  Client* client;
+  const Source* source;
+  const char* options;
+  size_t options_length;
+  Executable* executable;
+};
+
+struct DestroyExecutable {
+  static constexpr int kSlot = 50;
+  Header header;
+  Executable* handle;
+};
+
+struct ExecuteOptions {
+  Header header;  // all else is left at zero
+};
+
+struct Execute {
+  static constexpr int kSlot = 55;
+  Header header;
+  Executable* executable;
+  ExecuteOptions* options;
+  Buffer* const* const* arguments;  // by device
+  size_t device_count;
+  size_t argument_count;
+  Buffer** const* results;
+  Event** events;
+  Device* only_device;
+};
+
+// ---- Buffers
+
+struct FromHost {
+  static constexpr int kSlot = 22;
+  Header header;
+  Client* client;
+  const void* data;
+  int element_type;
+  const int64_t* shape;
+  size_t rank;
+  const int64_t* byte_strides;
+  size_t stride_count;
+  Lending lending;
+  Device* device;
+  void* memory;
+  void* layout;
+  Event* returned;
+  Buffer* buffer;
+};
+
+struct DestroyBuffer {
+  static constexpr int kSlot = 58;
+  Header header;
+  Buffer* handle;
+};
+
+// An order of dimensions, with no tiles.
+struct HostLayout {
+  Header header;
+  Header order_header;
+  const int64_t* minor_to_major;
+  size_t rank;
+  const int64_t* tile_lengths;
+  const size_t* tile_ranks;
+  size_t tile_count;
+  int kind;
+};
+
+struct ToHost {
+  static constexpr int kSlot = 70;
+  Header header;
+  Buffer* buffer;
+  HostLayout* layout;
+  void* out;
+  size_t bytes;
+  Event* event;
+};
+
+struct BytesToHost {
+  static constexpr int kSlot = 100;
+  Header header;
+  Buffer* buffer;
+  void* out;
+  int64_t offset;
+  int64_t bytes;
+  Event* event;
+};
+
+constexpr int kSlotsUsed = BytesToHost::kSlot + 1;
+
+}  // namespace shardwise::pjrt::abi

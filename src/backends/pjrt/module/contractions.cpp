@@ -1,0 +1,199 @@
+#include <algorithm>
+
+#include "backends/pjrt/module/ops.h"
+
+namespace shardwise::pjrt {
+namespace {
+
+namespace ops = ir::ops;
+
+// Left alone, a GPU multiplies float32 with 10 bits of precision.
+std::string_view precision_for(DType dtype) {
+  return is_half(dtype) ? ""
+                        : ", precision_config = [#stablehlo<precision HIGHEST>, "
+                          "#stablehlo<precision HIGHEST>]";
+}
+
+Ints joined(Ints first, const Ints& second, const Ints& third = {}) {
+  first.insert(first.end(), second.begin(), second.end());
+  first.insert(first.end(), third.begin(), third.end());
+  return first;
+}
+
+// The labels that are in `others`, or that are not.
+Ints those(Ints labels, bool are_in, const Ints& others) {
+  std::erase_if(labels, [&](int64_t label) { return contains(others, label) != are_in; });
+  return labels;
+}
+
+// An operand of a dot.
+struct Side {
+  Val x;
+  Ints labels;
+  Ints kept;  // the labels that it shares with the result alone
+
+  Ints dims_of(Ints wanted) const {
+    for (int64_t& label : wanted) {
+      label = std::find(labels.begin(), labels.end(), label) - labels.begin();
+    }
+    return wanted;
+  }
+
+  Shape lengths_of(const Ints& wanted) const {
+    Shape lengths = dims_of(wanted);
+    for (int64_t& dim : lengths) dim = x.shape()[dim];
+    return lengths;
+  }
+
+  // Makes it a batch of matrices, in either order, and returns the summed dimension. Given several
+  // kept or summed dimensions, XLA would transpose more often than this does.
+  int64_t flatten(const Ints& batch, const Ints& summed) {
+    const bool sums_rows = !kept.empty() && !summed.empty() && labels.back() == kept.back();
+    const Ints& rows = sums_rows ? summed : kept;
+    const Ints& columns = sums_rows ? kept : summed;
+    const Shape matrix = {element_count(lengths_of(rows)), element_count(lengths_of(columns))};
+    x = reshape(transpose(x, dims_of(joined(batch, rows, columns))),
+                joined(lengths_of(batch), matrix));
+    return std::ssize(batch) + (sums_rows ? 0 : 1);
+  }
+};
+
+constexpr int kSpatial = 3;  // the first such dimension of a convolution's tensors
+
+// Dimensions `first` and `first + 1` as one.
+Val merged(const Val& x, int first) {
+  Shape shape = x.shape();
+  shape[first] *= shape[first + 1];
+  shape.erase(shape.begin() + first + 1);
+  return reshape(x, shape);
+}
+
+Val swapped(const Val& x, int first) {
+  Ints permutation = sequence(x.rank());
+  std::swap(permutation[first], permutation[first + 1]);
+  return transpose(x, permutation);
+}
+
+// Of the spatial dimensions, where the device's box of `source`, spread by `spread`, begins to
+// reach its box of `target`, whose index i needs the index i * stride + shift.
+struct Reach {
+  PerDim starts = PerDim(kSpatial, {0});
+  Ints between = Ints(kSpatial, 0);
+  Shape lengths;
+
+  void add(const Layout& target, int64_t stride, int64_t shift, int64_t span, const Layout& source,
+           int64_t spread) {
+    const int64_t dim = std::ssize(starts);
+    starts.push_back(distances(begins_of(target, dim), stride, shift,
+                               distances(begins_of(source, dim), spread, 0, {0})));
+    between.push_back(spread - 1);
+    lengths.push_back((target.dims[dim].largest_part() - 1) * stride + span);
+  }
+
+  Val of(const Val& x) const {
+    const Val spread = pad(x, Ints(x.rank()), Ints(x.rank()), between);
+    return window(spread, starts,
+                  joined({x.shape().begin(), x.shape().begin() + kSpatial}, lengths));
+  }
+};
+
+struct Convolution {
+  std::string_view input;  // what the first two dimensions of each tensor are
+  std::string_view kernel;
+  std::string_view output;
+  Ints strides;
+  Ints dilations;
+  int64_t feature_groups = 1;
+  int64_t batch_groups = 1;
+
+  // The result's dimensions `first` and `first + 1` are one, as merged makes it.
+  Val of(const Val& a, const Val& b, const TensorType& result, int first) const {
+    Shape shape = result.shape;
+    shape[first] *= shape[first + 1];
+    shape.erase(shape.begin() + first + 1);
+    const std::string attributes = fmt::format(
+        "dimension_numbers = #stablehlo.conv<[{1}, {0}]x[{2}, {0}]->[{3}, {0}]>, window_strides = "
+        "{4}, rhs_dilation = {5}, feature_group_count = {6} : i64, batch_group_count = {7} : "
+        "i64{8}",
+        list_text(sequence(std::ssize(strides))), input, kernel, output, array_text(strides),
+        array_text(dilations), feature_groups, batch_groups, precision_for(result.dtype));
+    return reshape(a.writer->emit("convolution", {a, b}, {result.dtype, shape}, attributes),
+                   result.shape);
+  }
+};
+
+}  // namespace
+
+Val write_dot(const Step& step) {
+  const TensorType type = step.result_type();
+  const Ints& result = step.node.attrs.ints("result");
+  Side a{step.operands[0], step.node.attrs.ints("lhs")};
+  Side b{step.operands[1], step.node.attrs.ints("rhs")};
+  if (element_count(a.x.shape()) == 0 || element_count(b.x.shape()) == 0) {
+    return full(step.writer, type, 0);
+  }
+  const Ints batch = those(those(result, true, a.labels), true, b.labels);
+  const Ints summed = those(a.labels, false, result);
+  a.kept = those(a.labels, false, b.labels);
+  b.kept = those(b.labels, false, a.labels);
+  a.x = zero_masked(a.x, step.from(0), a.dims_of(summed));
+  b.x = zero_masked(b.x, step.from(1), b.dims_of(summed));
+  if (!result.empty() && contains(a.kept, result.back())) std::swap(a, b);
+
+  Side product{{}, joined(batch, a.kept, b.kept)};
+  const Shape shape = joined(a.lengths_of(batch), a.lengths_of(a.kept), b.lengths_of(b.kept));
+  const Shape flat = joined(a.lengths_of(batch), {element_count(a.lengths_of(a.kept)),
+                                                  element_count(b.lengths_of(b.kept))});
+  const int64_t a_summed = a.flatten(batch, summed);
+  const int64_t b_summed = b.flatten(batch, summed);
+  const DType dtype = a.x.dtype() == DType::Bool ? DType::Int32 : a.x.dtype();
+  const Val sums = step.writer.emit(
+      "dot_general", {convert(a.x, dtype), convert(b.x, dtype)}, {accumulator_of(dtype), flat},
+      fmt::format("dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = [{0}], "
+                  "rhs_batching_dimensions = [{0}], lhs_contracting_dimensions = [{1}], "
+                  "rhs_contracting_dimensions = [{2}]>{3}",
+                  list_text(sequence(std::ssize(batch))), a_summed, b_summed,
+                  precision_for(dtype)));
+  return transpose(reshape(convert(sums, type.dtype), shape), product.dims_of(result));
+}
+
+// Each is a convolution without padding, of exactly the stretch that the device's results need.
+Val write_conv(const Step& step) {
+  const ir::Node& node = step.node;
+  const TensorType type = step.result_type();
+  const Val a = zero_masked(step.operands[0], step.from(0), sequence(type.rank()));
+  const Val b = zero_masked(step.operands[1], step.from(1), sequence(type.rank()));
+  if (element_count(a.shape()) == 0 || element_count(b.shape()) == 0) {
+    return full(step.writer, type, 0);
+  }
+  const Ints& strides = node.attrs.ints("strides");
+  const Ints& dilations = node.attrs.ints("dilations");
+  const Shape& weights = node.is(ops::conv_weight_grad) ? type.shape : b.shape();
+  const int64_t groups = weights[0];
+
+  Reach reach;
+  for (size_t i = 0; i < strides.size(); ++i) {
+    const int64_t span = (weights[kSpatial + i] - 1) * dilations[i] + 1;
+    const int64_t padding = node.attrs.ints("padding")[i];
+    if (node.is(ops::conv_input_grad)) {
+      reach.add(step.to(), 1, padding + 1 - span, span, step.from(0), strides[i]);
+    } else {
+      const Layout& y = node.is(ops::conv) ? step.to() : step.from(1);
+      reach.add(y, strides[i], -padding, span, step.from(0), 1);
+    }
+  }
+  const Val input = merged(reach.of(a), 1);
+  if (node.is(ops::conv)) {
+    return Convolution{"b, f", "o, i", "b, f", strides, dilations, groups}.of(input, merged(b, 0),
+                                                                              type, 1);
+  }
+  if (node.is(ops::conv_weight_grad)) {
+    return Convolution{"f, b", "i, o", "f, b", dilations, strides, 1, groups}.of(
+        input, merged(b, 1), type, 0);
+  }
+  const Ints spatial = distances(sequence(std::ssize(strides)), 1, kSpatial, {0});
+  return Convolution{"b, f", "o, i", "b, f", Ints(strides.size(), 1), dilations, groups}.of(
+      input, merged(swapped(reverse(b, spatial), 1), 0), type, 1);
+}
+
+}  // namespace shardwise::pjrt

@@ -1,0 +1,275 @@
+#include "backends/pjrt/module/module.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "backends/pjrt/module/ops.h"
+#include "ir/while_loop.h"
+
+namespace shardwise::pjrt {
+namespace {
+
+namespace ops = ir::ops;
+
+TensorType block_type(DType dtype, const Layout& layout) { return {dtype, padded_shape(layout)}; }
+
+// Writes the nodes of one graph into the open block.
+class GraphWriter {
+ public:
+  // A `program` holds the graph's loops.
+  GraphWriter(Writer& writer, const ir::Graph& graph, const Program* program,
+              std::vector<IndexCheck>& checks)
+      : writer_(writer), graph_(graph), program_(program), checks_(checks) {}
+
+  Vals run(const Vals& inputs) {
+    Vals values(graph_.value_count());
+    const auto values_of = [&](const ir::Values& ids) {
+      Vals found;
+      for (ir::ValueId id : ids) found.push_back(values[id]);
+      return found;
+    };
+    for (size_t i = 0; i < inputs.size(); ++i) values[graph_.inputs()[i]] = inputs[i];
+    for (ir::NodeId id = 0; id < graph_.node_count(); ++id) {
+      const ir::Node& node = graph_.node(id);
+      if (node.is(ops::parameter)) continue;
+      const size_t first_check = checks_.size();
+      const Step step{writer_, graph_, node, kept_apart(node, values_of(node.operands)), checks_};
+      const Vals results = write(step, id);
+      for (size_t i = 0; i < results.size(); ++i) {
+        ensure(results[i].type == step.result_type(i), "a StableHLO op has the wrong type");
+        values[node.results[i]] = results[i];
+      }
+      for (size_t i = first_check; i < checks_.size(); ++i) {
+        checks_[i].site.node = id;
+        if (!node.is(ops::repeat)) checks_[i].site.origin = &node;
+      }
+    }
+    return values_of(graph_.outputs());
+  }
+
+ private:
+  // A Program repeats work only to save memory: under remat, or to gather a weight again. Behind a
+  // barrier, the plugin does not merge the two.
+  Vals kept_apart(const ir::Node& node, Vals operands) {
+    const bool is_free = node.op->has(ir::kView) || node.op->has(ir::kFree) || node.is(ops::copy);
+    if (program_ == nullptr || is_free) return operands;
+    while (true) {
+      std::string key = fmt::format("{} {} {}", node.op->name, node.attrs.hash(),
+                                    graph_.layout(node.results[0]).hash());
+      for (const Val& operand : operands) key += operand.name;
+      if (written_.insert(std::move(key)).second) return operands;
+      operands = writer_.emit_all("stablehlo.optimization_barrier", operands, types_of(operands));
+    }
+  }
+
+  Vals write(const Step& step, ir::NodeId id) {
+    const ir::Node& node = step.node;
+    if (node.is(ops::repeat)) return write_loop(step, body_of(id));
+    // The indices of a scatter are checked even if its table is empty.
+    if (node.is(ops::scatter)) return {write_scatter(step)};
+    const auto is_empty = [&](ir::ValueId value) {
+      return graph_.layout(value).largest_box() == 0;
+    };
+    if (std::all_of(node.results.begin(), node.results.end(), is_empty)) {
+      Vals empty;
+      for (size_t i = 0; i < node.results.size(); ++i) {
+        empty.push_back(full(writer_, step.result_type(i), 0));
+      }
+      return empty;
+    }
+    if (node.op->has(ir::kMarker)) return {step.operands[0]};
+    if (node.op->decompose != nullptr) {
+      const Decomposition parts = decompose(step);
+      return GraphWriter(writer_, parts.graph, nullptr, checks_).run(parts.inputs);
+    }
+    if (node.op->has(ir::kElementwise)) return {write_elementwise(step)};
+    if (node.is(ops::exchange)) {
+      return {
+          write_exchange(step.operands[0], exchange_of(graph_, node), step.to().mesh.devices())};
+    }
+    if (node.is(ops::gather)) return {write_gather(step)};
+    if (node.is(ops::reduce)) return {write_reduce(step)};
+    if (node.is(ops::cumulative)) return {write_cumulative(step)};
+    if (node.is(ops::sort) || node.is(ops::top_k)) return write_sort(step);
+    if (node.is(ops::dot)) return {write_dot(step)};
+    if (node.is(ops::conv) || node.is(ops::conv_input_grad) || node.is(ops::conv_weight_grad)) {
+      return {write_conv(step)};
+    }
+    return {write_view(step)};
+  }
+
+  const Program& body_of(ir::NodeId id) const {
+    ensure(program_ != nullptr, "a composite holds a loop");
+    const auto found =
+        std::find_if(program_->instructions.begin(), program_->instructions.end(),
+                     [&](const Instruction& step) { return step.body && step.nodes[0] == id; });
+    ensure(found != program_->instructions.end(), "a loop has no body");
+    return *found->body;
+  }
+
+  // The loop carries its operands, the number of trips so far, and what its body's checks found.
+  Vals write_loop(const Step& step, const Program& body) {
+    const TensorType number{DType::Int64, {}};
+    Vals first = step.operands;
+    first.push_back(own_number(writer_, {0}));
+    const Val none = own_number(writer_, {kNoBadIndex});
+    const size_t count = step.operands.size();
+    const auto arguments_like = [&](const Vals& values) {
+      Vals arguments;
+      for (const Val& value : values) arguments.push_back(writer_.argument(value.type));
+      return arguments;
+    };
+
+    Vals carried = arguments_like(first);
+    std::vector<IndexCheck> inner;
+    writer_.open_block();
+    Vals next = GraphWriter(writer_, body.graph, &body, inner)
+                    .run({carried.begin(), carried.begin() + count});
+    next.insert(next.end(), carried.begin() + std::ssize(next), carried.begin() + count);
+    next.push_back(carried[count] + own_number(writer_, {1}));
+    for (const IndexCheck& check : inner) {
+      first.push_back(none);
+      carried.push_back(writer_.argument(number));
+      next.push_back(apply("minimum", carried.back(), check.index));
+    }
+    const std::string trip = writer_.close_region(carried, next);
+
+    const Vals tested = arguments_like(first);
+    const int64_t trips = step.node.attrs.integer("trips");
+    writer_.open_block();
+    const std::string condition = writer_.close_region(
+        tested, {ir::is_conditional(step.node)
+                     ? tested[0]
+                     : compare(tested[count], "LT", own_number(writer_, {trips}))});
+
+    Vals last =
+        writer_.emit_all("stablehlo.while", first, types_of(first), {}, condition + ", " + trip);
+    for (size_t i = 0; i < inner.size(); ++i)
+      checks_.push_back({last[count + 1 + i], inner[i].site});
+    last.resize(step.node.results.size());
+    return last;
+  }
+
+  Writer& writer_;
+  const ir::Graph& graph_;
+  const Program* program_;
+  std::vector<IndexCheck>& checks_;
+  std::unordered_set<std::string> written_;
+};
+
+// The function of a module.
+class Main {
+ public:
+  Main() { writer.open_block(); }
+
+  // `heir` is the result that takes its memory.
+  Val add_argument(const TensorType& type, std::optional<int> heir = std::nullopt) {
+    Val argument = writer.argument(type);
+    arguments_ +=
+        fmt::format("{}{}: {}", arguments_.empty() ? "" : ", ", argument.name, type_text(type));
+    if (heir) arguments_ += fmt::format(" {{tf.aliasing_output = {} : i32}}", *heir);
+    return argument;
+  }
+
+  Module finish(const Vals& results, const std::vector<int>& devices) {
+    std::string types;
+    for (const Val& result : results) types += (types.empty() ? "" : ", ") + type_text(result.type);
+    return {
+        fmt::format("module @shardwise attributes {{mhlo.num_partitions = 1 : i32, "
+                    "mhlo.num_replicas = {} : i32}} {{\n"
+                    "  func.func public @main({}) -> ({}) {{\n{}  }}\n}}\n",
+                    devices.size(), arguments_, types, writer.close_block("func.return", results)),
+        devices, results.size()};
+  }
+
+  Writer writer;
+
+ private:
+  std::string arguments_;
+};
+
+constexpr int64_t kWordBytes = 4;
+
+Val unpack(const Val& words, int64_t offset, const TensorType& type) {
+  Writer& writer = *words.writer;
+  const int64_t count = element_count(type.shape);
+  if (count == 0) return full(writer, type, 0);
+  const DType stored = type.dtype == DType::Bool ? DType::UInt8 : type.dtype;
+  const int64_t size = size_of(stored);
+  const int64_t length = ceil_div(type.bytes(), kWordBytes);
+  Val x = slice(words, {offset / kWordBytes}, {length});
+  if (size > kWordBytes) {
+    x = writer.emit("bitcast_convert", {reshape(x, {count, size / kWordBytes})}, {stored, {count}});
+  } else if (size < kWordBytes) {
+    x = writer.emit("bitcast_convert", {x}, {stored, {length, kWordBytes / size}});
+    x = slice(reshape(x, {element_count(x.shape())}), {0}, {count});
+  }
+  return convert(reshape(bitcast(x, stored), type.shape), type.dtype);
+}
+
+Vals declare_inputs(Main& main, const Program& program) {
+  std::vector<std::optional<int>> heirs(program.inputs.size());
+  for (int i = 0; i < std::ssize(program.outputs); ++i) {
+    if (const std::optional<int>& donor = program.outputs[i].donor) heirs[*donor] = i;
+  }
+  Vals inputs(program.inputs.size());
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Program::Port& port = program.inputs[i];
+    if (port.packed_offset) continue;
+    inputs[i] = main.add_argument(block_type(port.type.dtype, port.layout), heirs[i]);
+  }
+  Val words{&main.writer};
+  if (program.packed_bytes > 0) words = main.add_argument(packed_type(program));
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Program::Port& port = program.inputs[i];
+    if (port.packed_offset) inputs[i] = unpack(words, *port.packed_offset, port.type);
+  }
+  return inputs;
+}
+
+}  // namespace
+
+TensorType packed_type(const Program& program) {
+  return {DType::UInt32, {program.packed_bytes / kWordBytes}};
+}
+
+Module module_of(const Program& program, bool shares_checks) {
+  Main main;
+  std::vector<IndexCheck> checks;
+  const Vals inputs = declare_inputs(main, program);
+  Vals results = GraphWriter(main.writer, program.graph, &program, checks).run(inputs);
+  const std::vector<int>& devices = program.mesh.devices();
+  if (!checks.empty()) {
+    Vals indices;
+    for (const IndexCheck& check : checks) indices.push_back(reshape(check.index, {1}));
+    const Val found = concatenate(indices, 0);
+    const Layout all =
+        Layout::replicated(program.mesh.reshape({{"all", program.mesh.size()}}), found.shape());
+    results.push_back(shares_checks ? write_exchange(found, {all, all, 1, Reducer::Min}, devices)
+                                    : found);
+  }
+  Module module = main.finish(results, devices);
+  for (const IndexCheck& check : checks) module.checks.push_back(check.site);
+  return module;
+}
+
+Module transfer_module(DType dtype, const Layout& from, const Layout& to, bool reuses) {
+  std::vector<int> devices = to.mesh.devices();
+  for (int device : from.mesh.devices()) {
+    if (!contains(devices, device)) devices.push_back(device);
+  }
+  Main main;
+  const Val x = main.add_argument(block_type(dtype, from));
+  if (reuses) main.add_argument(block_type(dtype, to), 0);
+  const Exchange exchange{from.without_unit_axes(), to.without_unit_axes()};
+  const Val moved = to.largest_box() == 0 ? full(main.writer, block_type(dtype, to), 0)
+                                          : write_exchange(x, exchange, devices);
+  return main.finish({moved}, devices);
+}
+
+Module blank_module(DType dtype, const Layout& layout, const std::vector<int>& devices) {
+  Main main;
+  return main.finish({full(main.writer, block_type(dtype, layout), 0)}, devices);
+}
+
+}  // namespace shardwise::pjrt

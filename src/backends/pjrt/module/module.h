@@ -1,0 +1,38 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "program/program.h"
+#include "runtime/faults.h"
+
+namespace shardwise::pjrt {
+
+constexpr int64_t kNoBadIndex = INT64_MAX;
+
+// StableHLO for some replicas of one partition. Arguments and results are padded: see padding.h.
+struct Module {
+  std::string text;
+  std::vector<int> devices;  // by replica
+  size_t results = 0;
+
+  // If there are any, a last result has an int64 for each: the smallest bad index that the replica
+  // met there, or kNoBadIndex. That index itself is reported as one less.
+  std::vector<BadIndex> checks;
+};
+
+// Takes the Program's inputs that are not packed, then the packed ones as one vector if there
+// are any, and returns its outputs. With `shares_checks`, all replicas report what any of them met.
+Module module_of(const Program& program, bool shares_checks = false);
+
+// Of that vector.
+TensorType packed_type(const Program& program);
+
+// Takes a tensor from one layout to another, on the devices of both. If it `reuses`, a second
+// argument in the new layout gives the result its memory.
+Module transfer_module(DType dtype, const Layout& from, const Layout& to, bool reuses);
+
+// Takes nothing, and gives each of `devices` zeros in place of a shard of that layout.
+Module blank_module(DType dtype, const Layout& layout, const std::vector<int>& devices);
+
+}  // namespace shardwise::pjrt

@@ -1,0 +1,341 @@
+#include "backends/pjrt/plugin_backend.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/job.h"
+#include "mesh/slabs.h"
+#include "program/traffic.h"
+#include "runtime/counters.h"
+#include "runtime/meeting.h"
+#include "runtime/strided_copy.h"
+
+namespace shardwise::pjrt {
+namespace {
+
+// Each run that has been handed over may already hold the memory of its results.
+constexpr Event kMaxRunsAhead = 8;
+constexpr size_t kMaxTransfers = 1024;
+constexpr int64_t kMeetingBytes = int64_t{4} << 20;
+
+// A composite stays one node, as on the CPU, so that both backends get the same exchanges.
+Target target_for(const std::string& platform, int devices) {
+  Target target{.name = "pjrt " + platform,
+                .has_kernel = [](const ir::Graph&, const ir::Node&) { return true; }};
+  if (platform == "cpu") return target;
+  target.rates = {.flops = 5e13,
+                  .memory_bandwidth = 2e12,
+                  .intra_host = 2e11,
+                  .inter_host = 2.5e10,
+                  .devices_per_host = std::min(devices, 8),
+                  .step_latency = 5e-6,
+                  .intra_host_latency = 1e-5,
+                  .inter_host_latency = 2e-5};
+  return target;
+}
+
+// A Program, which the plugin compiles at its first launch.
+class Launchable final : public Executable {
+ public:
+  explicit Launchable(std::shared_ptr<const Program> program) : program_(std::move(program)) {}
+
+  const Program& program() const override { return *program_; }
+
+  void compile_once(const Client& client) {
+    const std::lock_guard lock(mutex_);
+    if (loaded) return;
+    Module module = module_of(*program_, is_in_job());
+    bytes_exchanged = traffic_of(*program_, complete_names(*program_, {})).bytes / process_count();
+    checks = std::move(module.checks);
+    loaded = client.compile("compile", module);
+  }
+
+  std::optional<Loaded> loaded;
+  std::vector<BadIndex> checks;
+  int64_t bytes_exchanged = 0;
+
+ private:
+  std::shared_ptr<const Program> program_;
+  std::mutex mutex_;
+};
+
+void count_upload(int64_t bytes) {
+  ++counters().uploads;
+  counters().bytes_uploaded += bytes;
+}
+
+}  // namespace
+
+// One module over the devices of both layouts. Those that lack an argument get a blank one.
+struct PluginBackend::Transfer {
+  Loaded copy;
+  std::optional<Loaded> blank_sources;
+  std::optional<Loaded> blank_destinations;
+  int64_t bytes_exchanged = 0;
+};
+
+// The end of a run: of a launch, or else of a transfer from the one input to the one output.
+class PluginBackend::Ending final : public Job {
+ public:
+  Ending(const Client& client, std::vector<ArrayPtr> inputs, std::vector<ArrayPtr> outputs,
+         std::shared_ptr<const Launchable> launched, std::shared_ptr<const Transfer> transfer)
+      : op(launched ? "launch" : "transfer"),
+        outputs(std::move(outputs)),
+        client_(client),
+        inputs_(std::move(inputs)),
+        launched_(std::move(launched)),
+        transfer_(std::move(transfer)) {}
+
+  void on_queued(Event end) noexcept override {
+    for (const ArrayPtr& output : outputs) as_pjrt(output).write_until(end);
+  }
+
+  void run() noexcept override {
+    std::vector<std::exception_ptr> failures;
+    try {
+      for (const Completion& end : started.ends) await(op, end);
+      failures = launched_ ? failures_of_launch() : std::vector{as_pjrt(inputs_[0]).failure()};
+    } catch (...) {
+      failures.assign(outputs.size(), std::current_exception());
+    }
+    for (size_t i = 0; i < outputs.size(); ++i) as_pjrt(outputs[i]).set_failure(failures[i]);
+  }
+
+  const char* op;
+  std::vector<ArrayPtr> outputs;
+  Run started;
+
+ private:
+  std::vector<std::exception_ptr> failures_of_launch() const {
+    std::vector<FailedInput> failed;
+    for (int i = 0; i < std::ssize(inputs_); ++i) {
+      const std::exception_ptr failure = inputs_[i] ? as_pjrt(inputs_[i]).failure() : nullptr;
+      if (failure) failed.push_back({i, failure});
+    }
+    std::vector<BadIndex> bad = bad_indices();
+    if (failed.empty() && bad.empty()) return std::vector<std::exception_ptr>(outputs.size());
+    return failures_of_outputs(launched_->program(), failed, std::move(bad));
+  }
+
+  std::vector<BadIndex> bad_indices() const {
+    const std::vector<BadIndex>& checks = launched_->checks;
+    std::vector<BadIndex> bad;
+    if (checks.empty()) return bad;
+    const TensorType type{DType::Int64, {std::ssize(checks)}};
+    Ints found(checks.size());
+    for (const std::vector<Buffer>& results : started.results) {
+      client_.download(op, results.back(), type, 0, type.bytes(),
+                       reinterpret_cast<std::byte*>(found.data()));
+      for (size_t i = 0; i < checks.size(); ++i) {
+        if (found[i] == kNoBadIndex) continue;
+        bad.push_back(checks[i]);
+        bad.back().index = found[i] == kNoBadIndex - 1 ? kNoBadIndex : found[i];
+      }
+    }
+    return bad;
+  }
+
+  const Client& client_;
+  std::vector<ArrayPtr> inputs_;
+  std::shared_ptr<const Launchable> launched_;  // these two keep the executable while it runs
+  std::shared_ptr<const Transfer> transfer_;
+};
+
+PluginBackend::PluginBackend(const std::string& path, const PjrtBackend::Options& options,
+                             int number)
+    : client_(path, options, number), target_(target_for(client_.platform(), device_count())) {}
+
+ArrayPtr PluginBackend::new_array(const TensorType& type, const Layout& layout) {
+  begin_device_use();
+  auto array = std::make_shared<PjrtArray>(type, layout, client_, queue_);
+  const std::vector<int>& devices = layout.mesh.devices();
+  const int64_t shards = std::count_if(devices.begin(), devices.end(), is_own_device);
+  counters().allocations += shards;
+  counters().bytes_allocated += shards * array->block_type().bytes();
+  return array;
+}
+
+ArrayPtr PluginBackend::upload(const HostSource& source, const Layout& layout) {
+  ArrayPtr array = new_array(source.type(), layout);
+  count_upload(as_pjrt(array).upload(source, false));
+  return array;
+}
+
+void PluginBackend::upload_into(const HostSource& source, const ArrayPtr& destination) {
+  begin_device_use();
+  ensure(source.type() == destination->type(), "an upload changes its destination's type");
+  const auto staged =
+      std::make_shared<PjrtArray>(source.type(), destination->layout(), client_, queue_);
+  count_upload(staged->upload(source, true));
+  move(staged, destination, true);
+}
+
+void PluginBackend::download(const ArrayPtr& array, const Box& box, std::byte* out,
+                             const Ints& byte_strides) {
+  array->wait();
+  as_pjrt(array).download(box, out, byte_strides);
+  counters().bytes_downloaded += element_count(box) * size_of(array->type().dtype);
+}
+
+// Each box comes from the process of its first holder.
+void PluginBackend::gather(const ArrayPtr& array, std::byte* out, const Ints& byte_strides) {
+  const Layout& layout = array->layout();
+  const Box whole = whole_box(array->type().shape);
+  if (!is_in_job()) return download(array, whole, out, byte_strides);
+  array->wait();
+  const int64_t size = size_of(array->type().dtype);
+  for (const std::vector<int>& holders : holders_of(layout)) {
+    const int owner = process_of(layout.mesh.devices()[holders[0]]);
+    for (const Box& slab : slabs_of(layout.box(holders[0]), kMeetingBytes / size)) {
+      const Ints dense = dense_strides(extents(slab), size);
+      std::string mine(owner == process_index() ? element_count(slab) * size : 0, '\0');
+      if (!mine.empty()) download(array, slab, reinterpret_cast<std::byte*>(mine.data()), dense);
+      const std::vector<std::string> given = meet(Room::Main, "read", std::move(mine));
+      copy_strided(out + offset_within(whole, byte_strides, slab), byte_strides,
+                   reinterpret_cast<const std::byte*>(given[owner].data()), dense, extents(slab),
+                   size);
+    }
+  }
+}
+
+void PluginBackend::download_shard(const ArrayPtr& array, int position, std::byte* out) {
+  array->wait();
+  const Box box = array->layout().box(position);
+  const int64_t size = size_of(array->type().dtype);
+  as_pjrt(array).download_from(position, box, out, dense_strides(extents(box), size));
+  counters().bytes_downloaded += element_count(box) * size;
+}
+
+ArrayPtr PluginBackend::transfer(const ArrayPtr& source, const Layout& layout) {
+  ArrayPtr destination = new_array(source->type(), layout);
+  move(source, destination, false);
+  return destination;
+}
+
+void PluginBackend::transfer_into(const ArrayPtr& source, const ArrayPtr& destination) {
+  begin_device_use();
+  ensure(source->type() == destination->type(), "a transfer changes its destination's type");
+  if (source != destination) move(source, destination, true);
+}
+
+std::shared_ptr<const PluginBackend::Transfer> PluginBackend::transfer_for(const Array& source,
+                                                                           const Array& destination,
+                                                                           bool reuses) {
+  const DType dtype = source.type().dtype;
+  const Layout& from = source.layout();
+  const Layout& to = destination.layout();
+  Hasher hasher;
+  hasher.add(from.hash()).add(to.hash()).add(static_cast<int>(dtype)).add(reuses);
+  const std::lock_guard lock(transfers_mutex_);
+  if (const auto found = transfers_.find(hasher.digest()); found != transfers_.end()) {
+    return found->second;
+  }
+  const Module module = transfer_module(dtype, from, to, reuses);
+  const auto blanks_for = [&](const Layout& layout) -> std::optional<Loaded> {
+    std::vector<int> outside = module.devices;
+    std::erase_if(outside, [&](int device) { return contains(layout.mesh.devices(), device); });
+    if (outside.empty()) return std::nullopt;
+    return client_.compile("transfer", blank_module(dtype, layout, outside));
+  };
+  auto transfer = std::make_shared<const Transfer>(Transfer{
+      client_.compile("transfer", module), blanks_for(from), reuses ? blanks_for(to) : std::nullopt,
+      Exchange{from, to}.elements_received() * size_of(dtype) / process_count()});
+  if (transfers_.size() >= kMaxTransfers) transfers_.erase(transfers_.begin());
+  return transfers_[hasher.digest()] = std::move(transfer);
+}
+
+void PluginBackend::move(const ArrayPtr& source, const ArrayPtr& destination, bool reuses) {
+  const std::shared_ptr<const Transfer> transfer = transfer_for(*source, *destination, reuses);
+  const std::vector<int>& devices = transfer->copy.devices;
+  std::vector<std::vector<abi::Buffer*>> arguments(devices.size());
+  std::vector<Run> blanks;
+  const auto add_argument = [&](const ArrayPtr& array, const std::optional<Loaded>& blank) {
+    if (blank) {
+      const std::vector<std::vector<abi::Buffer*>> none(blank->devices.size());
+      blanks.push_back(client_.execute("transfer", *blank, none));
+    }
+    for (size_t i = 0, next = 0; i < devices.size(); ++i) {
+      const Buffer* own = as_pjrt(array).buffer_on(devices[i]);
+      arguments[i].push_back((own != nullptr ? *own : blanks.back().results[next++][0]).get());
+    }
+  };
+  const std::unique_lock lock = lock_for_dispatch();
+  add_argument(source, transfer->blank_sources);
+  if (reuses) add_argument(destination, transfer->blank_destinations);
+  dispatch(transfer->copy, arguments,
+           std::make_unique<Ending>(client_, std::vector{source}, std::vector{destination}, nullptr,
+                                    transfer));
+  counters().bytes_exchanged += transfer->bytes_exchanged;
+}
+
+std::shared_ptr<Executable> PluginBackend::load(std::shared_ptr<const Program> program) {
+  check_not_forked();
+  return std::make_shared<Launchable>(std::move(program));
+}
+
+std::vector<ArrayPtr> PluginBackend::launch(const std::shared_ptr<Executable>& executable,
+                                            std::vector<ArrayPtr> inputs,
+                                            std::vector<std::byte> packed) {
+  begin_device_use();
+  const auto launched = std::static_pointer_cast<Launchable>(executable);
+  const Program& program = launched->program();
+  launched->compile_once(client_);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Program::Port& port = program.inputs[i];
+    if (!port.packed_offset || !inputs[i]) continue;
+    // Not waited for, which would throw a failure that is only this launch's to pass on.
+    as_pjrt(inputs[i]).download(whole_box(port.type.shape), packed.data() + *port.packed_offset,
+                                dense_strides(port.type.shape, size_of(port.type.dtype)));
+  }
+  std::vector<ArrayPtr> outputs;
+  for (const Program::Port& port : program.outputs) {
+    outputs.push_back(port.donor ? inputs[*port.donor] : new_array(port.type, port.layout));
+  }
+
+  const std::vector<int>& devices = launched->loaded->devices;
+  std::vector<std::vector<abi::Buffer*>> arguments(devices.size());
+  std::vector<Buffer> blocks;
+  const std::unique_lock lock = lock_for_dispatch();
+  for (size_t i = 0; i < devices.size(); ++i) {
+    for (size_t input = 0; input < inputs.size(); ++input) {
+      if (program.inputs[input].packed_offset) continue;
+      arguments[i].push_back(as_pjrt(inputs[input]).buffer_on(devices[i])->get());
+    }
+    if (program.packed_bytes == 0) continue;
+    blocks.push_back(client_.upload("launch", devices[i], packed_type(program), packed.data()));
+    arguments[i].push_back(blocks.back().get());
+  }
+  dispatch(*launched->loaded, arguments,
+           std::make_unique<Ending>(client_, std::move(inputs), outputs, launched, nullptr));
+  ++counters().executions;
+  counters().bytes_exchanged += launched->bytes_exchanged;
+  if (program.packed_bytes > 0) count_upload(program.packed_bytes);
+  return outputs;
+}
+
+std::unique_lock<std::mutex> PluginBackend::lock_for_dispatch() {
+  queue_.wait(dispatched_ - kMaxRunsAhead);
+  return std::unique_lock(dispatch_mutex_);
+}
+
+void PluginBackend::dispatch(const Loaded& loaded,
+                             const std::vector<std::vector<abi::Buffer*>>& arguments,
+                             std::unique_ptr<Ending> ending) {
+  const InterruptPause pause;  // once the plugin has the run, the queue must get it too
+  ending->started = client_.execute(ending->op, loaded, arguments);
+  for (size_t i = 0; i < loaded.devices.size(); ++i) {
+    for (size_t result = 0; result < ending->outputs.size(); ++result) {
+      Buffer* buffer = as_pjrt(ending->outputs[result]).buffer_on(loaded.devices[i]);
+      if (buffer != nullptr) *buffer = std::move(ending->started.results[i][result]);
+    }
+  }
+  queue_.submit(std::move(ending), false);
+  ++dispatched_;
+}
+
+void PluginBackend::drain() {
+  check_not_forked();
+  queue_.drain();
+}
+
+}  // namespace shardwise::pjrt

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <mutex>
+#include <unordered_map>
+
+#include "backends/pjrt/pjrt_array.h"
+
+namespace shardwise::pjrt {
+
+// Hands each run to the plugin on the calling thread, without waiting, so that devices are never
+// idle between runs. The queue's thread then waits for the runs in turn, and marks their results.
+class PluginBackend final : public Backend {
+ public:
+  PluginBackend(const std::string& path, const PjrtBackend::Options& options, int number);
+
+  int device_count() const { return client_.device_count(); }
+
+  const Target& target() const override { return target_; }
+  ArrayPtr upload(const HostSource& source, const Layout& layout) override;
+  void upload_into(const HostSource& source, const ArrayPtr& destination) override;
+  void download(const ArrayPtr& array, const Box& box, std::byte* out,
+                const Ints& byte_strides) override;
+  void gather(const ArrayPtr& array, std::byte* out, const Ints& byte_strides) override;
+  void download_shard(const ArrayPtr& array, int position, std::byte* out) override;
+  ArrayPtr transfer(const ArrayPtr& source, const Layout& layout) override;
+  void transfer_into(const ArrayPtr& source, const ArrayPtr& destination) override;
+  std::shared_ptr<Executable> load(std::shared_ptr<const Program> program) override;
+  std::vector<ArrayPtr> launch(const std::shared_ptr<Executable>& executable,
+                               std::vector<ArrayPtr> inputs,
+                               std::vector<std::byte> packed) override;
+  void drain() override;
+
+ private:
+  struct Transfer;
+  class Ending;
+
+  ArrayPtr new_array(const TensorType& type, const Layout& layout);
+  void move(const ArrayPtr& source, const ArrayPtr& destination, bool reuses);
+  std::shared_ptr<const Transfer> transfer_for(const Array& source, const Array& destination,
+                                               bool reuses);
+
+  // Waits while too many runs are unfinished.
+  std::unique_lock<std::mutex> lock_for_dispatch();
+
+  // Under that lock, runs `loaded`, and gives its first results to the outputs of `ending`.
+  void dispatch(const Loaded& loaded, const std::vector<std::vector<abi::Buffer*>>& arguments,
+                std::unique_ptr<Ending> ending);
+
+  Client client_;
+  Target target_;
+  WorkQueue queue_;
+
+  std::mutex dispatch_mutex_;  // gives the plugin and the queue one order
+  std::atomic<Event> dispatched_ = 0;
+
+  std::mutex transfers_mutex_;
+  std::unordered_map<Digest, std::shared_ptr<const Transfer>, DigestHash> transfers_;
+};
+
+}  // namespace shardwise::pjrt
