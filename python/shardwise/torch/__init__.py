@@ -32,11 +32,16 @@ from shardwise.torch._api import (
     unwrap,
     wrap,
 )
+from shardwise.torch._layouts import shard_module
+from shardwise.torch._weights import load, save
 
 __all__ = [
     "clear_sharding",
+    "load",
     "mark_sharding",
     "placeholder",
+    "save",
+    "shard_module",
     "sharding",
     "sync",
     "unwrap",

@@ -1,0 +1,139 @@
+"""Lays a whole model out, by patterns over the names of its parameters, or fully sharded."""
+
+import difflib
+import fnmatch
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+import shardwise as sw
+from shardwise.torch import _members
+from shardwise.torch._api import mark_sharding, unwrap
+
+M = TypeVar("M", bound=torch.nn.Module)
+Layouts = dict[torch.Tensor, sw.Sharding]
+
+# Rows are contiguous in memory and in files, so another dimension must be this much better.
+GAIN_TO_LEAVE_ROWS = 1.25
+
+
+def shard_module(model: M, mesh: sw.Mesh, layout: str | Mapping[str, Any]) -> M:
+    """Moves the model to the mesh device, marks its parameters, and returns it.
+
+    `layout` maps patterns, such as "*.mlp.up.weight", to specs. The first pattern that matches one
+    of a parameter's names decides, and parameters that none matches are left to propagation.
+    "fsdp" splits each parameter that has no annotation yet over the mesh's first axis.
+
+    Parameters on the meta device become placeholders, for `load` to fill. After an error, nothing
+    has been marked.
+    """
+    module = _members.module_of("shard_module", model)
+    if not isinstance(mesh, sw.Mesh):
+        raise sw.ShardingError(f"shard_module: the mesh is {mesh!r}. Give an sw.Mesh.")
+    if isinstance(layout, Mapping):
+        layouts = by_patterns(module, mesh, layout)
+    elif layout == "fsdp":
+        layouts = fully_sharded(module, mesh, list(mesh.shape)[:1])
+    else:
+        raise sw.ShardingError(
+            f'shard_module: {layout!r} is no layout. Give "fsdp", or a dict from patterns to specs.'
+        )
+    mark(module, layouts)
+    return model
+
+
+def mark(model: torch.nn.Module, layouts: Layouts) -> None:
+    by_name = {name: layouts[p] for name, p in model.named_parameters() if p in layouts}
+    _members.move_to_mesh(model)
+    for name, sharding in by_name.items():
+        mark_sharding(model.get_parameter(name), sharding)
+
+
+def annotation_of(tensor: torch.Tensor) -> sw.Sharding | None:
+    return unwrap(tensor).annotation if _members.is_on_mesh(tensor) else None
+
+
+def by_patterns(model: torch.nn.Module, mesh: sw.Mesh, patterns: Mapping[str, Any]) -> Layouts:
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    layouts: Layouts = {}
+    deciders: dict[torch.Tensor, str] = {}
+    for pattern, spec in patterns.items():
+        names = _matches(pattern, list(parameters))
+        fresh = [name for name in names if parameters[name] not in layouts]
+        for name in fresh:
+            layouts[parameters[name]] = _sharding(name, parameters[name], mesh, pattern, spec)
+            deciders[parameters[name]] = pattern
+        for name in [] if fresh else names:
+            parameter = parameters[name]
+            if layouts[parameter] != _sharding(name, parameter, mesh, pattern, spec):
+                raise sw.ShardingError(
+                    f"shard_module: the pattern {pattern!r} would have no effect, because "
+                    f"{deciders[parameter]!r} comes first and gives {name}, or a weight tied to "
+                    f"it, the spec {layouts[parameter].spec}. Put it first, or remove it."
+                )
+    return layouts
+
+
+def _matches(pattern: object, names: list[str]) -> list[str]:
+    if not isinstance(pattern, str):
+        raise sw.ShardingError(
+            f'shard_module: {pattern!r} is no pattern. Give a str, such as "*.mlp.up.weight".'
+        )
+    if pattern in names:
+        return [pattern]
+    if matched := fnmatch.filter(names, pattern):
+        return matched
+    widened = [
+        p
+        for p in (f"*{pattern}", f"{pattern}.weight", f"*{pattern}.weight")
+        if fnmatch.filter(names, p)
+    ]
+    close = widened[:1] or difflib.get_close_matches(pattern, names, 1, cutoff=0)
+    hint = f"Did you mean {close[0]!r}?" if close else "The model has none."
+    raise sw.ShardingError(
+        f"shard_module: the pattern {pattern!r} matches no parameter. {hint} A pattern covers a "
+        "whole name of model.named_parameters(), and * stands for any text."
+    )
+
+
+def _sharding(
+    name: str, parameter: torch.Tensor, mesh: sw.Mesh, pattern: str, spec: Any
+) -> sw.Sharding:
+    try:
+        if isinstance(spec, sw.Sharding):
+            sharding = sw.placeholder(tuple(parameter.shape), sw.float32, spec).annotation
+            assert sharding is not None
+        else:
+            sharding = sw.Sharding(mesh, spec, tuple(parameter.shape))
+    except sw.ShardingError as error:
+        cause = str(error).partition(": ")[2]
+        raise sw.ShardingError(f"shard_module: {name}, matched by {pattern!r}: {cause}") from None
+    earlier = annotation_of(parameter)
+    if earlier not in (None, sharding):
+        raise sw.ShardingError(
+            f"shard_module: {name} is already marked {earlier!r}, and {pattern!r} asks for "
+            f"{sharding!r}. Call clear_sharding on it first."
+        )
+    return sharding
+
+
+def fully_sharded(model: torch.nn.Module, mesh: sw.Mesh, axes: Sequence[str]) -> Layouts:
+    return {
+        p: split_further(sw.Sharding(mesh, (), tuple(p.shape)), tuple(p.shape), axes)
+        for p in model.parameters()
+        if annotation_of(p) is None
+    }
+
+
+def split_further(start: sw.Sharding, shape: tuple[int, ...], axes: Sequence[str]) -> sw.Sharding:
+    """Splits over `axes` one of the dimensions that `start` leaves whole, if there is any."""
+    spec = start.spec or (None,) * len(shape)
+    best, smallest = start, float("inf")
+    for dim, length in enumerate(shape):
+        if spec[dim] is None and length > 0 and axes:
+            option = sw.Sharding(start.mesh, (*spec[:dim], tuple(axes), *spec[dim + 1 :]), shape)
+            share = max(option.sizes(dim)) / length
+            if share * GAIN_TO_LEAVE_ROWS < smallest:
+                best, smallest = option, share
+    return best
