@@ -1,0 +1,94 @@
+"""Plans a step of a transformers model in one of the usual layouts, with no weights."""
+
+import fnmatch
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+import shardwise as sw
+from shardwise.torch import _layouts
+from shardwise.torch._api import placeholder, unwrap, wrap
+from shardwise.torch._staging import Step
+
+
+def lay_out(model: Any, mesh: sw.Mesh, layout: str | Mapping[str, Any]) -> list[str]:
+    """Marks the parameters, and returns the axes that are left to split the batch over."""
+    axes = list(mesh.shape)
+    if isinstance(layout, Mapping):
+        layouts, axes = _layouts.by_patterns(model, mesh, layout), axes[:1]
+    elif layout == "fsdp":
+        layouts = _layouts.fully_sharded(model, mesh, axes)
+    elif layout == "data":
+        layouts = _layouts.fully_sharded(model, mesh, [])
+    else:
+        layouts, axes = _tensor_parallel(model, mesh, axes[-1], axes[:-1]), axes[:-1]
+    _layouts.mark(model, layouts)
+    return axes
+
+
+def _tensor_parallel(
+    model: Any, mesh: sw.Mesh, axis: str, others: Sequence[str]
+) -> _layouts.Layouts:
+    """Follows the plan that transformers has for the model, and fully shards over `others`."""
+    if not any("colwise" in style for style in (model.config.base_model_tp_plan or {}).values()):
+        raise sw.ShardingError(
+            f"transformers has no tensor-parallel plan for {type(model).__name__}. Use "
+            "--layout auto, or give a file of patterns."
+        )
+    styles = model.tp_plan | model.ep_plan
+    layouts: _layouts.Layouts = {}
+    for name, parameter in model.named_parameters():
+        owner = name.rpartition(".")[0]
+        style = next((s for p, s in styles.items() if fnmatch.filter([name, owner], p)), "")
+        spec: list[str | None] = [None] * parameter.ndim
+        is_table = isinstance(model.get_submodule(owner), torch.nn.Embedding)
+        if style == "grouped_gemm" or is_table or ("colwise" in style and spec):
+            spec[0] = axis
+        elif "rowwise" in style and parameter.ndim == 2:
+            spec[1] = axis
+        shape = tuple(parameter.shape)
+        layouts[parameter] = _layouts.split_further(sw.Sharding(mesh, spec, shape), shape, others)
+    return layouts
+
+
+def place_batch(
+    model: Any, batch: Mapping[str, Any], mesh: sw.Mesh, axes: Sequence[str]
+) -> dict[str, Any]:
+    """Moves the batch to the mesh device, with its rows split over `axes`.
+
+    A model may read its tokens and masks, which it could not on a mesh that is for planning only.
+    So they stay on no mesh, and the tokens are split where they are looked up.
+    """
+
+    def by_rows(tensor: torch.Tensor) -> torch.Tensor:
+        spec = (tuple(axes) or None, *[None] * (tensor.ndim - 1))
+        return wrap(sw.shard(unwrap(tensor), mesh, spec))
+
+    def place(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        return by_rows(placeholder(value.shape, value.dtype)) if value.is_meta else value.to("mesh")
+
+    shapes = {v.shape for v in batch.values() if isinstance(v, torch.Tensor) and v.ndim == 2}
+
+    def split_tokens(_: torch.nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        are_tokens = inputs and isinstance(inputs[0], torch.Tensor) and inputs[0].shape in shapes
+        return (by_rows(inputs[0]), *inputs[1:]) if are_tokens else None
+
+    words = getattr(model.config.get_text_config(), "vocab_size", None)
+    for module in model.modules():
+        if isinstance(module, torch.nn.Embedding) and module.num_embeddings == words:
+            module.register_forward_pre_hook(split_tokens)
+    return {name: place(value) for name, value in batch.items()}
+
+
+def plan_of(step: Step, memory_limit: int | None) -> sw.Plan:
+    """The plan, or the leanest one that was found if none meets the limit."""
+    try:
+        jitted = sw.jit(step.function, donate=step.donated, memory_limit=memory_limit)
+        return jitted.compile(*step.arguments()).plan
+    except sw.MemoryLimitError as error:
+        if error.plan is None:
+            raise
+        return error.plan

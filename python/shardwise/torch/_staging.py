@@ -1,0 +1,123 @@
+"""A model's step as a function of Shardwise tensors, to compile without running it."""
+
+import contextlib
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+import shardwise as sw
+from shardwise.torch import _members
+from shardwise.torch._api import unwrap, wrap
+
+Tensors = dict[str, sw.Tensor]
+
+
+class Step:
+    """One AdamW step, or one forward pass, of a model that is on the mesh device.
+
+        sw.jit(step.function, donate=step.donated).compile(*step.arguments())
+
+    The batch is forward's keyword arguments. The function closes over it, so that the model may
+    read values from it while it is traced. The model is left as it was.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        batch: Mapping[str, Any],
+        trains: bool = True,
+        autocast: torch.dtype | None = None,
+    ) -> None:
+        self._model, self._batch, self._autocast = model, batch, autocast
+        self._parameters = dict(model.named_parameters())
+        self._buffers = dict(model.named_buffers())
+        self._trained = [n for n, p in self._parameters.items() if trains and p.requires_grad]
+        self.function = self.train if trains else self.infer
+        self.donated = (0, 1, 2) if trains else ()
+
+    def arguments(self) -> tuple[Tensors, dict[str, Tensors], Tensors]:
+        """The parameters, placeholders for the optimizer's state, and the buffers."""
+        parameters = {name: unwrap(p) for name, p in self._parameters.items()}
+        moments = {
+            name: {key: _absent_like(parameters[name]) for key in ("exp_avg", "exp_avg_sq")}
+            for name in self._trained
+        }
+        return parameters, moments, {name: unwrap(b) for name, b in self._buffers.items()}
+
+    def train(
+        self, parameters: Tensors, optimizer: dict[str, Tensors], buffers: Tensors
+    ) -> tuple[Tensors, dict[str, Tensors], Tensors, sw.Tensor]:
+        with self._holding(parameters, buffers) as held, torch.enable_grad():
+            adamw = torch.optim.AdamW([held[name] for name in self._trained], foreach=False)
+            for name, moments in optimizer.items():
+                adamw.state[held[name]] = {key: wrap(copy.copy(m)) for key, m in moments.items()}
+                adamw.state[held[name]]["step"] = torch.tensor(1.0, device="cpu")
+            loss = _loss_of(self._forward())
+            loss.backward()  # type: ignore[no-untyped-call]
+            adamw.step()
+            now = _members.members(self._model)
+        return (
+            {name: unwrap(now[name]) for name in parameters},
+            {
+                n: {key: unwrap(adamw.state[held[n]][key]) for key in m}
+                for n, m in optimizer.items()
+            },
+            {name: unwrap(now[name]) for name in buffers},
+            unwrap(loss),
+        )
+
+    def infer(
+        self, parameters: Tensors, optimizer: dict[str, Tensors], buffers: Tensors
+    ) -> list[sw.Tensor]:
+        with self._holding(parameters, buffers), torch.no_grad():
+            return [unwrap(tensor) for tensor in _tensors_in(self._forward())]
+
+    @contextlib.contextmanager
+    def _holding(self, parameters: Tensors, buffers: Tensors) -> Iterator[dict[str, torch.Tensor]]:
+        own: dict[str, torch.Tensor] = {**self._parameters, **self._buffers}
+        held = {
+            name: _members.of_same_kind(own[name], wrap(copy.copy(value)))
+            for name, value in (parameters | buffers).items()
+        }
+        with _members.substituted(self._model, {own[name]: t for name, t in held.items()}):
+            yield held
+
+    def _forward(self) -> Any:
+        if self._autocast is None:
+            return self._model(**self._batch)
+        with torch.autocast("mesh", self._autocast):
+            return self._model(**self._batch)
+
+
+def _absent_like(tensor: sw.Tensor) -> sw.Tensor:
+    if tensor.annotation is None:
+        return sw.placeholder(tensor.shape, tensor.dtype)
+    return sw.placeholder(tensor.shape, tensor.dtype, tensor.annotation)
+
+
+def _tensors_in(output: Any) -> Iterator[torch.Tensor]:
+    """Those of a forward pass, with the keys and values of a transformers cache."""
+    if isinstance(output, torch.Tensor):
+        if _members.is_on_mesh(output):
+            yield output
+    elif isinstance(output, (Mapping, list, tuple)):
+        for part in output.values() if isinstance(output, Mapping) else output:
+            yield from _tensors_in(part)
+    elif type(output).__module__ == "transformers.cache_utils":
+        yield from _tensors_in(vars(output))
+
+
+def _loss_of(output: Any) -> torch.Tensor:
+    """The model's own loss, or else one that takes a gradient through all that it returns."""
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if isinstance(loss, torch.Tensor):
+        return loss.mean()
+    terms = [tensor.mean() for tensor in _tensors_in(output) if tensor.requires_grad]
+    if not terms:
+        raise sw.ShapeError(
+            "step: nothing that the model returns depends on a trainable parameter. Return a loss "
+            "or a prediction from forward."
+        )
+    return sum(terms[1:], terms[0])

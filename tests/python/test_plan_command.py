@@ -1,0 +1,138 @@
+"""`shardwise plan` for Hugging Face models."""
+
+import json
+import re
+
+import pytest
+import transformers as hf
+from shardwise._core import parse_byte_count
+
+import shardwise as sw
+from shardwise._cli import main
+
+LLAMA = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "vocab_size": 1001,
+    "hidden_size": 256,
+    "intermediate_size": 700,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+}
+SMALL = {
+    "hidden_size": 16,
+    "intermediate_size": 8,
+    "num_attention_heads": 2,
+    "num_hidden_layers": 1,
+}
+
+
+@pytest.fixture
+def plan(tmp_path, capsys):
+    """Runs the command on a configuration. Gives the status, and all that was printed."""
+
+    def run(flags, config=LLAMA, encoding="utf-8"):
+        text = config if isinstance(config, str) else json.dumps(config)
+        (tmp_path / "config.json").write_text(text, encoding)
+        try:
+            status = main(["plan", str(tmp_path), "--mesh", "data=2,model=3", *flags.split()])
+        except SystemExit as exit:
+            status = exit.code
+        return status, "".join(capsys.readouterr())
+
+    return run
+
+
+def peak_of(answer):
+    status, text = answer
+    assert status == 0, text
+    return parse_byte_count(re.match(r"It fits: (.*?) per device", text)[1])
+
+
+def test_the_answer_comes_first_and_is_the_exit_status(plan, tmp_path):
+    sw.reset_metrics()
+    status, text = plan(f"--html {tmp_path / 'plan.html'}")
+    assert status == 0
+    assert re.match(r"It fits: .*\nAn AdamW step of LlamaForCausalLM.*\(6, 2048\), fully", text)
+    assert sw.metrics()["peak_bytes"] < 4 << 20
+    assert "<html" in (tmp_path / "plan.html").read_text()
+    assert "all_gather" in text
+    assert "modeling_llama.py" in text
+
+    status, text = plan("--memory 1MiB")
+    assert status == 1
+    assert text.startswith("It does not fit")
+    assert "--checkpointing" in text
+
+
+def test_weights_and_two_moments_are_split_by_the_layout(plan):
+    weights = 4 * hf.LlamaForCausalLM(hf.LlamaConfig.from_dict(LLAMA)).num_parameters()
+    assert 3 * weights < peak_of(plan("--sequence 4 --layout data")) < 4.2 * weights
+    for layout in "fsdp", "tensor":
+        assert 3 * weights / 6 < peak_of(plan(f"--sequence 4 --layout {layout}")) < weights
+    half = peak_of(plan("--sequence 4 --layout data --dtype bfloat16 --inference"))
+    assert weights / 2 < half < weights * 0.6
+
+
+def test_activations_are_split_and_shrink_with_the_options(plan):
+    whole = peak_of(plan("--batch 6 --mesh x=1"))
+    split = peak_of(plan("--batch 6"))
+    assert split < whole / 5
+    assert peak_of(plan("--batch 6 --checkpointing")) < split * 0.6
+    assert peak_of(plan("--batch 6 --autocast")) < split * 0.9
+
+
+def test_patterns_come_from_a_file(plan, tmp_path):
+    patterns = {"*.up_proj.weight": ["model", None], "*.down_proj.weight": [None, "model"]}
+    (tmp_path / "layout.json").write_text(json.dumps(patterns), "utf-8-sig")
+    status, text = plan(f"--layout {tmp_path / 'layout.json'} --hardware cpu", encoding="utf-16")
+    assert status == 0
+    assert re.search("all_reduce +over model", text)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        ("GPT2LMHeadModel", {"model_type": "gpt2", "n_layer": 1}),
+        ("BertForSequenceClassification", {"model_type": "bert", **SMALL}),
+        ("BertModel", {"model_type": "bert", **SMALL}),
+        ("T5ForConditionalGeneration", {"model_type": "t5", "num_layers": 1}),
+        ("ViTForImageClassification", {"model_type": "vit", **SMALL}),
+        ("MixtralForCausalLM", {"model_type": "mixtral", "num_hidden_layers": 1}),
+        ("ResNetForImageClassification", {"model_type": "resnet", "depths": [1, 1, 1, 1]}),
+    ],
+)
+def test_other_architectures(plan, architecture, settings):
+    status, text = plan("", settings | {"architectures": [architecture]})
+    assert status == 0, text
+    assert f"step of {architecture} " in text
+    assert "all_gather" in text
+
+
+@pytest.mark.parametrize(
+    ("flags", "config", "message"),
+    [
+        ("--mesh data=0", LLAMA, "is not a mesh"),
+        ("--mesh x=2,x=2", LLAMA, "is not a mesh"),
+        ("--memory lots", LLAMA, "no amount of memory"),
+        ("--layout ring", LLAMA, "neither one of fsdp"),
+        ("--html no/such/plan.html", LLAMA, "no such folder"),
+        ("--batch 1000000", LLAMA, "Lower --batch"),
+        ("--sequence 1025", {"model_type": "gpt2"}, "has 1024 positions"),
+        ("--layout tensor", {"model_type": "bert", **SMALL}, "no tensor-parallel plan"),
+        ("", "{", "is no model configuration"),
+        ("", {}, "model_type"),
+        ("", {"model_type": "nothing"}, "nothing"),
+        ("", LLAMA | {"architectures": ["Nothing"]}, "has no Nothing"),
+        ("", LLAMA | {"hidden_act": "nothing"}, "nothing"),
+    ],
+)
+def test_bad_input_is_named(plan, flags, config, message):
+    status, text = plan(flags, config)
+    assert status == 2
+    assert message in text
+
+
+def test_a_path_that_is_not_there(tmp_path, capsys):
+    assert main(["plan", str(tmp_path / "absent"), "--mesh", "x=2"]) == 2
+    assert "is no file or folder" in capsys.readouterr().err
