@@ -16,6 +16,7 @@ except ModuleNotFoundError as error:
 
 from shardwise.torch import (  # noqa: F401
     _autocast,
+    _compile,
     _composites,
     _device,
     _memory,
@@ -51,3 +52,4 @@ __all__ = [
 _device.register()
 _composites.register()
 _autocast.register()
+_compile.register()

@@ -9,8 +9,9 @@ import torch
 
 import shardwise as sw
 from shardwise.torch._geometry import numpy_dtype
+from shardwise.torch._internals import untraced
 from shardwise.torch._storage import MarkedView
-from shardwise.torch._tensor import MeshTensor, read, tensor_of
+from shardwise.torch._tensor import DEVICE_TYPE, MeshTensor, read, tensor_of
 
 
 def _on_device(name: str, tensor: object) -> MeshTensor:
@@ -24,6 +25,7 @@ def _on_device(name: str, tensor: object) -> MeshTensor:
     raise sw.DTypeError(f"{name}: got a {type(tensor).__name__}. Give a torch.Tensor.")
 
 
+@torch.compiler.disable
 def wrap(tensor: sw.Tensor) -> torch.Tensor:
     """A PyTorch tensor with this value and annotation. Nothing is computed, copied or moved."""
     if not isinstance(tensor, sw.Tensor):
@@ -31,11 +33,13 @@ def wrap(tensor: sw.Tensor) -> torch.Tensor:
     return tensor_of(copy.copy(tensor))
 
 
+@torch.compiler.disable
 def unwrap(tensor: torch.Tensor) -> sw.Tensor:
     """The value and annotation that `tensor` has now. Later writes to either leave the other."""
     return copy.copy(read(_on_device("unwrap", tensor)))
 
 
+@torch.compiler.disable
 def placeholder(
     shape: Sequence[int],
     dtype: torch.dtype,
@@ -46,6 +50,7 @@ def placeholder(
     return tensor_of(sw.placeholder(shape, numpy_dtype(dtype), mesh, spec))
 
 
+@torch.compiler.disable
 def sharding(tensor: torch.Tensor) -> sw.Sharding | None:
     """The layout once it is known, else the annotation, else None."""
     return read(_on_device("sharding", tensor)).sharding
@@ -58,11 +63,40 @@ def mark_sharding(
 
     Marking it again with an equal sharding does nothing, and with another raises ShardingError.
     """
+    if torch.compiler.is_dynamo_compiling():
+        # Asking for the identities makes Dynamo trace again for other objects.
+        entries = [entry for entry in spec or () if not isinstance(entry, (str, tuple))]
+        identities = [id(each) for each in (mesh, *entries) if each is not None]
+        _mark_in_graph(tensor, _captured_layout(mesh, spec, identities))
+    else:
+        _mark(tensor, mesh, spec)
+    return tensor
+
+
+# The meshes and specs that compiled graphs mark with. A graph can hold only their positions.
+_captured: list[tuple[Any, Any]] = []
+
+
+@torch.compiler.assume_constant_result
+def _captured_layout(mesh: Any, spec: Any, identities: list[int]) -> int:
+    _captured.append((mesh, spec))
+    return len(_captured) - 1
+
+
+@torch.compiler.allow_in_graph
+@torch.fx.node.has_side_effect
+def _mark_in_graph(tensor: torch.Tensor, layout: int) -> None:
+    if isinstance(tensor, MeshTensor) or tensor.device.type != DEVICE_TYPE:  # not a fake
+        _mark(tensor, *_captured[layout])
+
+
+@untraced
+def _mark(tensor: torch.Tensor, mesh: Any, spec: Any) -> None:
     target = _on_device("mark_sharding", tensor)
     value = copy.copy(read(target))
     if value.annotation is not None:
         sw.mark_sharding(value, mesh, spec)
-        return tensor
+        return
     annotation = sw.mark_sharding(value, mesh, spec).annotation
     assert annotation is not None
     root = target._mesh_storage.root
@@ -72,7 +106,6 @@ def mark_sharding(
         target._mesh_storage = MarkedView(root, target._geometry, annotation)
     if tensor.grad_fn is not None:
         tensor.register_hook(functools.partial(_marked_gradient, annotation))
-    return tensor
 
 
 def _marked_gradient(annotation: sw.Sharding, grad: torch.Tensor | None) -> torch.Tensor | None:
@@ -81,6 +114,7 @@ def _marked_gradient(annotation: sw.Sharding, grad: torch.Tensor | None) -> torc
     return tensor_of(sw.shard(read(grad), annotation))
 
 
+@torch.compiler.disable
 def clear_sharding(tensor: torch.Tensor) -> torch.Tensor:
     """Removes the annotation of `tensor` in place, and returns it."""
     target = _on_device("clear_sharding", tensor)
@@ -93,6 +127,7 @@ def clear_sharding(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+@torch.compiler.disable
 def sync(wait: bool = False) -> None:
     """Ends a step: launches all that has been recorded, as one program, and waits if asked."""
     sw.sync(wait=wait)

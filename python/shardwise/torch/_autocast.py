@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from shardwise.torch._device import ATEN, FALLBACKS
-from shardwise.torch._internals import Op, schema_of
+from shardwise.torch._internals import Op, schema_of, untraced
 from shardwise.torch._lowerings.operands import aten
 from shardwise.torch._tensor import DEVICE_TYPE
 
@@ -55,6 +55,7 @@ def _widest(args: Any) -> torch.dtype:
     return dtypes.pop() if len(dtypes) == 1 else torch.float32
 
 
+@untraced
 def _kernel(op: Op, choose: Callable[[Any], torch.dtype], *args: Any, **kwargs: Any) -> Any:
     # Casts of one weight need no cache: the compiler merges equal nodes.
     dtype = choose(args)

@@ -319,5 +319,5 @@ def register() -> None:
         (aten.rms_norm.default, rms_norm),
         (aten.cross_entropy_loss.default, cross_entropy),
     ):
-        ATEN.impl(op, kernel, "AutogradPrivateUse1")
+        ATEN.impl(op, _internals.untraced(kernel), "AutogradPrivateUse1")
         handles(op)(kernel)  # inference mode passes autograd by

@@ -68,10 +68,12 @@ class DeviceModule:
         GENERATOR.restore(*_RNG_STATE.unpack(bytes(state.tolist())))
 
 
+@_internals.untraced
 def _kernel(op: _internals.Op, *args: Any, **kwargs: Any) -> Any:
     return dispatch(op, args, kwargs)
 
 
+@_internals.untraced
 def _takes_data_of(tensor: torch.Tensor, other: torch.Tensor) -> bool:
     """Whether `tensor.data = other` works. If so, `Module.to` keeps the Parameter."""
     return isinstance(tensor, MeshTensor) and other.layout == torch.strided

@@ -162,7 +162,8 @@ def _compute(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
     if inferred is None or inferred.geometries is None:
         return outputs
     # A decomposition may return an input, a view or other strides.
-    return _tensors(op, _values(list(outputs) if type(outputs) is tuple else outputs), inferred[0])
+    values = _values(list(outputs) if isinstance(outputs, tuple) else outputs)
+    return _tensors(op, values, inferred.geometries)
 
 
 class _Decomposing(threading.local):

@@ -7,9 +7,10 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+import torch._dynamo
 
 OLDEST, NEWEST = (2, 16), (2, 16)
 OVERRIDE = "SHARDWISE_ALLOW_UNTESTED_TORCH"
@@ -35,6 +36,7 @@ _C: Any = torch._C
 
 # An OpOverload, such as aten.add.Tensor.
 Op = Any
+F = TypeVar("F", bound=Callable[..., Any])
 
 # ---- Tensors
 
@@ -70,9 +72,7 @@ def generic_kernel(op: Op) -> Callable[..., Any] | None:
 
 
 def decomposition(op: Op) -> Callable[..., Any] | None:
-    from torch._decomp import decomposition_table
-
-    return decomposition_table.get(op)
+    return torch._decomp.decomposition_table.get(op)
 
 
 # ---- Registration
@@ -96,15 +96,16 @@ _PRIVATE_USE = _C._autograd.DeviceType.PrivateUse1
 
 
 def register_device(name: str, module: object) -> None:
-    from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
-
     taken = _C._get_privateuse1_backend_name()
     if taken != "privateuseone":
         raise ImportError(
             f"shardwise.torch needs PyTorch's one slot for an outside device, but {taken!r} has "
             "it. Use the two in separate processes."
         )
-    _setup_privateuseone_for_python_backend(name, module, device_guard=_Guard())
+    untraced(_Guard.type_)
+    torch.utils.backend_registration._setup_privateuseone_for_python_backend(
+        name, module, device_guard=_Guard()
+    )
 
 
 # ---- Autograd
@@ -122,7 +123,7 @@ def wrap_backward(wrapper: Callable[..., Any]) -> None:
 
         return wrapper(engine, args[0], args[4], kwargs["accumulate_grad"])
 
-    autograd._engine_run_backward = run_backward
+    autograd._engine_run_backward = untraced(run_backward)
 
 
 @contextlib.contextmanager
@@ -147,3 +148,24 @@ def recomputation() -> int | None:
         return None
     node = _C._current_autograd_node()
     return None if node is None else int(node._sequence_nr())
+
+
+# ---- torch.compile
+
+
+def register_compile_backend(name: str, backend: Callable[..., Any]) -> None:
+    torch._dynamo.register_backend(backend, name)
+    # Or `torch.tensor(..., device="mesh")` would make a real tensor among the fake ones.
+    torch._dynamo.callback.on_compile_start(lambda _: _C._set_only_lift_cpu_tensors(True))
+
+
+def is_captured_checkpoint(target: object) -> bool:
+    return target is torch.ops.higher_order.tag_activation_checkpoint
+
+
+def untraced(function: F) -> F:
+    """Keeps Dynamo out of `function` and all that it calls, at no cost per call."""
+    frames = _C._dynamo.eval_frame
+    never = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(function.__code__, never)
+    return function

@@ -1,6 +1,7 @@
 """The tensors of the "mesh" device."""
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -28,16 +29,28 @@ class MeshTensor(torch.Tensor):
     __torch_function__ = _internals.no_torch_function
 
     @classmethod
+    @_internals.untraced
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return cls.DISPATCH(op, args, kwargs or {})
 
     # With these two, `Module.to` keeps each Parameter's identity, and Dynamo traces the tensor.
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return [], (self.dtype, self.storage_offset())
+        return ["_token"], self.dtype
+
+    @functools.cached_property
+    def _token(self) -> torch.Tensor:
+        """The value is no PyTorch tensor. Dynamo makes a fake of this instead."""
+        with torch.inference_mode(False):
+            return torch.empty((), device="meta")
 
     @staticmethod
-    def __tensor_unflatten__(inner: Any, context: Any, shape: Any, strides: Any) -> torch.Tensor:
-        raise NotImplementedError
+    def __tensor_unflatten__(inner: Any, dtype: Any, shape: Any, strides: Any) -> torch.Tensor:
+        """Gives Dynamo a plain fake tensor on this device to trace with."""
+        fake: torch.Tensor = inner["_token"].new_empty_strided(
+            shape, strides, dtype=dtype, device=MeshTensor.DEVICE
+        )
+        fake.__dict__["__tensor_flatten__"] = lambda: ([], dtype)  # asked of a view's fake
+        return fake
 
     # Assigning to `data` does not reach dispatch.
     @property

@@ -1,0 +1,35 @@
+"""`torch.compile(backend="shardwise")`.
+
+The device compiles a whole step at once: forward, backward and the optimizer. So a captured graph
+is not compiled apart, which would cut that program in three. Calling it records its ops, with none
+of the model's Python, and autograd records their gradients.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from shardwise.torch import _internals
+
+
+def _checkpointed(region: torch.fx.GraphModule, *args: Any, **options: Any) -> Any:
+    return checkpoint(region, *args, use_reentrant=False)
+
+
+def backend(graph: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+    """Runs and moves nothing: the examples are not looked at."""
+    for module in graph.modules():
+        if not isinstance(module, torch.fx.GraphModule):
+            continue
+        for node in module.graph.nodes:
+            # Dynamo leaves a checkpoint's random numbers for the backend to replay.
+            if _internals.is_captured_checkpoint(node.target):
+                node.target = _checkpointed
+        module.recompile()
+    return graph.forward
+
+
+def register() -> None:
+    _internals.register_compile_backend("shardwise", backend)
