@@ -133,6 +133,15 @@ class Partitioner {
     return operands;
   }
 
+  void fetch_shared(const Node& node, const Placement& placement) {
+    for (auto [entry, end] = decisions_->shared.equal_range(current_); entry != end; ++entry) {
+      const ValueId x = entry->second.first;
+      const Layout& layout = *entry->second.second;
+      fetch(x, layout);
+      explain([&] { return why_fetched(graph_, node, x, layout, placement.axes()); });
+    }
+  }
+
   void finish(ValueId y, const Unfinished& local) {
     const Layout& layout = graph_.layout(y);
     builder_.set_source(graph_.producer(y).source);
@@ -316,6 +325,7 @@ class Partitioner {
                                     ? Placement(rule, *decisions_->divisions[current_])
                                     : choose(node, rule);
     ensure(!placement.splits(Factor::Kind::Decomposed), "a split composite was not expanded");
+    if (decisions_ != nullptr) fetch_shared(node, placement);
     const Values operands = fetch_operands(node, rule, placement);
     if (placement.splits(Factor::Kind::Combined)) {
       const Values results = node.op->combine(builder_, operands, node.attrs);
@@ -343,7 +353,6 @@ class Partitioner {
   }
 
   static constexpr size_t kMaxLeaders = 8;  // a concatenation may have thousands of operands
-  static constexpr int kNearSteps = 8;
 
   const Graph& graph_;
   const Decisions* decisions_;

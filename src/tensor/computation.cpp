@@ -47,7 +47,7 @@ Computation::Placed Computation::place(const Values& inputs,
     if (input.sharding || !contents[i].source || input.donated_to || input.offered_to) continue;
     const int64_t bytes = inputs[i]->type->bytes();
     input.packed = bytes <= kMaxTinyBytes;
-    if (!input.packed && bytes <= kMaxPackedBytes) small.push_back(i);
+    if (!input.packed && bytes <= kMaxPackedBytes && !request_.is_automatic) small.push_back(i);
   }
   for (size_t i : small) placed.inputs[i].packed = small.size() >= kPackedCrowd;
   return placed;

@@ -1,4 +1,6 @@
 // Compiling a Trace ahead of its calls.
+#include <algorithm>
+
 #include "base/error.h"
 #include "mesh/hardware.h"
 #include "tensor/evaluate.h"
@@ -69,7 +71,12 @@ Staged Trace::stage(const std::vector<Tensor>& arguments) const {
   for (const Result& result : results_) {
     const Origin& origin = result.origin;
     if (origin.captured) {
-      staged.results.push_back(layout_beside(program, {origin.captured, result.annotation}));
+      const auto input = std::find_if(inputs_.begin(), inputs_.end(), [&](const Origin& other) {
+        return other.captured == origin.captured;
+      });
+      staged.results.push_back(input != inputs_.end()
+                                   ? compiled->inputs[input - inputs_.begin()]
+                                   : layout_beside(program, {origin.captured, result.annotation}));
     } else {
       const bool is_output = origin.kind == Origin::Kind::Output;
       staged.results.push_back((is_output ? compiled->outputs : staged.arguments)[origin.index]);

@@ -11,6 +11,7 @@ namespace shardwise::compiler {
 struct Column {
   std::vector<Layout> layouts;
   std::vector<AxisSet> terms;  // the axes along which devices hold terms of it
+  std::vector<AxisSet> busy;   // the axes over which the work that reads it is divided
   Ints elements;               // of the largest box
   uint64_t hash = 0;
 
@@ -19,13 +20,20 @@ struct Column {
 
 // What it takes to bring a tensor from each entry of one column to each entry of another.
 struct Crossing {
+  enum class Change : uint8_t {
+    None,
+    Gather,   // over axes that the reader's work keeps busy
+    Scatter,  // of terms, into another layout
+    Other,
+  };
+
   struct Entry {
-    double seconds = 0;    // infinite if there is no way
-    bool is_move = false;  // it does more than to combine terms in place
+    double seconds = 0;  // infinite if there is no way
+    Change change = Change::None;
   };
 
   std::vector<Entry> entries;  // row-major
-  bool is_free = true;
+  bool changes_nothing = true;
   uint64_t hash = 0;
 };
 
@@ -35,7 +43,8 @@ class Columns {
  public:
   explicit Columns(const Rates& rates) : rates_(rates), costs_(rates) {}
 
-  const Column* of(std::vector<Layout> layouts, std::vector<AxisSet> terms = {});
+  const Column* of(std::vector<Layout> layouts, std::vector<AxisSet> terms = {},
+                   std::vector<AxisSet> busy = {});
 
   struct Passage {
     DType dtype = DType::Float32;

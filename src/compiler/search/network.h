@@ -8,22 +8,27 @@ namespace shardwise::compiler {
 
 // What a graph costs, as a function of one choice for each variable.
 struct Network {
+  enum class Cargo : uint8_t {
+    Weight,  // comes from inputs alone, so it can be fetched ahead
+    Activation,
+    Gradient,  // no heavy step waits for it, so it can be delivered late
+  };
+
   // A tensor goes from a layout that `a` chooses to one that `b` does. They may be one variable.
   struct Edge {
     int a = 0;
     int b = 0;
     const Crossing* crossing = nullptr;
     double trips = 1;
-
-    // No heavy step has to wait for it: it fetches a weight, or delivers a weight's gradient.
-    bool can_hide = false;
+    Cargo cargo = Cargo::Activation;
+    double cover = 0;  // seconds of other work, beside which it could travel
   };
 
   // Memory that is taken during the times [begin, end).
   struct Holding {
     int variable = 0;
     const Ints* elements = nullptr;  // by strategy
-    int64_t element_size = 0;
+    int64_t element_size = 0;        // negative to take back another holding
     int begin = 0;
     int end = 0;
   };

@@ -62,6 +62,8 @@ Options Catalogue::describe(const Graph& graph, const FactorRule& rule, const Va
   std::vector<Placement> placements;
   placements.reserve(divisions.size());
   for (const Layout& division : divisions) placements.emplace_back(rule, division);
+  std::vector<AxisSet> busy;
+  for (const Placement& placement : placements) busy.push_back(placement.axes());
   const auto column_of = [&](const TensorRule& tensor, ValueId value, bool may_be_terms) {
     std::vector<Layout> layouts;
     std::vector<AxisSet> terms;
@@ -69,7 +71,7 @@ Options Catalogue::describe(const Graph& graph, const FactorRule& rule, const Va
       layouts.push_back(placement.layout_of(tensor, graph.shape(value)));
       terms.push_back(may_be_terms ? placement.terms_of(tensor).axes : 0);
     }
-    return columns_.of(std::move(layouts), std::move(terms));
+    return columns_.of(std::move(layouts), std::move(terms), busy);
   };
 
   Options options{std::move(divisions), std::vector<double>(placements.size())};
@@ -185,7 +187,7 @@ const Column* Catalogue::before_broadcast(const Graph& graph, const Node& node,
     placement.match(rule.results[0], layout);
     layouts.push_back(placement.layout_of(rule.operands[0], graph.shape(node.operands[0])));
   }
-  return column = columns_.of(std::move(layouts));
+  return column = columns_.of(std::move(layouts), {}, made.busy);
 }
 
 const Column* Catalogue::homes(const Graph& graph, ValueId value, const Column* made) {

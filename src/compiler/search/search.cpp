@@ -26,10 +26,11 @@ constexpr int kTrialsPerLimit = 4;
 constexpr double kLeanest = 1.02;
 constexpr double kLeanLimits[] = {kLeanest, 1.1, 1.4};
 
-struct Outcome {
-  int64_t peak = 0;
-  double seconds = 0;
-};
+// By how much the solver's usage may exceed the exact peak.
+constexpr double kOverestimate = 1.1;
+
+// A peak above this share of the limit may have left no memory to start exchanges early.
+constexpr double kRoomToOverlap = 0.97;
 
 int64_t to_bytes(double bytes) { return bytes < 9e18 ? static_cast<int64_t>(bytes) : INT64_MAX; }
 
@@ -40,12 +41,36 @@ bool has_annotations(const Request& request) {
          std::any_of(request.graph.nodes().begin(), request.graph.nodes().end(), marks);
 }
 
+// One way to ask the solver, and to use its answer.
+struct Approach {
+  Weights weights;
+  bool propagates = false;  // from the inputs' layouts, and drops the rest of the answer
+};
+
+// Propagation takes part even in a full search, since it can decompose the composites that the
+// solver takes whole.
+std::vector<Approach> approaches_for(const Request& request, const Target& target) {
+  constexpr double kStrict = 30;
+  constexpr double kLenient = 1;
+  const bool overlaps = target.rates.cores.count == 0;
+  if (request.searches_inputs_only) {
+    if (!overlaps) return {{{1, kStrict}, true}, {{1, kLenient}, true}};
+    return {{{0.4, kStrict}, true},
+            {{0.1, kStrict}, true},
+            {{1, kStrict}, true},
+            {{0.4, kLenient}, true}};
+  }
+  if (!overlaps) return {{{1}}, {{1, kStrict}, true}};
+  return {{{0.4}}, {{0.4, kStrict}, true}, {{1}}, {{0.1}}, {{0.1, kStrict}, true}};
+}
+
 class Searcher {
  public:
   Searcher(const Request& request, const Target& target)
       : request_(request),
         target_(target),
         limit_(request.memory_limit.value_or(INT64_MAX)),
+        approaches_(approaches_for(request, target)),
         space_(request, target),
         tied_(space_.network()),
         costs_(rates_for_search(target, request.mesh)) {
@@ -55,71 +80,53 @@ class Searcher {
   }
 
   Program run() {
-    for (const Weights& weights : assumptions()) {
-      if (trials_left_ > 0) explore(weights);
+    for (const Approach& approach : approaches_) {
+      if (trials_left_ > 0) explore(approach);
     }
     if (!fastest_) try_lean_layouts();
-    // Propagation also decomposes composites, which the solver takes whole.
-    if (!fastest_choices_.empty() && !request_.searches_inputs_only) {
-      judge(propagated_from(fastest_choices_));
-    }
     if (has_annotations(request_)) judge(propagated(request_.inputs), true);
     return std::move(fastest_ ? fastest_.value() : leanest_.value());
   }
 
  private:
-  std::vector<Weights> assumptions() const {
-    const bool overlaps = target_.rates.cores.count == 0;
-    // Propagation seldom moves an activation, so neither should what it is to start from.
-    if (request_.searches_inputs_only) {
-      if (!overlaps) return {{1, 8}, {1, 1}};
-      return {{0.3, 8}, {1, 8}, {0.05, 8}, {0.3, 1}, {1, 1}};
-    }
-    if (!overlaps) return {{1, 1}};
-    return {{0.3, 1}, {1, 1}, {0.05, 1}};
-  }
-
   // Feels for the usage limit under which the exact peak just meets the real one.
-  void explore(const Weights& weights) {
-    solver::Problem problem = tied_.problem(weights);
+  void explore(const Approach& approach) {
+    solver::Problem problem = tied_.problem(approach.weights);
     const solver::Solution free = solve(problem, std::nullopt);
     const auto limit = static_cast<double>(limit_);
     const double floor = kLeanest * static_cast<double>(tied_.least_usage());
     auto too_much = static_cast<double>(free.peak_usage);
-    if (too_much <= 1.1 * usage_per_byte_ * limit) {
-      const Outcome outcome = attempt(free.choices);
-      if (outcome.peak <= limit_) return;
-      usage_per_byte_ = too_much / static_cast<double>(outcome.peak);
+    double usage = limit;
+    if (too_much <= kOverestimate * limit) {
+      const auto peak = static_cast<double>(attempt(approach, free.choices));
+      if (peak <= kRoomToOverlap * limit || !request_.memory_limit) return;
+      usage = std::min(limit / peak, kRoomToOverlap) * too_much;
     }
 
     double enough = 0;
-    double usage = std::min(usage_per_byte_ * limit, 0.99 * too_much);
     for (int trial = 0; trial < kTrialsPerLimit && trials_left_ > 0; ++trial) {
       usage = std::max(usage, floor);
       const solver::Solution found = solve(problem, to_bytes(usage));
-      const Outcome outcome = attempt(found.choices);
-      const double room = limit / static_cast<double>(outcome.peak);
-      if (outcome.peak <= limit_) {
+      const double room = limit / static_cast<double>(attempt(approach, found.choices));
+      if (room >= 1) {
         enough = usage;
-        usage_per_byte_ = usage / limit;
         usage = std::min(usage * std::max(room, 1.06), (usage + too_much) / 2);
       } else {
         if (usage <= floor) return;
         too_much = std::min(usage, static_cast<double>(found.peak_usage));
         usage = std::max(0.99 * room * too_much, enough > 0 ? (enough + too_much) / 2 : 0);
-        if (enough == 0) usage_per_byte_ = usage / limit;
       }
-      if (too_much < 1.02 * enough) return;
+      if (too_much < 1.05 * enough) return;
     }
   }
 
   void try_lean_layouts() {
-    solver::Problem problem = tied_.problem(assumptions()[0]);
+    const Approach& approach = approaches_.front();
+    solver::Problem problem = tied_.problem(approach.weights);
     hints_.clear();
     for (double slack : kLeanLimits) {
       const auto usage = to_bytes(slack * static_cast<double>(tied_.least_usage()));
-      const std::vector<int> choices = solve(problem, usage).choices;
-      judge(program_for(choices), true, choices);
+      judge(program_for(approach, solve(problem, usage).choices), true);
     }
   }
 
@@ -135,18 +142,15 @@ class Searcher {
     return solution;
   }
 
-  Outcome attempt(const std::vector<int>& choices) {
-    const auto [entry, is_new] = outcomes_.try_emplace(choices);
-    if (is_new) entry->second = judge(program_for(choices), false, choices);
+  // Returns the exact peak.
+  int64_t attempt(const Approach& approach, const std::vector<int>& choices) {
+    const auto [entry, is_new] = peaks_.try_emplace({approach.propagates, choices});
+    if (is_new) entry->second = judge(program_for(approach, choices));
     return entry->second;
   }
 
-  Program program_for(const std::vector<int>& choices) {
-    return request_.searches_inputs_only ? propagated_from(choices)
-                                         : space_.program_for(tied_.untie(choices));
-  }
-
-  Program propagated_from(const std::vector<int>& choices) const {
+  Program program_for(const Approach& approach, const std::vector<int>& choices) {
+    if (!approach.propagates) return space_.program_for(tied_.untie(choices));
     std::vector<Layout> layouts = space_.input_layouts(tied_.untie(choices));
     std::vector<Input> inputs = request_.inputs;
     for (size_t i = 0; i < inputs.size(); ++i) {
@@ -166,39 +170,36 @@ class Searcher {
                    target_);
   }
 
-  // `is_fallback`: this Program would be tried under any other limit too.
-  Outcome judge(Program program, bool is_fallback = false, std::vector<int> choices = {}) {
+  // Returns the exact peak. A fallback would be tried under any other limit too.
+  int64_t judge(Program program, bool is_fallback = false) {
     --trials_left_;
-    const Outcome outcome{peak_bytes(program), costs_.simulate(program).seconds};
+    const int64_t peak = peak_bytes(program);
+    const double seconds = costs_.simulate(program).seconds;
     if (is_dumping()) {
-      std::fprintf(stderr, "search: peak %.4g of %.4g, %.5g s\n", static_cast<double>(outcome.peak),
-                   static_cast<double>(limit_), outcome.seconds);
+      std::fprintf(stderr, "search: peak %.4g of %.4g, %.5g s\n", static_cast<double>(peak),
+                   static_cast<double>(limit_), seconds);
     }
-    if (outcome.peak > limit_) {
-      if (is_fallback && (!leanest_ || outcome.peak < peak_bytes(*leanest_))) {
-        leanest_ = std::move(program);
-      }
-    } else if (!fastest_ || outcome.seconds < least_seconds_) {
+    if (peak > limit_) {
+      if (is_fallback && (!leanest_ || peak < peak_bytes(*leanest_))) leanest_ = std::move(program);
+    } else if (!fastest_ || seconds < least_seconds_) {
       fastest_ = std::move(program);
-      fastest_choices_ = std::move(choices);
-      least_seconds_ = outcome.seconds;
+      least_seconds_ = seconds;
     }
-    return outcome;
+    return peak;
   }
 
   const Request& request_;
   const Target& target_;
   const int64_t limit_;
+  const std::vector<Approach> approaches_;
   Space space_;
   const TiedNetwork tied_;
   CostModel costs_;
   int64_t trials_left_ = 0;
-  double usage_per_byte_ = 1;  // what the solver counts, for a byte of the exact peak
   std::vector<std::vector<int>> hints_;
-  std::map<std::vector<int>, Outcome> outcomes_;
+  std::map<std::pair<bool, std::vector<int>>, int64_t> peaks_;
 
   std::optional<Program> fastest_;
-  std::vector<int> fastest_choices_;
   double least_seconds_ = 0;
   std::optional<Program> leanest_;
 };

@@ -20,6 +20,10 @@ Graph realize(Outline& outline, const Wiring& wiring, const std::vector<int>& ch
     decisions.divisions.push_back(work.options ? &work.options->divisions[choices[work.variable]]
                                                : nullptr);
   }
+  for (const auto& [id, entry] : wiring.shared) {
+    const auto& [value, site] = entry;
+    decisions.shared.insert({id, {value, &site.column->layouts[choices[site.variable]]}});
+  }
   for (const auto& [id, body] : outline.bodies) {
     decisions.bodies[id] =
         std::make_shared<const Graph>(realize(*body, *wiring.bodies.at(id), choices));

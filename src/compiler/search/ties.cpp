@@ -16,6 +16,7 @@ namespace {
 constexpr int kSight = 10;
 
 constexpr int kMoments = 64;
+constexpr int64_t kMostBytes = int64_t{1} << 61;  // as in the largest tensor
 
 // Picoseconds, unless the dearest choices would then add up to more than this.
 constexpr double kCostPerSecond = 1e12;
@@ -59,11 +60,11 @@ std::vector<int> fullest_moments(const Network& network) {
   return moments;
 }
 
-double weighted(const Network::Edge& edge, size_t index, const Weights& weights) {
-  const Crossing::Entry& entry = edge.crossing->entries[index];
-  if (std::isinf(entry.seconds)) return entry.seconds;
-  const double weight = edge.can_hide ? weights.hidden : entry.is_move ? weights.moved : 1;
-  return entry.seconds * weight * edge.trips;
+// Propagation gathers weights and scatters their gradients, and otherwise leaves things be.
+bool is_detour(Network::Cargo cargo, Crossing::Change change) {
+  return change != Crossing::Change::None &&
+         !(cargo == Network::Cargo::Weight && change == Crossing::Change::Gather) &&
+         !(cargo == Network::Cargo::Gradient && change == Crossing::Change::Scatter);
 }
 
 double most_finite(const std::vector<double>& seconds) {
@@ -90,17 +91,22 @@ TiedNetwork::TiedNetwork(const Network& network) : node_of_(tie(network)) {
     for (size_t i = 0; i < own.size(); ++i) seconds_[node_of_[variable]][i] += own[i];
   }
 
-  std::map<std::tuple<int, int, int, uint64_t, bool>, Network::Edge> merged;
+  std::map<std::tuple<int, int, int, uint64_t, Network::Cargo, double>, Network::Edge> merged;
   for (Network::Edge edge : network.edges) {
     edge.a = node_of_[edge.a];
     edge.b = node_of_[edge.b];
     const auto [entry, is_new] =
         merged.try_emplace({std::min(edge.a, edge.b), std::max(edge.a, edge.b), edge.a,
-                            edge.crossing->hash, edge.can_hide},
+                            edge.crossing->hash, edge.cargo, edge.cover},
                            edge);
     if (!is_new) entry->second.trips += edge.trips;
   }
   for (const auto& entry : merged) edges_.push_back(entry.second);
+  double trips = 1;
+  for (const Network::Edge& edge : edges_) trips += edge.trips;
+  for (const std::vector<double>& seconds : seconds_) {
+    seconds_per_edge_ += *std::min_element(seconds.begin(), seconds.end()) / trips;
+  }
   add_holdings(network);
 }
 
@@ -118,17 +124,19 @@ void TiedNetwork::add_holdings(const Network& network) {
       Ints& bytes = by_moment[at];
       bytes.resize(elements.size());
       for (size_t i = 0; i < bytes.size(); ++i) {
-        bytes[i] = saturating_add(bytes[i], elements[i] * holding.element_size);
+        bytes[i] =
+            std::clamp(bytes[i] + elements[i] * holding.element_size, -kMostBytes, kMostBytes);
       }
     }
   }
 
   Ints least(moments.size());
-  for (const std::vector<Ints>& by_moment : usages) {
+  for (std::vector<Ints>& by_moment : usages) {
     std::vector<solver::Problem::Holding>& holdings = holdings_.emplace_back();
     for (int64_t at = 0; at < std::ssize(by_moment); ++at) {
-      const Ints& bytes = by_moment[at];
+      Ints& bytes = by_moment[at];
       if (bytes.empty()) continue;
+      for (int64_t& count : bytes) count = std::max<int64_t>(count, 0);
       least[at] = saturating_add(least[at], *std::min_element(bytes.begin(), bytes.end()));
       if (at > 0 && bytes == by_moment[at - 1]) {
         ++holdings.back().end;
@@ -138,6 +146,16 @@ void TiedNetwork::add_holdings(const Network& network) {
     }
   }
   least_usage_ = *std::max_element(least.begin(), least.end());
+}
+
+double TiedNetwork::weighted(const Network::Edge& edge, size_t index,
+                             const Weights& weights) const {
+  const Crossing::Entry& entry = edge.crossing->entries[index];
+  if (std::isinf(entry.seconds)) return entry.seconds;
+  const double hidden = (1 - weights.covered) * std::min(entry.seconds, edge.cover);
+  const double detour =
+      is_detour(edge.cargo, entry.change) ? weights.detour * seconds_per_edge_ : 0;
+  return (entry.seconds - hidden + detour) * edge.trips;
 }
 
 solver::Problem TiedNetwork::problem(const Weights& weights) const {

@@ -7,10 +7,13 @@
 
 namespace shardwise::compiler {
 
-// How much of an exchange's time counts. The schedule decides that, so several are tried.
 struct Weights {
-  double hidden = 1;  // for one that can go on beside other work
-  double moved = 1;   // for one that gives an activation another layout
+  // The share of an exchange's time that counts, as far as other work can cover it. That depends on
+  // how busy the links are, and on the memory that is left.
+  double covered = 1;
+
+  // What each change of layout costs that propagation would not make, in mean times of an edge.
+  double detour = 0;
 };
 
 // A network as the solver's problem, which stays small however deep the model is. Variables whose
@@ -31,11 +34,13 @@ class TiedNetwork {
 
  private:
   void add_holdings(const Network& network);
+  double weighted(const Network::Edge& edge, size_t index, const Weights& weights) const;
 
   std::vector<int> node_of_;  // by variable
   std::vector<std::vector<double>> seconds_;
   std::vector<std::vector<solver::Problem::Holding>> holdings_;
   std::vector<Network::Edge> edges_;  // between nodes; those of one pair are next to each other
+  double seconds_per_edge_ = 0;       // the least time of all steps, shared out
   int64_t least_usage_ = 0;
 };
 

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <climits>
+#include <utility>
 
 #include "base/dtype.h"
+#include "compiler/partition.h"
 #include "compiler/precedence.h"
 #include "ir/ops.h"
 #include "program/views.h"
@@ -12,8 +14,10 @@ namespace shardwise::compiler {
 namespace {
 
 using namespace ir;
+using Cargo = Network::Cargo;
 
 constexpr int kNever = INT_MAX;
+constexpr int kCoveringSteps = 16;  // about as far as the overlap pass moves an exchange
 
 // In seconds per element of an input, so that of two equally fast layouts the leaner is chosen.
 constexpr double kInputWeight = 1e-15;
@@ -35,7 +39,7 @@ class Wirer {
         wiring_{std::vector<Site>(graph_.value_count()),
                 std::vector<Wiring::Work>(graph_.node_count())},
         lives_(graph_.value_count()) {
-    find_hidden_values();
+    sort_cargo();
   }
 
   Wiring wire_request(const Request& request) {
@@ -72,29 +76,25 @@ class Wirer {
     int end = 0;
     bool is_view = false;    // it lies in its operand's memory
     bool is_output = false;  // it is written straight into an output
-    bool can_hide = false;
+    Cargo cargo = Cargo::Activation;
   };
 
   Site& site(ValueId value) { return wiring_.sites[value]; }
   int begin_of(NodeId id) const { return start_ + outline_.times[outline_.step_of[id]]; }
   int end_of(NodeId id) const { return start_ + outline_.times[outline_.step_of[id] + 1]; }
 
-  void find_hidden_values() {
-    int last_heavy = -1;
+  void sort_cargo() {
     std::vector<bool> feeds_heavy(graph_.value_count());
     for (NodeId id = graph_.node_count(); id-- > 0;) {
-      const Node& node = graph_.node(id);
+      const Node& node = outline_.sketch.node(id);
       bool is_awaited = node.op->has(kHeavy) || node.is(ops::repeat);
-      if (is_awaited) last_heavy = std::max(last_heavy, outline_.step_of[id]);
-      for (ValueId y : node.results) is_awaited = is_awaited || feeds_heavy[y];
-      for (ValueId x : outline_.sketch.node(id).operands) {
-        feeds_heavy[x] = feeds_heavy[x] || is_awaited;
+      for (ValueId y : node.results) {
+        is_awaited = is_awaited || feeds_heavy[y];
+        lives_[y].cargo = !precedence_.is_activation(y) ? Cargo::Weight
+                          : feeds_heavy[y]              ? Cargo::Activation
+                                                        : Cargo::Gradient;
       }
-    }
-    for (ValueId value = 0; value < graph_.value_count(); ++value) {
-      const bool is_early = outline_.step_of[graph_.producer_id(value)] < last_heavy;
-      lives_[value].can_hide =
-          is_early && (!feeds_heavy[value] || !precedence_.is_activation(value));
+      for (ValueId x : node.operands) feeds_heavy[x] = feeds_heavy[x] || is_awaited;
     }
   }
 
@@ -122,9 +122,26 @@ class Wirer {
         graph_.producer(value).is(ops::gather) ? dtype : accumulator_of(dtype);
     const Crossing* crossing = columns_.between(
         *from.column, *to.column, {dtype, terms_dtype, is_stored, from.variable == to.variable});
-    if (crossing->is_free) return;
-    network_.edges.push_back(
-        {from.variable, to.variable, crossing, trips_, lives_[value].can_hide});
+    if (crossing->changes_nothing) return;
+    edge_steps_.emplace_back(network_.edges.size(), step_);
+    network_.edges.push_back({from.variable, to.variable, crossing, trips_, lives_[value].cargo});
+  }
+
+  // From the time that the steps around an edge take at best.
+  void find_covers() {
+    std::vector<double> seconds;
+    for (const Instruction& step : outline_.steps) {
+      const Options* options = wiring_.work[step.nodes[0]].options;
+      seconds.push_back(
+          options ? *std::min_element(options->seconds.begin(), options->seconds.end()) : 0);
+    }
+    for (const auto& [index, step] : edge_steps_) {
+      Network::Edge& edge = network_.edges[index];
+      if (edge.cargo == Cargo::Activation) continue;
+      const int first = edge.cargo == Cargo::Weight ? step - kCoveringSteps : step + 1;
+      const int end = std::min(first + kCoveringSteps, static_cast<int>(seconds.size()));
+      for (int i = std::max(first, 0); i < end; ++i) edge.cover += seconds[i];
+    }
   }
 
   // A broadcast is made where it is needed, so it is its operand that travels.
@@ -171,6 +188,7 @@ class Wirer {
     for (NodeId id = 0; id < graph_.node_count(); ++id) {
       const Node& node = graph_.node(id);
       if (node.is(ops::parameter) || node.op->has(kFree)) continue;
+      step_ = outline_.step_of[id];
       if (node.is(ops::repeat)) {
         add_loop(id);
       } else if (node.op->has(kMarker)) {
@@ -186,9 +204,14 @@ class Wirer {
       lives_[base_of(outline_.sketch, y)].is_output = is_written_in_place(y);
     }
     // Only now, for a fused loop may read what comes after its first node.
-    for (const Instruction& step : outline_.steps) {
-      if (wiring_.work[step.nodes[0]].options != nullptr) connect_step(step);
+    share_fetches();
+    for (step_ = 0; step_ < std::ssize(outline_.steps); ++step_) {
+      const Instruction& step = outline_.steps[step_];
+      if (step.kind != Instruction::Kind::Repeat && !graph_.node(step.nodes[0]).op->has(kFree)) {
+        connect_step(step);
+      }
     }
+    find_covers();
     hold_values();
   }
 
@@ -264,6 +287,44 @@ class Wirer {
     }
   }
 
+  // Heavy steps that read one value in quick succession fetch it once.
+  void share_fetches() {
+    for (ValueId x = 0; x < graph_.value_count(); ++x) {
+      if (users_[x].size() < 2 || graph_.producer(x).op->has(kFree)) continue;
+      std::map<int, NodeId> readers;  // by step
+      for (NodeId id : users_[x]) {
+        if (graph_.node(id).op->has(kHeavy)) readers[outline_.step_of[id]] = id;
+      }
+      std::vector<NodeId> run;
+      for (const auto& [step, id] : readers) {
+        if (!run.empty() && step - outline_.step_of[run.back()] > kNearSteps) {
+          share_fetch(x, std::exchange(run, {}));
+        }
+        run.push_back(id);
+      }
+      // If those are all its readers, it can simply be kept as they want it.
+      if (run.size() < users_[x].size() || !outline_.takes_step[graph_.producer_id(x)]) {
+        share_fetch(x, run);
+      }
+    }
+  }
+
+  void share_fetch(ValueId x, const std::vector<NodeId>& readers) {
+    if (readers.size() < 2) return;
+    const Site copy = add_site(catalogue_.homes(graph_, x, site(x).column));
+    step_ = outline_.step_of[readers.front()];
+    add_edge(x, site(x), copy);
+    hold_instead(x, copy, begin_of(readers.front()), end_of(readers.back()));
+    for (NodeId id : readers) wiring_.shared.insert({id, {x, copy}});
+  }
+
+  const Site* shared_copy(NodeId reader, ValueId x) const {
+    for (auto [entry, end] = wiring_.shared.equal_range(reader); entry != end; ++entry) {
+      if (entry->second.first == x) return &entry->second.second;
+    }
+    return nullptr;
+  }
+
   void connect_step(const Instruction& step) {
     const Node& node = outline_.sketch.node(step.nodes[0]);
     const Wiring::Work& work = wiring_.work[step.nodes[0]];
@@ -271,13 +332,15 @@ class Wirer {
     for (size_t i = 0; i < step.operands.size(); ++i) {
       const ValueId x = step.operands[i];
       const Site needed{work.variable, work.options->operands[i]};
+      lives_[x].end = std::max(lives_[x].end, begin + 1);
+      if (const Site* copy = shared_copy(step.nodes[0], x)) {
+        add_edge(x, *copy, needed);
+        continue;
+      }
       fetch(x, needed);
       if (node.is(add_terms)) site(x) = needed;
-      lives_[x].end = std::max(lives_[x].end, begin + 1);
-      // A weight that is gathered for this step. One that is not counts twice, for a moment.
-      if (node.op->has(kHeavy) && !precedence_.is_activation(x) &&
-          !graph_.producer(x).op->has(kFree)) {
-        hold(x, needed, begin, begin + 1);
+      if (node.op->has(kHeavy) && !graph_.producer(x).op->has(kFree)) {
+        hold_instead(x, needed, begin, begin + 1);
       }
     }
     for (size_t i = 0; i < step.results.size(); ++i) {
@@ -327,6 +390,14 @@ class Wirer {
     hold(value, where.variable, where.column->elements, begin, end);
   }
 
+  // A copy only takes memory if its layout is not the value's own, which no holding can express.
+  // This is exact if it is, and too little by one shard if the copy is gathered.
+  void hold_instead(ValueId value, const Site& copy, int begin, int end) {
+    hold(value, copy, begin, end);
+    hold(value, site(value), begin, end);
+    network_.holdings.back().element_size *= -1;
+  }
+
   // A marker or a view with a layout of its own takes over where its operand is last read, for the
   // two are mostly the same memory.
   void hold_values() {
@@ -365,6 +436,8 @@ class Wirer {
   const std::vector<std::vector<NodeId>> users_;
   Wiring wiring_;
   std::vector<Life> lives_;  // by value
+  int step_ = 0;             // that edges are being made for
+  std::vector<std::pair<size_t, int>> edge_steps_;
 };
 
 }  // namespace

@@ -24,6 +24,9 @@ struct Wiring {
 
   std::vector<Site> sites;  // by value: where it is kept
   std::vector<Work> work;   // by node
+
+  // Where a node finds an operand that it shares with its neighbours in time.
+  std::multimap<ir::NodeId, std::pair<ir::ValueId, Site>> shared;
   std::map<ir::NodeId, std::unique_ptr<Wiring>> bodies;
 };
 
