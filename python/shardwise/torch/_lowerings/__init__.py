@@ -19,6 +19,7 @@ from shardwise.torch._lowerings import (  # noqa: F401
     ranges,
     reductions,
     resampling,
+    special,
 )
 from shardwise.torch._lowerings.registry import LOWERINGS
 

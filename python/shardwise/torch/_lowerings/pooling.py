@@ -4,6 +4,7 @@ A window of fixed size is a few strided slices, so a split image exchanges only 
 """
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -25,11 +26,14 @@ from shardwise.torch._lowerings.operands import (
     shaped,
     widened,
 )
-from shardwise.torch._lowerings.primitives import Lookup, narrow, pad_axis, pulled_back
+from shardwise.torch._lowerings.primitives import Lookup, narrow, pad_axis, pulled_back, record
 from shardwise.torch._lowerings.registry import Result, lowers
 
 Pair = tuple[Tensor, Tensor]
 Results = tuple[Result, Result]
+
+# Beyond this many places in a kernel, a scatter is less work than a slice for each.
+_MOST_TAPS = 49
 
 
 class _Window(NamedTuple):
@@ -109,15 +113,61 @@ def _max_pool(
     return x, places
 
 
-def _max_pool_backward(
-    rank: int, result: Result, gradient: Tensor, x: Tensor, *rest: Any
-) -> Tensor:
-    places, coordinates = rest[-1], []
+def _sent_to_places(rank: int, result: Result, gradient: Tensor, x: Tensor, places: Tensor) -> Tensor:
+    """The gradient of any max pooling. A split image is exchanged whole."""
+    coordinates = []
     for length in reversed(x.shape[1 - rank :]):
         coordinates.append(places % constant(length, places))
         places = places // constant(length, places)
     table_dims = [*range(x.ndim - rank), *[-1] * rank]
     return Lookup([places, *coordinates[::-1]], table_dims, range(x.ndim)).sums(x.shape, gradient)
+
+
+def _max_pool_backward(
+    rank: int,
+    result: Result,
+    gradient: Tensor,
+    x: Tensor,
+    kernel: Ints,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    ceil_mode: bool,
+    winners: Tensor,
+) -> Tensor:
+    """Pixels that are a stride apart meet the same taps, so each such grid is a sum of slices."""
+    windows = _windows(rank, gradient.shape, kernel, stride, padding, dilation)[::-1]
+    if math.prod(window.kernel for window in windows) > _MOST_TAPS:
+        return _sent_to_places(rank, result, gradient, x, winners)
+    gradient = widened(gradient)
+    reaches: list[list[tuple[int, slice]]] = []
+    for window in windows:
+        offsets = [tap * window.dilation - window.padding for tap in range(window.kernel)]
+        length, before = x.shape[window.axis], max(offsets[-1], 0) // window.stride
+        after = max(-((offsets[0] - length) // window.stride) - window.outputs, 0)
+        gradient, winners = (pad_axis(t, window.axis, before, after) for t in (gradient, winners))
+        # For each tap: the first pixel of its grid, and the windows in which it meets that grid.
+        reaches.append([])
+        for shift, first in (divmod(offset, window.stride) for offset in offsets):
+            count = len(range(first, length, window.stride))
+            reaches[-1].append((first, slice(before - shift, before - shift + count)))
+
+    places, steps = _places(x, rank), [window.stride for window in windows]
+    grids: dict[tuple[int, ...], Tensor] = {}
+    for reach in itertools.product(*reaches):
+        firsts, met = zip(*reach, strict=True)
+        pixels = places[tuple(map(slice, firsts, x.shape[-rank:], steps))]
+        if pixels.size:
+            term = masked(winners[(..., *met)] == pixels, gradient[(..., *met)])
+            grids[firsts] = grids[firsts] + term if firsts in grids else term
+    leading = x.ndim - rank
+    return record(
+        "update_slice",
+        sw.zeros(x.shape, gradient.dtype),
+        *grids.values(),
+        starts=[start for firsts in grids for start in (*[0] * leading, *firsts)],
+        steps=[*[1] * leading, *steps] * len(grids),
+    )
 
 
 def _averaged(
@@ -204,7 +254,7 @@ for _rank in 2, 3:
         "max_pool{}d_with_indices": _max_pool,
         "max_pool{}d_with_indices_backward": _max_pool_backward,
         "adaptive_max_pool{}d": _adaptive_max_pool,
-        "adaptive_max_pool{}d_backward": _max_pool_backward,
+        "adaptive_max_pool{}d_backward": _sent_to_places,
         "avg_pool{}d": _avg_pool,
         "avg_pool{}d_backward": _avg_pool_backward,
         "_adaptive_avg_pool{}d": _adaptive_avg_pool,
