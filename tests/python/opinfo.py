@@ -3,6 +3,7 @@
 Importing OpInfo changes PyTorch's global state, so the tests run this in a process of its own.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -59,6 +60,8 @@ def samples(info, dtype, requires_grad=False):
     """As calls of the public function."""
     if not info.supports_dtype(dtype, "cpu"):
         return []
+    if info.variant_test_name == "partial_views":  # they read storage that `to` does not move
+        return []
     found = info.sample_inputs("cpu", dtype, requires_grad=requires_grad)
     return [Call(info.op, (sample.input, *sample.args), sample.kwargs) for sample in found]
 
@@ -94,9 +97,10 @@ class Recorder(TorchDispatchMode):
 def uneven_spec(shape, mesh, rng):
     """Cuts random dimensions at random places, so that some shards are empty."""
     spec = [None] * len(shape)
-    for dim, (axis, parts) in zip(rng.sample(range(len(shape)), len(shape)), mesh.shape.items()):
+    dims = rng.sample(range(len(shape)), len(shape))
+    for dim, (axis, parts) in zip(dims, mesh.shape.items(), strict=False):
         cuts = [0, *sorted(rng.randint(0, shape[dim]) for _ in range(parts - 1)), shape[dim]]
-        spec[dim] = sw.Split(axis, sizes=[end - start for start, end in zip(cuts, cuts[1:])])
+        spec[dim] = sw.Split(axis, sizes=[end - start for start, end in itertools.pairwise(cuts)])
     return tuple(spec)
 
 

@@ -3,6 +3,8 @@
 import random
 
 import torch
+from torch.utils._pytree import tree_leaves
+
 from opinfo import (
     Call,
     Outcome,
@@ -15,14 +17,14 @@ from opinfo import (
     samples,
     with_gradients,
 )
-from torch.utils._pytree import tree_leaves
 
 MOST = 6
 
 
 def functions():
-    """By name. Those that take no float32 on the CPU have nothing to be compared with."""
-    return {info.full_name: info for info in op_db if info.supports_dtype(torch.float32, "cpu")}
+    """By name. Those that do not run on the CPU in float32 have nothing to be compared with."""
+    infos = [info for info in op_db if info.supports_dtype(torch.float32, "cpu")]
+    return {info.full_name: info for info in infos if not info.name.startswith("jiterator")}
 
 
 def _is_dense_and_real(values):

@@ -245,6 +245,13 @@ def _compute_in_place(pure: Op, places: list[int], op: Op, args: Any, kwargs: An
     return args[places[0]] if schema_of(op).returns else None
 
 
+@handles(torch.ops.aten.bernoulli_.float)
+def _flip_fair_coins(x: MeshTensor, *p: float, **options: Any) -> Any:
+    """PyTorch leaves out a `p` of 0.5, which is the default here but not in the pure form."""
+    op = torch.ops.aten.bernoulli_.float
+    return NotImplemented if p else dispatch(op, (x, 0.5), options)
+
+
 def _compute_into(pure: Op, names: list[str], op: Op, args: Any, kwargs: Any) -> Any:
     options = {name: argument for name, argument in kwargs.items() if name not in names}
     targets = [kwargs[name] for name in names]

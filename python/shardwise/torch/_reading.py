@@ -9,8 +9,11 @@ import torch
 
 import shardwise as sw
 from shardwise.torch._dispatch import handles
+from shardwise.torch._lowerings.indexing import INDEX_PUTS, require_covers
 from shardwise.torch._lowerings.operands import aten
 from shardwise.torch._tensor import MeshTensor, read, tensor_of
+
+Key = list[torch.Tensor | None]
 
 
 @handles(aten._local_scalar_dense.default)
@@ -21,6 +24,11 @@ def _item(x: MeshTensor) -> Any:
 @handles(aten.equal.default)
 def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
     return a.shape == b.shape and bool((a == b).all())
+
+
+@handles(aten.allclose.default)
+def _allclose(*args: Any) -> bool:
+    return bool(torch.isclose(*args).all())
 
 
 @handles(aten._assert_async.default, aten._assert_async.msg)
@@ -39,22 +47,34 @@ def _nonzero(x: MeshTensor) -> MeshTensor:
     return tensor_of(sw.stack(columns, 1) if columns else sw.zeros((count, 0), sw.int64))
 
 
-@handles(aten.index.Tensor)
-def _index_by_masks(x: torch.Tensor, key: list[torch.Tensor | None]) -> Any:
-    if not any(entry is not None and entry.dtype in (torch.bool, torch.uint8) for entry in key):
-        return NotImplemented
-    plain: list[torch.Tensor | None] = []
+def _is_mask(entry: torch.Tensor | None) -> bool:
+    return entry is not None and entry.dtype in (torch.bool, torch.uint8)
+
+
+def _without_masks(x: torch.Tensor, key: Key) -> Key:
+    plain: Key = []
     for entry in key:
-        if entry is None or entry.dtype not in (torch.bool, torch.uint8):
-            plain.append(entry)
-        elif entry.shape == x.shape[len(plain) : len(plain) + entry.ndim]:
+        if entry is not None and _is_mask(entry):
+            require_covers(entry.shape, x.shape, len(plain))
             plain.extend(entry.nonzero().unbind(1))
         else:
-            raise IndexError(
-                f"The shape of the mask {list(entry.shape)} does not match that of the indexed "
-                f"tensor {list(x.shape)} from dimension {len(plain)} on."
-            )
-    return aten.index.Tensor(x, plain)
+            plain.append(entry)
+    return plain
+
+
+@handles(aten.index.Tensor)
+def _index_by_masks(x: torch.Tensor, key: Key) -> Any:
+    if not any(map(_is_mask, key)):
+        return NotImplemented
+    return aten.index.Tensor(x, _without_masks(x, key))
+
+
+@handles(*INDEX_PUTS)
+def _put_by_masks(x: torch.Tensor, key: Key, values: Any, *options: bool) -> Any:
+    """A mask that is the only index need not be read."""
+    if not any(map(_is_mask, key)) or sum(entry is not None for entry in key) == 1:
+        return NotImplemented
+    return aten.index_put.default(x, _without_masks(x, key), values, *options[:1])
 
 
 @handles(aten.masked_select.default)
@@ -106,3 +126,8 @@ def _unique(x: MeshTensor, *_: bool) -> Any:
     values, order = x.reshape(-1).sort()
     distinct, ranks, counts = _unique_consecutive(values)
     return distinct, torch.empty_like(ranks).scatter(0, order, ranks).reshape(x.shape), counts
+
+
+@handles(aten._unique.default)
+def _unique_without_counts(x: MeshTensor, *_: bool) -> Any:
+    return _unique(x)[:2]

@@ -120,3 +120,15 @@ def softplus(result: Result, x: Tensor, beta: Operand = 1, limit: Operand = 20) 
 def softplus_backward(gradient: Tensor, x: Tensor, beta: Tensor, limit: Tensor) -> Tensor:
     steep = x * beta
     return sw.where(steep > limit, gradient, gradient * sw.nn.sigmoid(steep))
+
+
+@lowers(aten.log_sigmoid_forward.default)
+def log_sigmoid(results: tuple[Result, Result], x: Tensor) -> tuple[Tensor, Tensor]:
+    """The second result is a buffer for the gradient, which ours does not read."""
+    x = widened(x)
+    return sw.minimum(x, constant(0, x)) - sw.log1p(sw.exp(-abs(x))), sw.zeros(results[1].shape)
+
+
+@lowers(aten.log_sigmoid_backward.default)
+def log_sigmoid_backward(result: Result, gradient: Tensor, x: Tensor, buffer: Tensor) -> Tensor:
+    return widened(gradient) * sw.nn.sigmoid(-widened(x))

@@ -26,8 +26,8 @@ def _filled(result: Result, value: Any) -> sw.Tensor:
     return sw.broadcast_to(cast(value, result.dtype), result.shape)
 
 
-@lowers(aten.fill.Scalar, aten.fill.Tensor, aten.full_like.default)
-def _full_like(result: Result, x: sw.Tensor, value: Any, **_: Any) -> sw.Tensor:
+@lowers(aten.fill.Scalar, aten.fill.Tensor, aten.full_like.default, aten.copy.default)
+def _full_like(result: Result, x: sw.Tensor, value: Any, *_: Any, **__: Any) -> sw.Tensor:
     return like(_filled(result, value), x)
 
 
@@ -41,7 +41,12 @@ def _ones_like(result: Result, x: sw.Tensor, **_: Any) -> sw.Tensor:
     return like(_filled(result, 1), x)
 
 
-@lowers(aten.zeros.default, aten.new_zeros.default, aten.new_empty.default)
+@lowers(
+    aten.zeros.default,
+    aten.new_zeros.default,
+    aten.new_empty.default,
+    aten._efficientzerotensor.default,
+)
 def _zeros(result: Result, *_: Any, **__: Any) -> sw.Tensor:
     return _filled(result, 0)
 

@@ -1,5 +1,9 @@
-"""Reading and writing at indices that tensors hold."""
+"""Reading and writing at indices that tensors hold.
 
+A boolean mask arrives as indices, unless it is the only index of a write.
+"""
+
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,10 +27,12 @@ from shardwise.torch._lowerings.operands import (
     scaled,
     shaped,
 )
-from shardwise.torch._lowerings.primitives import Lookup, record
+from shardwise.torch._lowerings.primitives import Lookup, as_indices, record
 from shardwise.torch._lowerings.registry import Result, lowers
 
 Key = Sequence[Tensor | None]
+
+INDEX_PUTS = aten.index_put.default, aten._unsafe_index_put.default, aten._index_put_impl.default
 
 _COMBINERS = {
     "sum": "sum",
@@ -41,13 +47,9 @@ _COMBINERS = {
 
 def _wrapped(index: Tensor, length: int) -> Tensor:
     """Counts a negative index from the end. One that is still out of range keeps its value."""
-    index = cast(index, INT64)
+    index = as_indices(index)
     size = constant(length, index)
     return sw.where((index < constant(0, index)) & (index >= -size), index + size, index)
-
-
-def _is_mask(index: Tensor | None) -> bool:
-    return index is not None and index.dtype in (BOOL, np.uint8)
 
 
 def _advanced(shape: Ints, key: Key) -> Lookup:
@@ -63,27 +65,15 @@ def _advanced(shape: Ints, key: Key) -> Lookup:
 
 @lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
 def index(result: Result, x: Tensor, key: Key) -> Tensor:
-    return _advanced(x.shape, _without_masks(x.shape, key)).read(x)
+    return _advanced(x.shape, key).read(x)
 
 
-def _require_covers(mask: Tensor, shape: Ints, dim: int) -> None:
-    if mask.shape != tuple(shape[dim : dim + mask.ndim]):
+def require_covers(mask: Ints, shape: Ints, dim: int) -> None:
+    if tuple(mask) != tuple(shape[dim : dim + len(mask)]):
         raise IndexError(
-            f"index: the mask has shape {mask.shape}, which is not that of {tuple(shape)} from "
-            f"dimension {dim} on. Make them equal."
+            f"The shape of the mask {list(mask)} does not match that of the indexed tensor "
+            f"{list(shape)} from dimension {dim} on."
         )
-
-
-def _without_masks(shape: Ints, key: Key) -> Key:
-    """How many places a mask selects depends on its values, so it is read."""
-    plain: list[Tensor | None] = []
-    for entry in key:
-        if entry is not None and _is_mask(entry):
-            _require_covers(entry, shape, len(plain))
-            plain.extend(map(sw.asarray, np.nonzero(entry.numpy())))
-        else:
-            plain.append(entry)
-    return plain
 
 
 def _ranks(mask: Tensor) -> Tensor:
@@ -98,7 +88,7 @@ def _ranks(mask: Tensor) -> Tensor:
 
 def _put_under_mask(x: Tensor, dim: int, mask: Tensor, values: Tensor, accumulate: bool) -> Tensor:
     """x[:, mask] = values, without reading the mask."""
-    _require_covers(mask, x.shape, dim)
+    require_covers(mask.shape, x.shape, dim)
     trailing = x.ndim - dim - mask.ndim
     values = shaped(values, ((1,) * (x.ndim + 1) + values.shape)[-(dim + 1 + trailing) :])
     rows = values.shape[dim]
@@ -119,7 +109,7 @@ def _never_empty(table: Tensor, axis: int) -> Tensor:
     return table if table.shape[axis] else sw.sum(table, axis, dtype=table.dtype, keepdims=True)
 
 
-@lowers(aten.index_put.default, aten._unsafe_index_put.default, aten._index_put_impl.default)
+@lowers(*INDEX_PUTS)
 def index_put(
     result: Result,
     x: Tensor,
@@ -130,9 +120,9 @@ def index_put(
 ) -> Tensor:
     values = cast(values, x.dtype)
     given = [(dim, entry) for dim, entry in enumerate(key) if entry is not None]
-    if len(given) == 1 and _is_mask(given[0][1]):
+    if len(given) == 1 and given[0][1].dtype in (BOOL, np.uint8):
         return _put_under_mask(x, given[0][0], cast(given[0][1], BOOL), values, accumulate)
-    lookup = _advanced(x.shape, _without_masks(x.shape, key))
+    lookup = _advanced(x.shape, key)
     extra = max(values.ndim - len(lookup.shape(x.shape)), 0)  # leading dimensions of length 1
     return lookup.write(x, shaped(values, values.shape[extra:]), "sum" if accumulate else "set")
 
@@ -148,7 +138,16 @@ def masked_scatter(result: Result, x: Tensor, mask: Tensor, source: Tensor) -> T
 def masked_scatter_backward(result: Result, gradient: Tensor, mask: Tensor, shape: Ints) -> Tensor:
     mask = sw.broadcast_to(mask, gradient.shape)
     lookup = Lookup.of_slices(1, 0, _ranks(mask), "drop")
-    return shaped(lookup.sums((int(np.prod(shape)),), masked(mask, gradient)), shape)
+    return shaped(lookup.sums((math.prod(shape),), masked(mask, gradient)), shape)
+
+
+@lowers(aten.nonzero_static.default)
+def nonzero_static(result: Result, x: Tensor, size: int, fill_value: int = -1) -> Tensor:
+    mask = cast(x, BOOL)
+    lookup = Lookup.of_slices(1, 0, sw.where(mask, _ranks(mask), -1), "drop")
+    coordinates = sw.meshgrid(*map(sw.arange, x.shape), indexing="ij")
+    columns = [lookup.write(sw.full(size, fill_value), coordinate) for coordinate in coordinates]
+    return sw.stack(columns, 1) if columns else sw.zeros(result.shape)
 
 
 @lowers(aten.take.default)

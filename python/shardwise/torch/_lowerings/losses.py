@@ -2,8 +2,8 @@
 
 import shardwise as sw
 from shardwise import Tensor
-from shardwise.torch._lowerings.operands import INT64, aten, cast, masked, shaped, widened
-from shardwise.torch._lowerings.primitives import Lookup
+from shardwise.torch._lowerings.operands import aten, cast, masked, shaped, widened
+from shardwise.torch._lowerings.primitives import Lookup, as_indices
 from shardwise.torch._lowerings.registry import Result, lowers
 
 _NONE, _MEAN, _SUM = range(3)
@@ -14,7 +14,7 @@ def _labelled(
 ) -> tuple[Lookup, Tensor, Tensor]:
     """Where each label's score is, whether it counts, and its weight."""
     axis = min(x.ndim - 1, 1)
-    target = cast(shaped(target, x.shape[:axis] + x.shape[axis + 1 :]), INT64)
+    target = as_indices(shaped(target, x.shape[:axis] + x.shape[axis + 1 :]))
     counts = target != ignored
     labels = masked(counts, target)
     shares = cast(counts, x.dtype)

@@ -113,7 +113,9 @@ def _max_pool(
     return x, places
 
 
-def _sent_to_places(rank: int, result: Result, gradient: Tensor, x: Tensor, places: Tensor) -> Tensor:
+def _sent_to_places(
+    rank: int, result: Result, gradient: Tensor, x: Tensor, places: Tensor
+) -> Tensor:
     """The gradient of any max pooling. A split image is exchanged whole."""
     coordinates = []
     for length in reversed(x.shape[1 - rank :]):

@@ -36,6 +36,12 @@ def pulled_back(function: Callable[[Tensor], Tensor], x: Tensor, gradient: Tenso
     return result
 
 
+def as_indices(index: Tensor) -> Tensor:
+    if index.dtype.kind not in "iu" and index.size:
+        raise sw.DTypeError(f"got indices of dtype {index.dtype}. Convert them with .long().")
+    return cast(index, INT64)
+
+
 class Lookup(NamedTuple):
     """Where a gather reads or a scatter writes, as src/ir/ops.h describes it.
 
@@ -85,7 +91,7 @@ class Lookup(NamedTuple):
         return record(
             name,
             *operands,
-            *[cast(index, INT64) for index in self.indices],
+            *[as_indices(index) for index in self.indices],
             table_dims=self.table_dims,
             index_dims=self.index_dims,
             bounds=self.bounds,

@@ -45,7 +45,7 @@ def _adding(product: Callable[[Tensor, Tensor], Tensor]) -> Lowering:
     return lowering
 
 
-lowers(aten.baddbmm.default, aten.addmv.default)(_adding(sw.matmul))
+lowers(aten.addmv.default)(_adding(sw.matmul))
 lowers(aten.addbmm.default)(_adding(lambda a, b: sw.einsum("bik,bkj->ij", a, b)))
 
 

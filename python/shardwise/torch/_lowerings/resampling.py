@@ -192,7 +192,8 @@ def grid_sample(result: Result | None, x: Tensor, grid: Tensor, *options: Any) -
     total = sw.zeros((), x.dtype)
     for corner in itertools.product(*axes):
         pixels, weights = zip(*corner, strict=True)
-        lookup = Lookup(pixels, [0, 1, *[-1] * rank], [0, *range(2, x.ndim)], "drop")
+        indices = [cast(pixel, INT64) for pixel in pixels]
+        lookup = Lookup(indices, [0, 1, *[-1] * rank], [0, *range(2, x.ndim)], "drop")
         weight = math.prod(weights)
         total = total + lookup.read(x) * (weight[:, None] if isinstance(weight, Tensor) else weight)
     return total

@@ -1,6 +1,7 @@
 """Special functions, composed in float64 from their series and continued fractions."""
 
 import math
+from typing import Any
 
 import shardwise as sw
 from shardwise import Tensor
@@ -22,12 +23,22 @@ def _series(coefficients: list[float], x: Tensor) -> Tensor:
     return total
 
 
-def _erfc(x: Tensor) -> Tensor:
-    """Where 1 - erf(x) would cancel, Laplace's continued fraction takes over."""
+def _tail(x: Tensor) -> Tensor:
+    """exp(x**2) * erfc(x) by Laplace's continued fraction, for where 1 - erf(x) would cancel."""
     denominator = x
     for term in range(_FRACTION_TERMS, 0, -1):
         denominator = x + constant(term / 2, x) / denominator
-    return sw.where(x > _FRACTION_FROM, sw.exp(-x * x) / (denominator * _ROOT_PI), 1 - sw.erf(x))
+    return 1 / (denominator * _ROOT_PI)
+
+
+def _erfc(x: Tensor) -> Tensor:
+    return sw.where(x > _FRACTION_FROM, sw.exp(-x * x) * _tail(x), 1 - sw.erf(x))
+
+
+@lowers(aten.special_erfcx.default)
+def erfcx(result: Result, x: Tensor) -> Tensor:
+    x = cast(x, FLOAT64)
+    return sw.where(x > _FRACTION_FROM, _tail(x), sw.exp(x * x) * (1 - sw.erf(x)))
 
 
 @lowers(aten.erfc.default)
@@ -81,3 +92,16 @@ def digamma(result: Result, x: Tensor) -> Tensor:
         value = value - 1 / (z + step)
     reflected = sw.where(angle == 0, sw.nan, value - math.pi / sw.tan(angle))
     return sw.where(is_negative, reflected, value)
+
+
+@lowers(aten.polygamma.default)
+def polygamma(result: Result, order: int, x: Tensor) -> Any:
+    """Up to the gradient of digamma."""
+    if order != 1:
+        return digamma(result, x) if order == 0 else NotImplemented
+    is_negative, z, angle = _mirrored(cast(x, FLOAT64))
+    far = z + _SHIFT
+    value = (_series([1, *_BERNOULLI], 1 / (far * far)) + 0.5 / far) / far
+    for step in range(_SHIFT):
+        value = value + 1 / sw.square(z + step)
+    return sw.where(is_negative, sw.square(math.pi / sw.sin(angle)) - value, value)
