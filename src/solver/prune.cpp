@@ -99,25 +99,36 @@ class Pruner {
 
   void drop_beaten(int v) {
     tick_();
-    // A value can beat another only if it costs no more beside any one choice of the neighbours.
-    // Two such choices, the first and the last, settle most pairs.
-    std::vector<double> first = model_.variables[v].costs, last = first;
-    for (const Arc& arc : arcs_[v]) {
-      for (const int i : allowed_[v]) {
-        first[i] += arc.cost(i, allowed_[arc.other].front());
-        last[i] += arc.cost(i, allowed_[arc.other].back());
+    // A value can be beaten only by one that costs no more beside its own favourite neighbours.
+    // That settles most pairs without reading the tables again.
+    const std::vector<Arc>& arcs = arcs_[v];
+    const std::vector<double>& costs = model_.variables[v].costs;
+    std::vector<int> favourites(costs.size() * arcs.size());
+    const auto cost_beside = [&](int value, int chooser) {
+      double cost = costs[value];
+      for (size_t k = 0; k < arcs.size(); ++k) {
+        cost += arcs[k].cost(value, favourites[chooser * arcs.size() + k]);
       }
+      return cost;
+    };
+    std::vector<std::pair<double, int>> order;
+    for (const int i : allowed_[v]) {
+      for (size_t k = 0; k < arcs.size(); ++k) {
+        const std::vector<int>& others = allowed_[arcs[k].other];
+        favourites[i * arcs.size() + k] =
+            *std::min_element(others.begin(), others.end(),
+                              [&](int x, int y) { return arcs[k].cost(i, x) < arcs[k].cost(i, y); });
+      }
+      order.emplace_back(cost_beside(i, i), i);
     }
-    std::vector<int> order = allowed_[v];
-    std::stable_sort(order.begin(), order.end(), [&](int i, int j) {
-      return std::pair(first[i], last[i]) < std::pair(first[j], last[j]);
-    });
+    std::sort(order.begin(), order.end());
     std::vector<int>& kept = allowed_[v];
     kept.clear();
-    for (const int loser : order) {
+    for (const auto& entry : order) {
+      const int loser = entry.second;
       const auto rivals = kept.end() - std::min<int>(kept.size(), kMostRivals);
       const bool is_beaten = std::any_of(rivals, kept.end(), [&](int winner) {
-        return last[winner] <= last[loser] && beats(v, winner, loser);
+        return cost_beside(winner, loser) <= entry.first && beats(v, winner, loser);
       });
       if (!is_beaten) kept.push_back(loser);
     }

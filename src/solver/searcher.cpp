@@ -9,6 +9,9 @@ namespace {
 
 constexpr int kRelaxingRounds = 50;
 
+// The relaxation seldom fits by itself, so a huge model cuts its first phase short.
+constexpr int64_t kMostWorkBeforeDraft = 2'000'000'000;
+
 // A draft is given up after this many rounds in which it has neither gained a share of its cost,
 // nor made up a share of its distance from the best answer.
 constexpr int kIdleRounds = 12;
@@ -27,7 +30,7 @@ std::vector<int> order_for(int count, int seed) {
 
 Searcher::Searcher(const Model& model, const Network& network, const Arcs& arcs, int seed,
                    int64_t budget, std::vector<Values> starts)
-    : budget_(budget),
+    : work_before_draft_(std::min(budget / 3, kMostWorkBeforeDraft)),
       random_(seed),
       relaxation_(model, network, order_for(model.count(), seed), work_),
       improver_(model, network, arcs, random_, work_),
@@ -56,7 +59,7 @@ void Searcher::relax() {
   if (rounds_ == kRelaxingRounds / 2 || relaxation_.priced_cost() <= phase_best_.cost) {
     phase_best_ = {relaxation_.values(), relaxation_.priced_cost()};
   }
-  const bool is_over = rounds_ >= kRelaxingRounds || (cycles_ == 0 && work_ > budget_ / 3);
+  const bool is_over = rounds_ >= kRelaxingRounds || (cycles_ == 0 && work_ > work_before_draft_);
   if (is_over || rounds_ % 20 == 1) {
     lower_bound_ = std::max(lower_bound_, relaxation_.lower_bound());
   }

@@ -37,7 +37,7 @@ class Searcher {
   void improve();
   void begin(Phase phase);
 
-  int64_t budget_;
+  int64_t work_before_draft_;
   int64_t work_ = 0;
   Random random_;
   Relaxation relaxation_;
