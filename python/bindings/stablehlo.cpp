@@ -1,7 +1,46 @@
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
 #include "bindings.h"
+#include "formats/stablehlo/imported.h"
+#include "gil.h"
 
 namespace shardwise::python {
 
-void bind_stablehlo(nb::module_& /*module*/) {}
+void bind_stablehlo(nb::module_& module) {
+  using stablehlo::Imported;
+  nb::class_<Imported>(module, "Imported", "The entry function of a StableHLO module.")
+      .def(
+          "__init__",
+          [](Imported* self, const nb::bytes& bytes, const std::string& name,
+             const nb::callable& convert) {
+            new (self) Imported({bytes.c_str(), bytes.size()}, name, [&](std::string_view given) {
+              return nb::cast<std::string>(convert(nb::bytes(given.data(), given.size())));
+            });
+          },
+          nb::arg("module"), nb::arg("name"), nb::arg("convert"))
+      .def("__call__", &Imported::operator(), nb::arg("arguments"), nb::call_guard<WithoutGil>())
+      .def(
+          "placeholders",
+          [](const Imported& self) {
+            std::vector<Tensor> tensors;
+            for (const Imported::Parameter& parameter : self.parameters()) {
+              tensors.push_back(placeholder(parameter.type.shape, parameter.type.dtype));
+            }
+            return tensors;
+          },
+          "One for each argument.")
+      .def(
+          "donated",
+          [](const Imported& self) {
+            std::vector<size_t> positions;
+            for (size_t i = 0; i < self.parameters().size(); ++i) {
+              if (self.parameters()[i].is_donated) positions.push_back(i);
+            }
+            return positions;
+          },
+          "The positions of the arguments that the module marks as donated.");
+  module.def("stablehlo_ops", stablehlo::supported_ops, "The ops that from_stablehlo reads.");
+}
 
 }  // namespace shardwise::python

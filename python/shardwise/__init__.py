@@ -57,6 +57,7 @@ from shardwise._plan import Plan
 from shardwise._prefetch import prefetch
 from shardwise._program import Program
 from shardwise._shard_map import shard_map
+from shardwise._stablehlo import from_stablehlo
 from shardwise._trees import tree_map
 
 __array_api_version__ = "2024.12"
@@ -111,6 +112,7 @@ __all__ = [
     "float64",
     "from_dlpack",
     "from_shards",
+    "from_stablehlo",
     "grad",
     "int8",
     "int16",

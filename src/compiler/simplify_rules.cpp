@@ -64,6 +64,11 @@ Result drop_factor_of_one(const Candidate& node) {
   return std::nullopt;
 }
 
+Result drop_choice_of_equals(const Candidate& node) {
+  const bool is_idle = &node.op == &ops::select && node.operands[1].id() == node.operands[2].id();
+  return is_idle ? Result(Vals{node.operands[1]}) : std::nullopt;
+}
+
 Result widen_halves(const Candidate& node) {
   if (!node.op.has(kAccumulates) || !is_half(node.operands[0].dtype())) return std::nullopt;
   Vals wide = node.operands;
@@ -71,6 +76,15 @@ Result widen_halves(const Candidate& node) {
   Vals results = node.builder.emit_all(node.op, wide, node.attrs);
   for (Val& result : results) result = convert(result, node.operands[0].dtype());
   return results;
+}
+
+Result widen_scattered_product(const Candidate& node) {
+  if (&node.op != &ops::scatter || node.attrs.text("combiner") != "product") return std::nullopt;
+  const DType dtype = node.operands[0].dtype();
+  if (!is_half(dtype)) return std::nullopt;
+  Vals wide = node.operands;
+  for (size_t i : {0, 1}) wide[i] = convert(wide[i], accumulator_of(dtype));
+  return Vals{convert(node.builder.emit(ops::scatter, wide, node.attrs), dtype)};
 }
 
 // Unlike scatter, scatter_sum can work on split updates.
@@ -234,7 +248,9 @@ Result merge_disjoint_updates(const Candidate& node) {
 constexpr std::array kRules = {
     drop_identity,
     drop_factor_of_one,
+    drop_choice_of_equals,
     widen_halves,
+    widen_scattered_product,
     separate_scatter_sum,
     merge_views,
     normalize_reshape,

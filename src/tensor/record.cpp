@@ -11,6 +11,7 @@ namespace shardwise {
 namespace {
 
 thread_local const char* scope_name = nullptr;
+thread_local Source scope_source;
 std::atomic<Source (*)()> source_provider = nullptr;
 
 // A shape rule names its op, but the user called the function that the scope names.
@@ -45,7 +46,12 @@ uint64_t bits_of(const Scalar& value, DType dtype) {
 
 }  // namespace
 
+lazy::SourceScope::SourceScope(Source source) : outer_(scope_source) { scope_source = source; }
+
+lazy::SourceScope::~SourceScope() { scope_source = outer_; }
+
 Source lazy::current_source() {
+  if (scope_source.is_known()) return scope_source;
   const auto provider = source_provider.load();
   return provider != nullptr ? provider() : Source();
 }

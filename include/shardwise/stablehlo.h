@@ -1,0 +1,15 @@
+#pragma once
+
+#include <string>
+
+#include "shardwise/transforms.h"
+
+namespace shardwise {
+
+// The entry function of a StableHLO module in MLIR's generic text form, with its shardings. It is
+// an ordinary function of tensors, for jit and grad too.
+//
+// Throws FormatError, with the line and column, for damaged text or an op that is not supported.
+TensorFunction from_stablehlo(std::string text);
+
+}  // namespace shardwise

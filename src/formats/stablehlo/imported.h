@@ -1,0 +1,41 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/shape.h"
+#include "shardwise/tensor.h"
+
+namespace shardwise::stablehlo {
+
+// The entry function of a StableHLO module, as a function of tensors. Copies share their state, and
+// may be called from any thread.
+class Imported {
+ public:
+  // Gives the generic text of a module's pretty text or bytecode.
+  using Converter = std::function<std::string(std::string_view)>;
+
+  struct Parameter {
+    TensorType type;
+    bool is_donated = false;
+  };
+
+  // Translates it at once, so that all that is wrong with it is a FormatError here. Messages call
+  // it `name`, which may be empty.
+  Imported(std::string module, const std::string& name, const Converter& convert = nullptr);
+
+  std::vector<Tensor> operator()(const std::vector<Tensor>& arguments) const;
+
+  const std::vector<Parameter>& parameters() const;
+
+ private:
+  struct State;
+  std::shared_ptr<State> state_;
+};
+
+// The ops that have a translation, in order.
+std::vector<std::string> supported_ops();
+
+}  // namespace shardwise::stablehlo

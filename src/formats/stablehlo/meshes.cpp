@@ -1,0 +1,195 @@
+#include "formats/stablehlo/meshes.h"
+
+#include <utility>
+
+#include "base/error.h"
+#include "formats/stablehlo/translator.h"
+#include "tensor/shard_map.h"
+
+namespace shardwise::stablehlo {
+namespace {
+
+constexpr std::string_view kTiled = "{devices=";
+
+std::vector<Mesh::Axis> read_axes(Cursor in) {
+  std::vector<Mesh::Axis> axes;
+  in.expect("#sdy.mesh<");
+  if (!in.accept("[")) return axes;
+  in.until("]", [&] {
+    const std::string_view name = in.quoted();
+    in.expect("=");
+    axes.push_back({std::string(name), in.integer()});
+  });
+  return axes;
+}
+
+// `{"a", "b"}`, `{?}` or `{"a", ?}p1`. Part of an axis, `"a":(1)2`, leaves the dimension open.
+Split read_split(Cursor& in) {
+  Split split;
+  bool has_part = false;
+  in.expect("{");
+  in.until("}", [&] {
+    if (in.accept("?")) {
+      split.any = split.axes.empty();
+      return;
+    }
+    split.axes.emplace_back(in.quoted());
+    if (!in.accept(":")) return;
+    has_part = true;
+    in.value();
+  });
+  if (in.peek() == 'p') in.word();
+  return has_part ? Split{.any = true} : split;
+}
+
+// `backend_config = "unspecified_dims=[0,2]"`
+Ints open_dims_of(const Module& module, const Dictionary& attributes) {
+  const auto config = attributes.find("backend_config");
+  if (config == attributes.end()) return {};
+  Cursor in = module.read(config->second);
+  return in.accept("\"unspecified_dims=[") ? in.integers() : Ints();
+}
+
+}  // namespace
+
+Meshes::Meshes(const Module& module, std::optional<Mesh> given)
+    : module_(module), given_(std::move(given)) {
+  for (const auto& symbol : module.symbols) collect_tilings(symbol.second);
+  std::vector<Tiling> tilings;
+  for (const auto& entry : tilings_) tilings.push_back(entry.second);
+  const Fields fields(module, module.attributes);
+  common_axes_ = common_axes(tilings, fields.integer("mhlo.num_partitions", 1));
+}
+
+void Meshes::collect_tilings(const Operation& op) {
+  for (const char* name : {"mhlo.sharding", "arg_attrs", "res_attrs"}) {
+    const auto found = op.attributes.find(name);
+    const std::string_view text = found == op.attributes.end() ? "" : found->second;
+    for (size_t at = 0; (at = text.find(kTiled, at)) != std::string_view::npos; ++at) {
+      const std::string_view tiling = text.substr(at, text.find('}', at) - at);
+      if (!tilings_.contains(tiling)) tilings_[tiling] = read_tiling(module_.read(tiling));
+    }
+  }
+  for (const Block& block : op.regions) {
+    for (const Operation& inner : block.operations) collect_tilings(inner);
+  }
+}
+
+Mesh Meshes::placed(const std::vector<Mesh::Axis>& axes) {
+  are_used_ = true;
+  Mesh own(axes);
+  if (!given_) return own;
+  const auto is_named = [&](const Mesh::Axis& axis) {
+    return std::any_of(given_->shape().begin(), given_->shape().end(),
+                       [&](const Mesh::Axis& other) { return other.name == axis.name; });
+  };
+  if (std::all_of(axes.begin(), axes.end(), is_named)) return *given_;
+  if (given_->size() == own.size()) return given_->reshape(axes);
+  fail<ShardingError>(
+      "from_stablehlo: the program is annotated for {}, but the arguments are on {}. Put them on "
+      "a mesh with those axis names, or with {} devices.",
+      own.to_string(), given_->to_string(), own.size());
+}
+
+std::optional<Sharding> Meshes::read_sdy(Cursor in, const Shape& shape) {
+  in.accept("#sdy.sharding");
+  in.expect("<");
+  in.expect("@");
+  const auto symbol = module_.symbols.find(Cursor(in).name());
+  if (symbol == module_.symbols.end()) in.reject_instead_of("a mesh of this module");
+  in.name();
+  const std::vector<Mesh::Axis> axes =
+      read_axes(Fields(module_, symbol->second.attributes).read("mesh"));
+  if (axes.empty()) return std::nullopt;
+
+  Spec spec;
+  in.expect(",");
+  in.expect("[");
+  in.until("]", [&] { spec.push_back(read_split(in)); });
+  while (in.accept(",")) {
+    if (in.accept("unreduced")) in.reject("an unreduced sharding is not supported. Reduce it.");
+    in.value();
+  }
+  return Sharding(placed(axes), spec, shape, "sdy.sharding");
+}
+
+std::optional<Sharding> Meshes::read_hlo(Cursor in, const Shape& shape, const Ints& open_dims) {
+  const std::string_view text = in.value();
+  Spec spec(shape.size());
+  std::optional<Mesh> mesh;
+  if (text.starts_with("{replicated") && !common_axes_.empty()) {
+    are_used_ = true;
+    mesh = given_ ? *given_ : placed(common_axes_);
+  } else if (text.starts_with(kTiled) && text.find("manual") == std::string_view::npos) {
+    const auto found = tilings_.find(text.substr(0, text.find('}')));
+    need(found != tilings_.end() && found->second.dims.size() >= shape.size(),
+         "a sharding with a count for each dimension");
+    const Tiling& tiling = found->second;
+    are_used_ = true;
+    mesh = given_;
+    if (!mesh || !spec_on(*mesh, tiling)) mesh = placed(common_axes_);
+    if (!spec_on(*mesh, tiling)) mesh = mesh->reshape(common_axes({tiling}, 1));
+    spec = spec_on(*mesh, tiling).value();
+    spec.resize(shape.size());
+  } else {
+    return std::nullopt;
+  }
+  for (size_t dim = 0; dim < spec.size(); ++dim) {
+    if (contains(open_dims, dim)) spec[dim] = {.any = true};
+  }
+  return Sharding(*mesh, spec, shape, "mhlo.sharding");
+}
+
+void Meshes::annotate(const Dictionary& attributes, Tensor* tensors, size_t count) {
+  if (lazy::ShardScope::current() != nullptr) return;
+  const auto sdy = attributes.find("sdy.sharding");
+  const auto hlo = attributes.find("mhlo.sharding");
+  const bool is_sdy = sdy != attributes.end();
+  if (!is_sdy && hlo == attributes.end()) return;
+
+  Cursor in = module_.read(is_sdy ? sdy->second : module_.read(hlo->second).quoted());
+  if (is_sdy) {
+    in.accept("#sdy.sharding_per_value<[");
+  } else if (Cursor inner = in; inner.accept("{") && inner.peek() == '{') {
+    in = inner;
+  }
+  for (size_t i = 0; i < count && !in.is_done(); ++i) {
+    const Cursor entry = module_.read(in.value());
+    const Shape& shape = tensors[i].shape();
+    const std::optional<Sharding> sharding =
+        is_sdy ? read_sdy(entry, shape) : read_hlo(entry, shape, open_dims_of(module_, attributes));
+    if (sharding) tensors[i] = shard(tensors[i], *sharding);
+    if (!in.accept(",")) break;
+  }
+}
+
+Tensors Meshes::annotated(const Operation& op, Tensors results) {
+  annotate(op.attributes, results.data(), results.size());
+  return results;
+}
+
+Tensors Meshes::annotated(const Operation& function, std::string_view list, Tensors tensors) {
+  const std::vector<Dictionary> dictionaries = dictionaries_of(module_, function, list);
+  if (dictionaries.size() == 1) {  // which may be that of a tuple
+    annotate(dictionaries[0], tensors.data(), tensors.size());
+  } else if (dictionaries.size() == tensors.size()) {
+    for (size_t i = 0; i < tensors.size(); ++i) annotate(dictionaries[i], &tensors[i], 1);
+  }
+  return tensors;
+}
+
+std::vector<Dictionary> dictionaries_of(const Module& module, const Operation& function,
+                                        std::string_view list) {
+  std::vector<Dictionary> dictionaries;
+  const auto found = function.attributes.find(list);
+  if (found == function.attributes.end()) return dictionaries;
+  Cursor in = module.read(found->second);
+  in.expect("[");
+  in.until("]", [&] {
+    in.expect("{");
+    dictionaries.push_back(parse_entries(in, "}"));
+  });
+  return dictionaries;
+}
+
+}  // namespace shardwise::stablehlo

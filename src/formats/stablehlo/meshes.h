@@ -1,0 +1,54 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "formats/stablehlo/module.h"
+#include "formats/stablehlo/tile_assignment.h"
+#include "shardwise/tensor.h"
+
+namespace shardwise::stablehlo {
+
+// The meshes of a module, placed on real devices, and its annotations as Shardings on them.
+class Meshes {
+ public:
+  // `given` is the mesh of the arguments. It stands for each mesh whose axes it names, and lends
+  // its devices to any other of its size.
+  Meshes(const Module& module, std::optional<Mesh> given);
+
+  // Whether any annotation has asked for a mesh.
+  bool are_used() const { return are_used_; }
+
+  // `<@mesh, [{"a", "b"}, {?}]>`; nothing if that mesh has no axes.
+  std::optional<Sharding> read_sdy(Cursor in, const Shape& shape);
+
+  // The results of `op`, as its own attributes annotate them.
+  std::vector<Tensor> annotated(const Operation& op, std::vector<Tensor> results);
+
+  // The arguments or results of a function, as the dictionaries of `list` annotate them.
+  std::vector<Tensor> annotated(const Operation& function, std::string_view list,
+                                std::vector<Tensor> tensors);
+
+ private:
+  void collect_tilings(const Operation& op);
+  Mesh placed(const std::vector<Mesh::Axis>& axes);
+  std::optional<Sharding> read_hlo(Cursor in, const Shape& shape, const Ints& open_dims);
+  void annotate(const Dictionary& attributes, Tensor* tensors, size_t count);
+
+  const Module& module_;
+  std::optional<Mesh> given_;
+  bool are_used_ = false;
+
+  // For `mhlo.sharding`, which names no mesh: by text, and the axes that serve them all.
+  std::map<std::string_view, Tiling> tilings_;
+  std::vector<Mesh::Axis> common_axes_;
+};
+
+// The dictionaries of a function's `arg_attrs` or `res_attrs`; none if it has no such list.
+std::vector<Dictionary> dictionaries_of(const Module& module, const Operation& function,
+                                        std::string_view list);
+
+}  // namespace shardwise::stablehlo
