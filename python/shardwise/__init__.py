@@ -49,7 +49,7 @@ from shardwise._errors import (
     StateError,
 )
 from shardwise._execution import sync, visualize
-from shardwise._files import load
+from shardwise._files import CheckpointManager, load, save
 from shardwise._grad import grad, value_and_grad
 from shardwise._jit import jit
 from shardwise._loops import remat, scan
@@ -78,6 +78,7 @@ float64 = _np.dtype(_np.float64)
 
 __all__ = [
     "ANY",
+    "CheckpointManager",
     "Collective",
     "DTypeError",
     "Error",
@@ -132,6 +133,7 @@ __all__ = [
     "reduce_scatter",
     "remat",
     "reset_metrics",
+    "save",
     "scan",
     "shard",
     "shard_like",
