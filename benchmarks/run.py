@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import json
 import math
 import platform
 import re
@@ -15,9 +16,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+import checkpoints
 from contest import Contender, groups_that_fit, run_cold, run_warm
 from job import CHAIN, COMPILE_MESHES, CORES, DEVICES, SIZES
-from planning import llama_costs, planned_and_measured
+from planning import llama_costs, output_of, planned_and_measured
 
 CONTENDERS = [
     Contender("shardwise", "tp", "Shardwise, tensor-parallel", 4.5),
@@ -59,6 +61,7 @@ WORKLOADS = {
     "add-chain": Workload(f"An 8 x 8 sharded add, in a chain of {CHAIN}"),
     "plans": Workload("Measured, and planned / measured", (), rounds=5),
     "llama": Workload("Planning a Llama 3 70B step", (), rounds=3),
+    "checkpoints": Workload("Saving and loading the parameters", (), rounds=5),
 }
 
 
@@ -161,8 +164,31 @@ def table_of_llama(title, size, rounds, announce):
     return table
 
 
-# The workloads that have no peer.
-OWN_TABLES = {"plans": table_of_plans, "llama": table_of_llama}
+def table_of_checkpoints(title, size, rounds, announce):
+    announce("measuring")
+    answer = json.loads(output_of(checkpoints.__file__, size, rounds).stdout)
+    table = new_table(f"{title}, {answer['bytes'] >> 20} MiB", "median", "ratio", "range", "extra")
+    for case, costs in answer["costs"].items():
+        ours = [seconds for seconds, _ in next(iter(costs.values()))]
+        for contender, rows in costs.items():
+            seconds, extra = zip(*rows, strict=True)
+            ratios = [theirs / own for theirs, own in zip(seconds, ours, strict=True)]
+            table.add_row(
+                f"{case}: {contender}",
+                duration(statistics.median(seconds)),
+                f"{statistics.median(ratios):.2f}",
+                f"{min(ratios):.2f}-{max(ratios):.2f}",
+                f"{max(extra) >> 20} MiB",
+            )
+    return table
+
+
+# The workloads that run no contest.
+OWN_TABLES = {
+    "plans": table_of_plans,
+    "llama": table_of_llama,
+    "checkpoints": table_of_checkpoints,
+}
 
 
 def table_of(title, contenders, results):

@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "base/error.h"
+#include "base/job.h"
 #include "formats/checkpoint_reader.h"
 #include "runtime/interrupt.h"
 #include "runtime/machine.h"
@@ -33,18 +34,25 @@ Ints steps_begun(const fs::path& folder) {
   return steps;
 }
 
-// What cannot be removed now is no reason to call the new checkpoint failed.
+// Removes incomplete checkpoints, and complete ones past `keep`. What cannot be removed now is no
+// reason to fail the save of `newest`.
 void rotate(const fs::path& folder, int64_t newest, std::optional<int64_t> keep) {
-  const Ints steps = steps_begun(folder);
+  const auto try_to = [](const auto& action) {
+    try {
+      action();
+    } catch (const fs::filesystem_error& error) {
+      fmt::print(stderr, "shardwise: an old checkpoint could not be removed: {}\n", error.what());
+    }
+  };
+  Ints steps;
+  try_to([&] { steps = steps_begun(folder); });
   int64_t kept = 1;
   for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
     const fs::path path = folder / name_of_step(*step);
     if (*step == newest || (is_checkpoint(path) && (!keep || ++kept <= *keep))) continue;
-    try {
+    try_to([&] {
       if (fs::is_directory(fs::symlink_status(path))) remove_checkpoint(path);
-    } catch (const fs::filesystem_error& error) {
-      fmt::print(stderr, "shardwise: an old checkpoint could not be removed: {}\n", error.what());
-    }
+    });
   }
 }
 
@@ -71,30 +79,31 @@ bool has_room_to_copy(int64_t held) {
          (wanted <= std::min(unused, mine.available) && held + kSpareBytes <= mine.addressable);
 }
 
-void wait_for(const std::shared_future<void>& save) {
-  if (!save.valid()) return;
-  while (save.wait_for(kInterruptPeriod) != std::future_status::ready) check_interrupt();
-}
-
 // A process runs one background save at a time, whichever series it is of. That bounds the memory
 // that they hold, and gives their meetings the same order in every process.
-std::shared_future<void> take_turn(std::shared_future<void> next = {}) {
-  struct Latest {
-    std::mutex mutex;
-    std::shared_future<void> save;
-    int process_id = 0;
-  };
-  static auto& latest = *new Latest;  // outlives threads at exit
-  const std::lock_guard lock(latest.mutex);
-  std::shared_future<void> earlier = latest.process_id == getpid() ? latest.save : decltype(next){};
-  if (next.valid()) {
-    latest.save = std::move(next);
-    latest.process_id = getpid();
-  }
-  return earlier;
+RunningSave& latest_save() {
+  static auto& instance = *new RunningSave;  // outlives threads at exit
+  return instance;
 }
 
 }  // namespace
+
+void RunningSave::set(std::shared_future<void> end) {
+  const std::lock_guard lock(mutex_);
+  end_ = std::move(end);
+  process_id_ = getpid();
+}
+
+std::shared_future<void> RunningSave::wait() const {
+  if (process_id_ != getpid()) return {};
+  std::unique_lock lock(mutex_);
+  std::shared_future<void> end = end_;
+  lock.unlock();
+  while (end.valid() && end.wait_for(kInterruptPeriod) != std::future_status::ready) {
+    check_interrupt();
+  }
+  return end;
+}
 
 CheckpointSeries::CheckpointSeries(const std::string& folder, std::optional<int64_t> keep)
     : folder_(path_to_write(folder)), keep_(keep) {
@@ -115,7 +124,8 @@ CheckpointSeries::~CheckpointSeries() {
 void CheckpointSeries::save(int64_t step, Contents contents) {
   if (step < 0) fail<ShapeError>("save: the step is {}. Give 0 or more.", step);
   wait();
-  wait_for(take_turn());
+  latest_save().wait();
+  if (process_index() == 0) rotate(folder_, step, std::nullopt);  // frees what kills have left
   auto writer =
       std::make_unique<CheckpointWriter>(folder_ / name_of_step(step), std::move(contents));
   const bool has_room = has_room_to_copy(writer->held_bytes());
@@ -128,32 +138,16 @@ void CheckpointSeries::save(int64_t step, Contents contents) {
       });
   const std::shared_future<void> ended = task.get_future();
   std::thread(std::move(task)).detach();
-  take_turn(ended);
-  {
-    const std::lock_guard lock(mutex_);
-    running_ = ended;
-    process_id_ = getpid();
-  }
-  if (!has_room) wait_for(ended);
-}
-
-std::shared_future<void> CheckpointSeries::settle() const {
-  std::unique_lock lock(mutex_);
-  if (process_id_ != getpid()) return {};
-  std::shared_future<void> save = running_;
-  lock.unlock();
-  wait_for(save);
-  return save;
+  latest_save().set(ended);
+  running_.set(ended);
+  if (!has_room) running_.wait();
 }
 
 void CheckpointSeries::wait() {
-  const std::shared_future<void> save = settle();
-  if (!save.valid()) return;
-  {
-    const std::lock_guard lock(mutex_);
-    running_ = {};
-  }
-  save.get();
+  const std::shared_future<void> ended = running_.wait();
+  if (!ended.valid()) return;
+  running_.set({});
+  ended.get();
 }
 
 Ints CheckpointSeries::steps() const {
@@ -163,7 +157,7 @@ Ints CheckpointSeries::steps() const {
 }
 
 Stored CheckpointSeries::open(std::optional<int64_t> step) const {
-  settle();
+  running_.wait();
   const Ints found = steps();
   if (found.empty()) {
     reject(folder_.native(), "it holds no complete checkpoint", "Look at steps() before restoring");

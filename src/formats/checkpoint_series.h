@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <future>
 #include <mutex>
@@ -10,6 +11,20 @@
 #include "formats/checkpoint_writer.h"
 
 namespace shardwise::formats {
+
+// A background save, or none. For any thread.
+class RunningSave {
+ public:
+  void set(std::shared_future<void> end);
+
+  // Blocks until it has ended, and gives its outcome. A forked child has none to wait for.
+  std::shared_future<void> wait() const;
+
+ private:
+  mutable std::mutex mutex_;
+  std::shared_future<void> end_;
+  std::atomic<int> process_id_ = 0;
+};
 
 // The checkpoints of one run, by step: what CheckpointManager is, in C++ and in Python.
 class CheckpointSeries {
@@ -25,15 +40,9 @@ class CheckpointSeries {
   Stored open(std::optional<int64_t> step) const;
 
  private:
-  // Waits until this series has no save running, and leaves a failure for wait().
-  std::shared_future<void> settle() const;
-
   fs::path folder_;
   std::optional<int64_t> keep_;
-
-  mutable std::mutex mutex_;
-  std::shared_future<void> running_;  // until wait() has seen it end
-  int process_id_ = 0;                // that started it: a forked child has no such thread
+  RunningSave running_;  // until wait() has seen it end
 };
 
 }  // namespace shardwise::formats

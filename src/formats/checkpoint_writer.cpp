@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/hash.h"
 #include "base/job.h"
 #include "formats/checksum.h"
 #include "formats/json.h"
@@ -53,6 +54,23 @@ Names abandoned_files(const fs::path& folder) {
   }
 }
 
+void agree_on(JointWork& work, const Contents& contents, const std::vector<Snapshot>& snapshots) {
+  std::vector<uint64_t> digests;
+  std::map<Snapshot::Identity, size_t> first;
+  for (size_t i = 0; i < snapshots.size(); ++i) {
+    const size_t original = first.try_emplace(snapshots[i].identity(), i).first->second;
+    digests.push_back(
+        Hasher().add(contents.names[i]).add(snapshots[i].digest()).add(original).hash());
+  }
+  for (const auto& [kind, text] : contents.tree)
+    digests.push_back(Hasher().add(kind).add(text).hash());
+  work.agree(digests, [&](size_t i) {
+    if (i < snapshots.size()) return "tensor " + in_quotes(contents.names[i]);
+    const auto& [kind, text] = contents.tree[i - snapshots.size()];
+    return fmt::format("a node of the tree, which here is the {} {}", kind, in_quotes(text));
+  });
+}
+
 // Calls `step` on several threads, each with a slab of its own, until it returns false there or
 // throws anywhere. The calling thread only listens for interrupts.
 void repeat_on_threads(int64_t count, const std::function<bool(std::byte*)>& step) {
@@ -85,17 +103,17 @@ void repeat_on_threads(int64_t count, const std::function<bool(std::byte*)>& ste
 CheckpointWriter::CheckpointWriter(const std::string& folder, Contents contents)
     : folder_(path_to_write(folder)) {
   check_can_save(contents.names, contents.tensors);
-  plan(contents.names, Snapshot::of(contents.tensors));
-  const std::string outline = std::to_string(checksum(index_text(index_)));
+  std::vector<Snapshot> snapshots = Snapshot::of(contents.tensors);
+  JointWork work(Room::Main);
+  agree_on(work, contents, snapshots);
+  plan(contents.names, std::move(snapshots));
   index_.tree = std::move(contents.tree);
 
-  JointWork work(Room::Main);
   work.attempt_in_first([&] { take_folder(); });
   const std::string token = work.meet("name a checkpoint", new_token()).front();
   for (size_t file = 0; file < writers_.size(); ++file) {
     index_.files[file].name = fmt::format("shards-{}-{}.safetensors", token, writers_[file]);
   }
-  check_all_agree(work.meet("start a save", outline));
 }
 
 // Nobody is writing any more, unless the job is ending. What is left then goes with the next save.
@@ -109,7 +127,7 @@ CheckpointWriter::~CheckpointWriter() {
 // Every process comes to the same plan. Of a shard's holders, the one with the least to write so
 // far writes it.
 void CheckpointWriter::plan(const Names& names, std::vector<Snapshot> snapshots) {
-  std::map<std::pair<const void*, uint64_t>, std::string> first_names;
+  std::map<Snapshot::Identity, std::string> first_names;
   Ints loads(process_count());
   Ints file_of(process_count(), -1);
   int64_t bytes = 0;

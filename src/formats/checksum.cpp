@@ -9,7 +9,12 @@
 
 namespace shardwise::formats {
 
-uint64_t checksum(const std::byte* data, int64_t count) { return XXH3_64bits(data, count); }
+uint64_t checksum(const std::byte* data, int64_t count) {
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx2")) return checksum_with_avx2(data, count);
+#endif
+  return XXH3_64bits(data, count);
+}
 
 uint64_t checksum(std::string_view text) {
   return checksum(reinterpret_cast<const std::byte*>(text.data()), std::ssize(text));

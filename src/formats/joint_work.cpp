@@ -1,10 +1,12 @@
 #include "formats/joint_work.h"
 
+#include <algorithm>
 #include <filesystem>
 #include <new>
 
 #include "base/error.h"
 #include "base/job.h"
+#include "formats/checksum.h"
 
 namespace shardwise::formats {
 namespace {
@@ -75,17 +77,21 @@ std::vector<std::string> JointWork::meet(std::string_view purpose, std::string m
   return all;
 }
 
-void check_all_agree(const std::vector<std::string>& outlines) {
-  for (int process = 1; process < outlines.size(); ++process) {
-    if (outlines[process] != outlines[0]) fail_to_agree(process);
-  }
-}
+void JointWork::agree(const std::vector<uint64_t>& digests,
+                      const std::function<std::string(size_t)>& describe) {
+  const std::string mine = to_digits(digests);
+  const std::vector<std::string> sums = meet("start a save", to_digits({checksum(mine)}));
+  if (std::count(sums.begin(), sums.end(), sums[0]) == std::ssize(sums)) return;
 
-void fail_to_agree(int process) {
+  const std::vector<std::string> all = meet("compare what is saved", mine);
+  const auto other = std::find_if(all.begin(), all.end(), [&](auto& text) { return text != mine; });
+  const auto differs = std::mismatch(mine.begin(), mine.end(), other->begin(), other->end()).first;
   fail<PeerError>(
-      "save: process {} saves other names, shapes, dtypes or layouts than process 0. Save the same "
-      "tree in every process.",
-      process);
+      "save: processes {} and {} disagree about {}. Save the same values, in the same layouts, in "
+      "every process: seed what is random, and join what each has of its own with from_shards.",
+      process_index(), other - all.begin(),
+      differs == mine.end() ? "how much there is to save"
+                            : describe((differs - mine.begin()) / kChecksumDigits));
 }
 
 }  // namespace shardwise::formats

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <exception>
 #include <functional>
 #include <string>
@@ -25,14 +26,15 @@ class JointWork {
   // Throws this process's failure, or else another's. Returns what each process gave.
   std::vector<std::string> meet(std::string_view purpose, std::string mine = {});
 
+  // Meets, and throws PeerError unless every process has the same `digests` of what it is about to
+  // save. `describe` names the thing that one of them stands for.
+  void agree(const std::vector<uint64_t>& digests,
+             const std::function<std::string(size_t)>& describe);
+
  private:
   Room room_;
   std::exception_ptr failure_;
   std::string report_;
 };
-
-// PeerError unless every process gave the same summary of what it is about to save.
-void check_all_agree(const std::vector<std::string>& outlines);
-[[noreturn]] void fail_to_agree(int process);
 
 }  // namespace shardwise::formats

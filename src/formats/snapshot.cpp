@@ -4,6 +4,7 @@
 #include <set>
 
 #include "base/error.h"
+#include "base/hash.h"
 #include "base/job.h"
 #include "formats/json.h"
 #include "tensor/evaluate.h"
@@ -53,9 +54,16 @@ std::vector<std::vector<int>> Snapshot::holders() const {
   return holders;
 }
 
-std::pair<const void*, uint64_t> Snapshot::identity() const {
+Snapshot::Identity Snapshot::identity() const {
   if (resident_) return {resident_.get(), 0};
   return {source_.get(), sharding_ ? sharding_->hash() : 0};
+}
+
+uint64_t Snapshot::digest() const {
+  Hasher hasher;
+  hasher.add(name_of(type_->dtype)).add(type_->shape);
+  for (const Ints& lengths : grid_.cuts()) hasher.add(lengths);
+  return hasher.add(source_ && process_count() > 1 ? source_->checksum() : 0).hash();
 }
 
 void Snapshot::wait() const {

@@ -25,7 +25,11 @@ class Snapshot {
   std::vector<std::vector<int>> holders() const;
 
   // Equal for snapshots of the same memory in the same layout.
-  std::pair<const void*, uint64_t> identity() const;
+  using Identity = std::pair<const void*, uint64_t>;
+  Identity identity() const;
+
+  // Of its type, its cuts and, in a job, the elements of a host array: for processes to compare.
+  uint64_t digest() const;
 
   // Blocks until the value is there, and throws its failure.
   void wait() const;

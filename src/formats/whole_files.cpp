@@ -4,6 +4,7 @@
 #include <deque>
 #include <numeric>
 #include <optional>
+#include <set>
 
 #include "base/error.h"
 #include "base/hash.h"
@@ -40,11 +41,13 @@ class Funnel {
   explicit Funnel(JointWork& work) : work_(work) {}
 
   // `file` is null in the other processes.
-  void write(const Tensor& tensor, const OutputFile* file, int64_t offset) {
+  void write(const std::string& name, const Tensor& tensor, const OutputFile* file,
+             int64_t offset) {
     const Snapshot snapshot = Snapshot::of({tensor}).front();
     const std::vector<std::vector<int>> holders = snapshot.holders();
     const int64_t size = size_of(tensor.dtype());
     work_.attempt([&] { snapshot.wait(); });
+    work_.agree({snapshot.digest()}, [&](size_t) { return "tensor " + in_quotes(name); });
     for (int64_t done = 0; done < tensor.size(); done += kSlabBytes / size) {
       const Range slab{done, std::min(done + kSlabBytes / size, tensor.size())};
       if (process_count() == 1) {
@@ -90,18 +93,24 @@ class Funnel {
         snapshot.read(piece.box, {0, count}, reinterpret_cast<std::byte*>(mine.data() + start));
       }
     });
-    if (process_index() != 0) {
-      work_.meet(kPurpose, std::move(mine));
-      return;
+    work_.meet(kPurpose);
+    Names given(process_count());
+    given[process_index()] = std::move(mine);
+    std::set<int> senders;
+    for (const Piece& piece : pieces) senders.insert(piece.process);
+    for (const int sender : senders) {
+      if (sender == 0 || (process_index() != 0 && process_index() != sender)) continue;
+      given[sender] = std::move(
+          meet_among({0, sender}, Room::Main, kPurpose, std::move(given[sender]), {}).back());
     }
-    Names given = work_.meet(kPurpose);
-    given[0] = std::move(mine);
+    if (process_index() != 0) return;
+
     std::vector<size_t> used(given.size());
     for (const Piece& piece : pieces) {
       const auto* in = reinterpret_cast<const std::byte*>(given[piece.process].data());
       in += used[piece.process];
       used[piece.process] += element_count(piece.box) * size;
-      if (used[piece.process] > given[piece.process].size()) fail_to_agree(piece.process);
+      ensure(used[piece.process] <= given[piece.process].size(), "a part of a tensor is missing");
       const Ints strides = dense_strides(extents(piece.frame), size);
       std::byte* frame = slab_.data() + piece.offset * size;
       copy_strided(frame + offset_within(piece.frame, strides, piece.box), strides, in,
@@ -116,6 +125,7 @@ class Funnel {
 // One safetensors file to be written.
 struct Part {
   std::vector<size_t> members;  // indices of tensors, in the order of their bytes
+  Names names;                  // of those
   std::string header;
 };
 
@@ -131,6 +141,7 @@ Part plan_part(const Names& names, const std::vector<Tensor>& tensors, Range ran
     if (names[i] == "__metadata__") {
       fail<ShapeError>("save: safetensors keeps the name \"__metadata__\" for itself. Rename it.");
     }
+    part.names.push_back(names[i]);
     entries.push_back({names[i], {tensors[i].dtype(), tensors[i].shape()}});
   }
   part.header = safetensors_header(entries, {{"format", "pt"}});
@@ -147,9 +158,9 @@ void write_part(JointWork& work, const Part& part, std::vector<Tensor>& tensors,
     file->write(0, part.header);
   });
   Funnel funnel(work);
-  for (const size_t i : part.members) {
-    const Tensor tensor = std::move(tensors[i]);
-    funnel.write(tensor, file, offset);
+  for (size_t i = 0; i < part.members.size(); ++i) {
+    const Tensor tensor = std::move(tensors[part.members[i]]);
+    funnel.write(part.names[i], tensor, file, offset);
     offset += tensor.nbytes();
   }
   work.attempt_in_first([&] { file->flush(); });
@@ -159,7 +170,7 @@ void write_part(JointWork& work, const Part& part, std::vector<Tensor>& tensors,
 void start(JointWork& work, const std::vector<Part>& parts) {
   Hasher headers;
   for (const Part& part : parts) headers.add(part.header);
-  check_all_agree(work.meet("start a save", std::to_string(headers.hash())));
+  work.agree({headers.hash()}, [](size_t) { return "the tensors' names, shapes or dtypes"; });
 }
 
 void save_file(const std::string& path, const Part& part, std::vector<Tensor> tensors) {
@@ -220,7 +231,7 @@ class WeightsFolder {
     return part_.emplace(folder_ / hidden_.back());
   }
 
-  void commit(const Names& names, const std::vector<Part>& parts, int64_t bytes) {
+  void commit(const std::vector<Part>& parts, int64_t bytes) {
     part_.reset();
     if (parts.size() == 1) {
       fs::rename(folder_ / hidden_[0], folder_ / kWeightsFile);  // readers prefer it to an index
@@ -228,7 +239,7 @@ class WeightsFolder {
       remove_files(folder_, {std::string(kWeightsIndex)});
       remove_files(folder_, old_);
     } else {
-      commit_several(names, parts, bytes);
+      commit_several(parts, bytes);
     }
     for (Replacement& file : texts_) file.commit();
   }
@@ -236,12 +247,11 @@ class WeightsFolder {
  private:
   static constexpr std::string_view kInterimIndex = ".shardwise-interim.json";
 
-  static std::string index_text(const Names& names, const std::vector<Part>& parts,
-                                const Names& files, int64_t bytes) {
+  static std::string index_text(const std::vector<Part>& parts, const Names& files, int64_t bytes) {
     std::string map;
     for (size_t part = 0; part < parts.size(); ++part) {
-      for (const size_t i : parts[part].members) {
-        map += fmt::format("{}\n    {}: \"{}\"", map.empty() ? "" : ",", json_string(names[i]),
+      for (const std::string& name : parts[part].names) {
+        map += fmt::format("{}\n    {}: \"{}\"", map.empty() ? "" : ",", json_string(name),
                            files[part]);
       }
     }
@@ -250,15 +260,15 @@ class WeightsFolder {
         map);
   }
 
-  void commit_several(const Names& names, const std::vector<Part>& parts, int64_t bytes) {
+  void commit_several(const std::vector<Part>& parts, int64_t bytes) {
     Names files;
     for (size_t i = 1; i <= parts.size(); ++i) {
       files.push_back(fmt::format("model-{:05}-of-{:05}.safetensors", i, parts.size()));
     }
-    index_->write(0, index_text(names, parts, files, bytes));
+    index_->write(0, index_text(parts, files, bytes));
     index_->flush();
     Replacement interim(folder_ / kInterimIndex);
-    interim.write(0, index_text(names, parts, hidden_, bytes));
+    interim.write(0, index_text(parts, hidden_, bytes));
     interim.commit();
     fs::rename(folder_ / kInterimIndex, folder_ / kWeightsIndex);
     is_in_use_ = true;
@@ -298,7 +308,8 @@ void check_extra_name(const std::string& name) {
 
 void save_npy(const std::string& path, const Tensor& tensor) {
   check_can_save({std::string(kNpyTensor)}, {tensor});
-  save_file(path, {{0}, npy_header({tensor.dtype(), tensor.shape()})}, {tensor});
+  save_file(path, {{0}, {std::string(kNpyTensor)}, npy_header({tensor.dtype(), tensor.shape()})},
+            {tensor});
 }
 
 void save_safetensors(const std::string& path, const Names& names, std::vector<Tensor> tensors) {
@@ -338,7 +349,7 @@ void save_weights(const std::string& folder, const Names& names, std::vector<Ten
     work.attempt_in_first([&] { file = &weights->add_part(); });
     write_part(work, part, tensors, file);
   }
-  work.attempt_in_first([&] { weights->commit(names, parts, bytes); });
+  work.attempt_in_first([&] { weights->commit(parts, bytes); });
   weights.reset();
   work.meet("finish a save");
 }

@@ -22,6 +22,12 @@ std::unordered_map<const Resident*, int64_t>& holds() {
   return instance;
 }
 
+void doze() {
+  check_not_forked();  // a child has no thread that would end a hold
+  check_interrupt();
+  std::this_thread::sleep_for(kLookPeriod);
+}
+
 }  // namespace
 
 Hold::Hold(const Resident& resident) : resident_(&resident) {
@@ -39,21 +45,23 @@ Hold::~Hold() {
 
 bool has_holds() { return hold_count > 0; }
 
-void wait_for_holds(int64_t bytes, const Values& in_use) {
-  if (!has_holds()) return;
-  check_not_forked();  // a child has no thread that would end them
-  std::unordered_set<const Resident*> shared;
-  for (const Contents& contents : contents_of(in_use)) shared.insert(contents.resident.get());
+void wait_for_holds() {
+  while (has_holds()) doze();
+}
+
+void wait_for_holds(const Compiled& compiled, const Values& inputs, int64_t limit) {
+  std::unordered_set<const Resident*> counted;  // in the Program's peak
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (!compiled.is_donor[i]) counted.insert(contents_of(inputs[i]).resident.get());
+  }
   const auto held_bytes = [&] {
     int64_t sum = 0;
     const auto lock = lock_graph();
-    for (const auto& hold : holds()) sum += shared.contains(hold.first) ? 0 : hold.second;
+    for (const auto& hold : holds()) sum += counted.contains(hold.first) ? 0 : hold.second;
     return sum;
   };
-  while (held_bytes() > bytes) {
-    check_interrupt();
-    std::this_thread::sleep_for(kLookPeriod);
-  }
+  const int64_t spare = limit - peak_bytes(*compiled.program);
+  while (has_holds() && held_bytes() > spare) doze();
 }
 
 }  // namespace shardwise::lazy

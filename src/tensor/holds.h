@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "tensor/program_cache.h"
 #include "tensor/value.h"
 
 // Device memory that a background save keeps from being reused, and will let go of without any
@@ -22,7 +23,9 @@ class Hold {
 
 bool has_holds();
 
-// Blocks until they take at most `bytes` of any device, not counting the memory of `in_use`.
-void wait_for_holds(int64_t bytes = 0, const Values& in_use = {});
+// Block until there is none; and until a launch with these inputs, and what is held beside it, take
+// at most `limit` bytes of any device.
+void wait_for_holds();
+void wait_for_holds(const Compiled& compiled, const Values& inputs, int64_t limit);
 
 }  // namespace shardwise::lazy

@@ -6,6 +6,7 @@
 #include "tensor/arrival.h"
 #include "tensor/donors.h"
 #include "tensor/evaluate.h"
+#include "tensor/holds.h"
 #include "tensor/launch.h"
 #include "tensor/placeholder.h"
 #include "tensor/placement.h"
@@ -111,6 +112,9 @@ std::vector<Tensor> Trace::run(const std::vector<Tensor>& arguments) const {
   }
   lazy::compute("jit", call.inputs);
   if (!compiled) compiled = program_for(call, lazy::contents_of(call.inputs));
+  if (context_.memory_limit && lazy::has_holds()) {
+    lazy::wait_for_holds(*compiled, call.inputs, *context_.memory_limit);
+  }
   return launch(compiled.get(), arguments, call);
 }
 

@@ -15,4 +15,5 @@ def test_every_workload_runs():
     assert len(re.findall(r"Shardwise, tensor-parallel +\d", result.stdout)) == 10
     assert len(re.findall(r"Shardwise, data-parallel +\d", result.stdout)) == 2
     assert len(re.findall(r"(?m)^ *(GPT-2|MLP|conv) .* += +[\d.]+ += ", result.stdout)) == 12
+    assert len(re.findall(r"(?m)^ *(save|load|start).*: .* \d+ MiB", result.stdout)) == 8
     assert len(re.findall(r"layers, \d+ devices +\d", result.stdout)) == 3

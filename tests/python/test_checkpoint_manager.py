@@ -1,0 +1,174 @@
+"""Background saves, rotation, and what survives a kill or a full disk."""
+
+import errno
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import shardwise as sw
+from probes import ROWS, same, uploaded
+
+
+def filled(value, rows=4):
+    return np.full((rows, 1024), value, np.float32)
+
+
+def test_a_save_holds_the_values_of_its_moment(trio, tmp_path):
+    manager, step = sw.CheckpointManager(tmp_path, keep=None), sw.jit(lambda w: w + 1, donate=(0,))
+    names = ["donated", "added", "copied", "indexed"]
+    tree = {name: uploaded(filled(0, 500), trio, ROWS) for name in names} | {"host": filled(0, 500)}
+    for number in range(4):
+        manager.save(number, tree)
+        tree["donated"] = step(tree["donated"])
+        tree["added"] += 1
+        tree["copied"].copy_(filled(number + 1, 500))
+        tree["indexed"][:] = number + 1
+        tree["host"] += 1
+        sw.sync(tree)
+    for number in range(4):
+        for tensor in manager.restore(step=number).values():
+            same(tensor, filled(number, 500))
+
+
+def test_a_save_costs_one_copy_of_what_is_donated_and_only_while_it_runs(pair, tmp_path):
+    manager, step = sw.CheckpointManager(tmp_path), sw.jit(lambda w: w + 1, donate=(0,))
+    w, frozen = (uploaded(filled(value, 1024), pair, ROWS) for value in (0, 1))
+    sw.reset_metrics()
+    before = sw.metrics()["live_bytes"]
+    for number in range(6):
+        manager.save(number, [w, frozen])
+        w = step(step(w))
+    manager.wait()
+    sw.sync(w)
+    assert sw.metrics()["peak_bytes"] <= before + w.nbytes // 2 + 4096
+    assert sw.metrics()["live_bytes"] <= before
+
+
+def test_a_step_under_a_memory_limit_waits_for_the_save(pair, tmp_path):
+    manager, w = sw.CheckpointManager(tmp_path), uploaded(filled(0, 4096), pair, ROWS)
+    step = sw.jit(lambda w: w + 1, donate=(0,), memory_limit=w.nbytes * 3 // 4)
+    w = step(w)
+    sw.sync(w)
+    sw.reset_metrics()
+    before = sw.metrics()["live_bytes"]
+    manager.save(1, w)
+    sw.sync(step(w))
+    assert sw.metrics()["peak_bytes"] < before + w.nbytes // 4
+    same(manager.restore(), filled(1, 4096))
+
+
+def test_with_no_room_for_a_copy_the_save_ends_before_the_step(run_script, tmp_path):
+    script = f"""
+        import resource
+        step, manager = sw.jit(lambda w: w + 1, donate=(0,)), sw.CheckpointManager({str(tmp_path)!r})
+        w = step(sw.shard(sw.zeros((4096, 1024)), sw.Mesh({{"x": 2}}), ("x", None)))
+        manager.save(0, w)
+        manager.wait()
+        mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (mapped + (200 << 20), resource.RLIM_INFINITY))
+        manager.save(1, w)
+        print(manager.steps())
+    """
+    assert run_script(script) == "[0, 1]"
+
+
+def test_rotation_spares_other_files_and_lazy_readers(tmp_path):
+    manager = sw.CheckpointManager(tmp_path / "run", keep=2)
+    assert manager.steps() == []
+    manager.save(9, [filled(9)])
+    (unread,) = manager.restore()
+    (tmp_path / "run/step-00000009/notes.txt").write_text("mine")
+    sw.save(tmp_path / "run/best", [filled(0)])
+    for number in (10, 11, np.int64(12)):
+        manager.save(number, [filled(number)])
+    manager.wait()
+    assert manager.steps() == [11, 12]
+    same(unread, filled(9))
+    assert sorted(os.listdir(tmp_path / "run")) == ["best", *(f"step-{n:08}" for n in (9, 11, 12))]
+    assert os.listdir(tmp_path / "run/step-00000009") == ["notes.txt"]
+
+
+def test_keep_counts_complete_checkpoints_and_the_one_just_saved(tmp_path):
+    manager = sw.CheckpointManager(tmp_path, keep=2)
+    for number in (5, 6):
+        manager.save(number, [filled(number)])
+    manager.wait()
+    (tmp_path / "step-00000006/shardwise.index.json").unlink()
+    assert manager.steps() == [5]
+    manager.save(1, [filled(1)])
+    manager.wait()
+    assert manager.steps() == [1, 5]
+    assert len(os.listdir(tmp_path)) == 2
+
+
+def test_what_a_kill_left_is_removed_before_the_next_save_needs_the_space(tmp_path):
+    manager = sw.CheckpointManager(tmp_path)
+    sw.save(tmp_path / "step-00000007", [filled(7)])
+    (tmp_path / "step-00000007/shardwise.index.json").unlink()
+    with pytest.raises(sw.StateError):
+        manager.save(8, sw.placeholder((1,), sw.float32))
+    assert not os.listdir(tmp_path)
+
+
+def test_bad_arguments(tmp_path):
+    manager = sw.CheckpointManager(tmp_path)
+    with pytest.raises(sw.FormatError, match="no complete checkpoint"):
+        manager.restore()
+    manager.save(1, {})
+    with pytest.raises(sw.FormatError, match=r"step 2. Give one of \(1,\)"):
+        manager.restore(step=2)
+    for step, error in [(-1, sw.ShapeError), (2**63, sw.ShapeError), (1.5, sw.DTypeError)]:
+        with pytest.raises(error, match="the step"):
+            manager.save(step, {})
+    with pytest.raises(sw.ShapeError, match="keep"):
+        sw.CheckpointManager(tmp_path, keep=0)
+
+
+def test_a_full_disk_is_reported_once_and_loses_nothing(run_script, tmp_path):
+    script = f"""
+        import resource
+        manager = sw.CheckpointManager({str(tmp_path)!r}, keep=1)
+        manager.save(1, np.ones(4096))
+        manager.wait()
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+        for step, hear in [(2, manager.wait), (1, lambda: manager.save(3, []))]:
+            manager.save(step, np.zeros(4096))
+            try:
+                hear()
+            except OSError as error:
+                print(error.errno)
+            manager.wait()
+    """
+    assert run_script(script).split() == [str(errno.EFBIG)] * 2
+    assert os.listdir(tmp_path) == ["step-00000001"]
+    assert len(os.listdir(tmp_path / "step-00000001")) == 2
+    same(sw.CheckpointManager(tmp_path).restore(), np.ones(4096))
+
+
+def test_the_exit_waits_for_a_save_and_reports_its_failure(run_script, tmp_path):
+    script = f"""
+        import os
+        os.dup2(1, 2)
+        os.chdir({str(tmp_path)!r})
+        sw.CheckpointManager("good").save(1, sw.ones((2048, 1024)) + 1)
+        if os.fork() == 0:
+            raise SystemExit  # a child has no save to wait for
+        os.wait()
+        sw.CheckpointManager("bad").save(1, sw.ones((3,))[sw.asarray([7])])
+        os.chdir("/")
+    """
+    assert "a checkpoint was not saved" in run_script(script)
+    same(sw.CheckpointManager(tmp_path / "good").restore(), filled(2, 2048))
+
+
+@pytest.mark.parametrize(
+    "trial", ["checkpoints", "manager", "weights", "same_mesh", "another_mesh"]
+)
+def test_kills(trial, tmp_path):
+    command = [sys.executable, Path(__file__).with_name("kills.py"), trial, tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stdout + done.stderr
