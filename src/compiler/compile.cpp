@@ -9,6 +9,7 @@
 #include "compiler/lower.h"
 #include "compiler/partition.h"
 #include "compiler/propagate.h"
+#include "compiler/recompute.h"
 #include "compiler/repeats.h"
 #include "compiler/search/search.h"
 #include "compiler/simplify.h"
@@ -147,6 +148,8 @@ Program complete(const Request& request, const Target& target, const Graph& laid
   after("partition", partitioned, ir::verify_partitioned);
   program.graph = lower(partitioned);
   after("lower", program.graph, ir::verify_partitioned);
+  program.graph = recompute(std::move(program.graph), target);
+  after("recompute", program.graph, ir::verify_partitioned);
 
   fit_with_bodies(program, target, request.memory_limit);
   if (is_dumping()) std::fprintf(stderr, "program:\n%s\n", to_string(program).c_str());

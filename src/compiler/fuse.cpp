@@ -1,8 +1,8 @@
 #include "compiler/fuse.h"
 
 #include <algorithm>
-#include <numeric>
 
+#include "compiler/loop_groups.h"
 #include "ir/ops.h"
 
 namespace shardwise::compiler {
@@ -10,50 +10,10 @@ namespace {
 
 using namespace ir;
 
-bool is_elementwise(const Node& node) { return node.op->has(kElementwise); }
-
-// A node's depth is the most trips through memory on any path from it to an output. No path leaves
-// a depth and comes back to it, so loops within one depth cannot come to wait for each other.
-std::vector<int> depths_of(const Graph& graph) {
-  std::vector<int> depths(graph.node_count());
-  for (NodeId id = graph.node_count(); id-- > 0;) {
-    const Node& node = graph.node(id);
-    for (ValueId operand : node.operands) {
-      const NodeId producer = graph.producer_id(operand);
-      const bool can_fuse =
-          is_elementwise(graph.node(producer)) && (is_elementwise(node) || node.is(ops::reduce));
-      depths[producer] = std::max(depths[producer], depths[id] + (can_fuse ? 0 : 1));
-    }
-  }
-  return depths;
-}
-
-// For each elementwise node, one node of those that it is connected to at its own depth.
-std::vector<NodeId> leaders_of(const Graph& graph) {
-  const std::vector<int> depths = depths_of(graph);
-  std::vector<NodeId> leaders(graph.node_count());
-  std::iota(leaders.begin(), leaders.end(), 0);
-  const auto find = [&](NodeId id) {
-    while (leaders[id] != id) id = leaders[id] = leaders[leaders[id]];
-    return id;
-  };
-  for (NodeId id = 0; id < graph.node_count(); ++id) {
-    if (!is_elementwise(graph.node(id))) continue;
-    for (ValueId operand : graph.node(id).operands) {
-      const NodeId producer = graph.producer_id(operand);
-      if (is_elementwise(graph.node(producer)) && depths[producer] == depths[id]) {
-        leaders[find(id)] = find(producer);
-      }
-    }
-  }
-  for (NodeId id = 0; id < graph.node_count(); ++id) leaders[id] = find(id);
-  return leaders;
-}
-
 // Puts each node that takes a step in an instruction, and says which.
 std::vector<int> group(const Graph& graph, const Target& target,
                        std::vector<Instruction>& instructions) {
-  const std::vector<NodeId> leaders = leaders_of(graph);
+  const std::vector<NodeId> leaders = LoopGroups(graph).leaders;
   std::vector<int> home(graph.node_count(), -1);
   std::vector<int> open_loop(graph.node_count(), -1);  // by leader
   const auto open = [&](Instruction::Kind kind) {
@@ -86,9 +46,9 @@ std::vector<int> group(const Graph& graph, const Target& target,
   for (NodeId id = 0; id < graph.node_count(); ++id) {
     if (!graph.node(id).is(ops::reduce)) continue;
     const NodeId producer = graph.producer_id(graph.node(id).operands[0]);
-    const bool can_fuse = is_elementwise(graph.node(producer)) &&
-                          is_elementwise(graph.node(instructions[home[producer]].nodes.back()));
-    join(id, can_fuse ? home[producer] : open(Instruction::Kind::Loop));
+    const bool ends_a_loop = is_elementwise(graph.node(producer)) &&
+                             is_elementwise(graph.node(instructions[home[producer]].nodes.back()));
+    join(id, ends_a_loop ? home[producer] : open(Instruction::Kind::Loop));
   }
   return home;
 }
