@@ -55,7 +55,7 @@ Crossing::Entry Columns::cross(const Column& from, size_t i, const Column& to, s
   if (to.terms[j] != 0) return {stays && from.terms[i] == to.terms[j] ? 0 : HUGE_VAL};
   if (from.terms[i] != 0) {
     return {costs_.seconds({held, wanted, from.terms[i]}, passage.terms_dtype),
-            stays ? None : Scatter};
+            stays ? Reduce : Scatter};
   }
   if (stays) return {};
   if (needs_exchange(held, wanted)) {

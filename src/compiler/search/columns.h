@@ -23,6 +23,7 @@ struct Crossing {
   enum class Change : uint8_t {
     None,
     Gather,   // over axes that the reader's work keeps busy
+    Reduce,   // of terms, in place
     Scatter,  // of terms, into another layout
     Other,
   };

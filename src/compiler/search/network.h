@@ -10,6 +10,7 @@ namespace shardwise::compiler {
 struct Network {
   enum class Cargo : uint8_t {
     Weight,  // comes from inputs alone, so it can be fetched ahead
+    Batch,   // is looked up or otherwise prepared, before any heavy step
     Activation,
     Gradient,  // no heavy step waits for it, so it can be delivered late
   };

@@ -1,6 +1,7 @@
 #include "compiler/search/search.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdio>
 #include <map>
 #include <optional>
@@ -13,24 +14,22 @@
 namespace shardwise::compiler {
 namespace {
 
-// Each trial compiles the whole graph, so a large one gets fewer. This many nodes take about five
+// Each trial compiles the whole graph, so a large one gets fewer. This many nodes take a few
 // seconds.
-constexpr int64_t kNodeBudget = 150'000;
-constexpr int64_t kFewestTrials = 5;
+constexpr int64_t kNodeBudget = 100'000;
+constexpr int64_t kFewestTrials = 6;
 constexpr int64_t kDevicesThatDoubleATrial = 1024;
 
 constexpr double kEffort = 0.15;  // of one solve
-constexpr int kTrialsPerLimit = 4;
+constexpr int kTrialsPerApproach = 4;
 
 // Multiples of the least memory that the solver could be given.
 constexpr double kLeanest = 1.02;
 constexpr double kLeanLimits[] = {kLeanest, 1.1, 1.4};
 
-// By how much the solver's usage may exceed the exact peak.
-constexpr double kOverestimate = 1.1;
-
-// A peak above this share of the limit may have left no memory to start exchanges early.
-constexpr double kRoomToOverlap = 0.97;
+constexpr double kRoomToOverlap = 0.98;  // the share of the limit to aim for
+constexpr double kStride = 1.1;          // from a usage limit that was met to the next one
+constexpr double kLeastGain = 0.01;
 
 int64_t to_bytes(double bytes) { return bytes < 9e18 ? static_cast<int64_t>(bytes) : INT64_MAX; }
 
@@ -41,28 +40,28 @@ bool has_annotations(const Request& request) {
          std::any_of(request.graph.nodes().begin(), request.graph.nodes().end(), marks);
 }
 
-// One way to ask the solver, and to use its answer.
-struct Approach {
-  Weights weights;
-  bool propagates = false;  // from the inputs' layouts, and drops the rest of the answer
-};
+// An answer that shuns what propagation would not do is used for the inputs' layouts alone. That
+// has a place in a full search too, since propagation can decompose the composites that the solver
+// takes whole.
+bool is_for_propagation(const Weights& weights) { return weights.shun != Weights::Shun::None; }
 
-// Propagation takes part even in a full search, since it can decompose the composites that the
-// solver takes whole.
-std::vector<Approach> approaches_for(const Request& request, const Target& target) {
-  constexpr double kStrict = 30;
-  constexpr double kLenient = 1;
+// The likeliest to win come first.
+std::vector<Weights> approaches_for(const Request& request, const Target& target) {
+  using enum Weights::Shun;
   const bool overlaps = target.rates.cores.count == 0;
   if (request.searches_inputs_only) {
-    if (!overlaps) return {{{1, kStrict}, true}, {{1, kLenient}, true}};
-    return {{{0.4, kStrict}, true},
-            {{0.1, kStrict}, true},
-            {{1, kStrict}, true},
-            {{0.4, kLenient}, true}};
+    if (!overlaps) return {{1, 1, All}, {1, 1, Early}};
+    return {{0.4, 0.4, All}, {0.4, 0.4, Early}, {1, 0.3, All}, {0.1, 0.3, All}, {1, 1, Early}};
   }
-  if (!overlaps) return {{{1}}, {{1, kStrict}, true}};
-  return {{{0.4}}, {{0.4, kStrict}, true}, {{1}}, {{0.1}}, {{0.1, kStrict}, true}};
+  if (!overlaps) return {{1, 1, None}, {1, 1, Early}};
+  return {{0.4, 0.4, None}, {1, 1, None},     {1, 0.3, All},
+          {0.1, 0.3, All},  {0.1, 0.1, None}, {1, 1, Early}};
 }
+
+struct Outcome {
+  int64_t peak = 0;
+  double seconds = 0;
+};
 
 class Searcher {
  public:
@@ -80,8 +79,10 @@ class Searcher {
   }
 
   Program run() {
-    for (const Approach& approach : approaches_) {
-      if (trials_left_ > 0) explore(approach);
+    for (size_t i = 0; i < approaches_.size(); ++i) {
+      // Once something fits, each of the later approaches keeps a trial.
+      trials_reserved_ = std::ssize(approaches_) - 1 - static_cast<int64_t>(i);
+      if (trials_left_ > 0) explore(approaches_[i]);
     }
     if (!fastest_) try_lean_layouts();
     if (has_annotations(request_)) judge(propagated(request_.inputs), true);
@@ -89,44 +90,48 @@ class Searcher {
   }
 
  private:
+  bool may_try_again() const { return trials_left_ > (fastest_ ? trials_reserved_ : 0); }
+
   // Feels for the usage limit under which the exact peak just meets the real one.
-  void explore(const Approach& approach) {
-    solver::Problem problem = tied_.problem(approach.weights);
+  void explore(const Weights& weights) {
+    solver::Problem problem = tied_.problem(weights);
     const solver::Solution free = solve(problem, std::nullopt);
     const auto limit = static_cast<double>(limit_);
     const double floor = kLeanest * static_cast<double>(tied_.least_usage());
-    auto too_much = static_cast<double>(free.peak_usage);
-    double usage = limit;
-    if (too_much <= kOverestimate * limit) {
-      const auto peak = static_cast<double>(attempt(approach, free.choices));
-      if (peak <= kRoomToOverlap * limit || !request_.memory_limit) return;
-      usage = std::min(limit / peak, kRoomToOverlap) * too_much;
-    }
-
     double enough = 0;
-    for (int trial = 0; trial < kTrialsPerLimit && trials_left_ > 0; ++trial) {
+    double too_much = HUGE_VAL;
+    for (int trial = 0; trial < kTrialsPerApproach; ++trial) {
+      double usage = std::max(kRoomToOverlap * usage_per_byte_ * limit, floor);
+      if (usage <= enough || usage >= too_much)
+        usage = std::min((enough + too_much) / 2, enough > 0 ? kStride * enough : HUGE_VAL);
       usage = std::max(usage, floor);
-      const solver::Solution found = solve(problem, to_bytes(usage));
-      const double room = limit / static_cast<double>(attempt(approach, found.choices));
-      if (room >= 1) {
-        enough = usage;
-        usage = std::min(usage * std::max(room, 1.06), (usage + too_much) / 2);
-      } else {
+      const bool is_free = usage >= static_cast<double>(free.peak_usage);
+      const solver::Solution found = is_free ? free : solve(problem, to_bytes(usage));
+      const Outcome outcome = attempt(weights, found.choices);
+      if (!request_.memory_limit) return;
+
+      const auto used = static_cast<double>(found.peak_usage);
+      usage_per_byte_ = used / static_cast<double>(std::max<int64_t>(outcome.peak, 1));
+      if (outcome.peak > limit_) {
         if (usage <= floor) return;
-        too_much = std::min(usage, static_cast<double>(found.peak_usage));
-        usage = std::max(0.99 * room * too_much, enough > 0 ? (enough + too_much) / 2 : 0);
+        too_much = std::min(usage, used);
+      } else {
+        // More memory is only worth asking for if it could lead to a better Program.
+        const double gain = (found.cost - free.cost) / kCostPerSecond;
+        if (outcome.seconds - gain > (1 - kLeastGain) * least_seconds_) return;
+        enough = usage;
       }
-      if (too_much < 1.05 * enough) return;
+      if (too_much < 1.03 * enough || !may_try_again()) return;
     }
   }
 
   void try_lean_layouts() {
-    const Approach& approach = approaches_.front();
-    solver::Problem problem = tied_.problem(approach.weights);
+    const Weights& weights = approaches_.front();
+    solver::Problem problem = tied_.problem(weights);
     hints_.clear();
     for (double slack : kLeanLimits) {
       const auto usage = to_bytes(slack * static_cast<double>(tied_.least_usage()));
-      judge(program_for(approach, solve(problem, usage).choices), true);
+      judge(program_for(weights, solve(problem, usage).choices), true);
     }
   }
 
@@ -142,15 +147,14 @@ class Searcher {
     return solution;
   }
 
-  // Returns the exact peak.
-  int64_t attempt(const Approach& approach, const std::vector<int>& choices) {
-    const auto [entry, is_new] = peaks_.try_emplace({approach.propagates, choices});
-    if (is_new) entry->second = judge(program_for(approach, choices));
+  Outcome attempt(const Weights& weights, const std::vector<int>& choices) {
+    const auto [entry, is_new] = outcomes_.try_emplace({is_for_propagation(weights), choices});
+    if (is_new) entry->second = judge(program_for(weights, choices));
     return entry->second;
   }
 
-  Program program_for(const Approach& approach, const std::vector<int>& choices) {
-    if (!approach.propagates) return space_.program_for(tied_.untie(choices));
+  Program program_for(const Weights& weights, const std::vector<int>& choices) {
+    if (!is_for_propagation(weights)) return space_.program_for(tied_.untie(choices));
     std::vector<Layout> layouts = space_.input_layouts(tied_.untie(choices));
     std::vector<Input> inputs = request_.inputs;
     for (size_t i = 0; i < inputs.size(); ++i) {
@@ -170,8 +174,8 @@ class Searcher {
                    target_);
   }
 
-  // Returns the exact peak. A fallback would be tried under any other limit too.
-  int64_t judge(Program program, bool is_fallback = false) {
+  // A fallback would be tried under any other limit too.
+  Outcome judge(Program program, bool is_fallback = false) {
     --trials_left_;
     const int64_t peak = peak_bytes(program);
     const double seconds = costs_.simulate(program).seconds;
@@ -185,19 +189,21 @@ class Searcher {
       fastest_ = std::move(program);
       least_seconds_ = seconds;
     }
-    return peak;
+    return {peak, seconds};
   }
 
   const Request& request_;
   const Target& target_;
   const int64_t limit_;
-  const std::vector<Approach> approaches_;
+  const std::vector<Weights> approaches_;
   Space space_;
   const TiedNetwork tied_;
   CostModel costs_;
   int64_t trials_left_ = 0;
+  int64_t trials_reserved_ = 0;
+  double usage_per_byte_ = 0.95;  // what the solver counted, for a byte of the last exact peak
   std::vector<std::vector<int>> hints_;
-  std::map<std::pair<bool, std::vector<int>>, int64_t> peaks_;
+  std::map<std::pair<bool, std::vector<int>>, Outcome> outcomes_;
 
   std::optional<Program> fastest_;
   double least_seconds_ = 0;

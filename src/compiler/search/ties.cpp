@@ -11,6 +11,9 @@
 namespace shardwise::compiler {
 namespace {
 
+using Cargo = Network::Cargo;
+using Change = Crossing::Change;
+
 // How many edges away a difference keeps two variables apart. From step to step it is two. This
 // tells apart the equal matmuls of one layer, and leaves only a few layers at either end untied.
 constexpr int kSight = 10;
@@ -18,9 +21,8 @@ constexpr int kSight = 10;
 constexpr int kMoments = 64;
 constexpr int64_t kMostBytes = int64_t{1} << 61;  // as in the largest tensor
 
-// Picoseconds, unless the dearest choices would then add up to more than this.
-constexpr double kCostPerSecond = 1e12;
-constexpr double kMostCost = 1e16;
+// Where the dearest choices would add up to more than this, costs are scaled down.
+constexpr double kMostCost = 1e17;
 
 // Colour refinement: in each round, a variable's colour takes in those of its neighbours.
 std::vector<int> tie(const Network& network) {
@@ -60,11 +62,20 @@ std::vector<int> fullest_moments(const Network& network) {
   return moments;
 }
 
+// What a shunned change costs, in the least times of the whole graph; and what another that
+// propagation would not make does, in that time shared out among all edges.
+constexpr double kShunned = 2;
+constexpr double kDetour = 10;
+
 // Propagation gathers weights and scatters their gradients, and otherwise leaves things be.
-bool is_detour(Network::Cargo cargo, Crossing::Change change) {
-  return change != Crossing::Change::None &&
-         !(cargo == Network::Cargo::Weight && change == Crossing::Change::Gather) &&
-         !(cargo == Network::Cargo::Gradient && change == Crossing::Change::Scatter);
+bool is_detour(Cargo cargo, Change change) {
+  return change != Change::None && change != Change::Reduce &&
+         !(cargo == Cargo::Weight && change == Change::Gather) &&
+         !(cargo == Cargo::Gradient && change == Change::Scatter);
+}
+
+double least_of(const std::vector<double>& seconds) {
+  return *std::min_element(seconds.begin(), seconds.end());
 }
 
 double most_finite(const std::vector<double>& seconds) {
@@ -73,11 +84,14 @@ double most_finite(const std::vector<double>& seconds) {
   return most;
 }
 
+// Without what every choice has to pay, which would hide the gains that are left.
 std::vector<solver::Cost> to_costs(const std::vector<double>& seconds, double per_second) {
+  const double least = least_of(seconds);
   std::vector<solver::Cost> costs;
   costs.reserve(seconds.size());
   for (double time : seconds) {
-    costs.push_back(std::isinf(time) ? solver::kForbidden : std::llround(time * per_second));
+    costs.push_back(std::isinf(time) ? solver::kForbidden
+                                     : std::llround((time - least) * per_second));
   }
   return costs;
 }
@@ -102,11 +116,8 @@ TiedNetwork::TiedNetwork(const Network& network) : node_of_(tie(network)) {
     if (!is_new) entry->second.trips += edge.trips;
   }
   for (const auto& entry : merged) edges_.push_back(entry.second);
-  double trips = 1;
-  for (const Network::Edge& edge : edges_) trips += edge.trips;
-  for (const std::vector<double>& seconds : seconds_) {
-    seconds_per_edge_ += *std::min_element(seconds.begin(), seconds.end()) / trips;
-  }
+  for (const Network::Edge& edge : edges_) edge_count_ += edge.trips;
+  for (const std::vector<double>& seconds : seconds_) least_seconds_ += least_of(seconds);
   add_holdings(network);
 }
 
@@ -152,10 +163,14 @@ double TiedNetwork::weighted(const Network::Edge& edge, size_t index,
                              const Weights& weights) const {
   const Crossing::Entry& entry = edge.crossing->entries[index];
   if (std::isinf(entry.seconds)) return entry.seconds;
-  const double hidden = (1 - weights.covered) * std::min(entry.seconds, edge.cover);
-  const double detour =
-      is_detour(edge.cargo, entry.change) ? weights.detour * seconds_per_edge_ : 0;
-  return (entry.seconds - hidden + detour) * edge.trips;
+  const bool reduces = entry.change == Change::Reduce || entry.change == Change::Scatter;
+  const double covered = reduces ? weights.covered_reduction : weights.covered_move;
+  double seconds = entry.seconds - (1 - covered) * std::min(entry.seconds, edge.cover);
+  if (weights.shun != Weights::Shun::None && is_detour(edge.cargo, entry.change)) {
+    const bool is_shunned = weights.shun == Weights::Shun::All || edge.cargo != Cargo::Activation;
+    seconds += least_seconds_ * (is_shunned ? kShunned : kDetour / edge_count_);
+  }
+  return seconds * edge.trips;
 }
 
 solver::Problem TiedNetwork::problem(const Weights& weights) const {

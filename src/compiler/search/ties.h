@@ -7,13 +7,22 @@
 
 namespace shardwise::compiler {
 
+constexpr double kCostPerSecond = 1e10;
+
+// How to turn a network's times into costs.
 struct Weights {
+  // Which changes of layout to shun, because propagation would not make them.
+  enum class Shun : uint8_t {
+    None,
+    Early,  // those of weights, gradients and the batch, which would mislead all that follows
+    All,
+  };
+
   // The share of an exchange's time that counts, as far as other work can cover it. That depends on
   // how busy the links are, and on the memory that is left.
-  double covered = 1;
-
-  // What each change of layout costs that propagation would not make, in mean times of an edge.
-  double detour = 0;
+  double covered_move = 1;
+  double covered_reduction = 1;
+  Shun shun = Shun::None;
 };
 
 // A network as the solver's problem, which stays small however deep the model is. Variables whose
@@ -40,7 +49,8 @@ class TiedNetwork {
   std::vector<std::vector<double>> seconds_;
   std::vector<std::vector<solver::Problem::Holding>> holdings_;
   std::vector<Network::Edge> edges_;  // between nodes; those of one pair are next to each other
-  double seconds_per_edge_ = 0;       // the least time of all steps, shared out
+  double least_seconds_ = 0;          // of all steps
+  double edge_count_ = 1;             // with every trip
   int64_t least_usage_ = 0;
 };
 

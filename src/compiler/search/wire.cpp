@@ -20,7 +20,7 @@ constexpr int kNever = INT_MAX;
 constexpr int kCoveringSteps = 16;  // about as far as the overlap pass moves an exchange
 
 // In seconds per element of an input, so that of two equally fast layouts the leaner is chosen.
-constexpr double kInputWeight = 1e-15;
+constexpr double kInputWeight = 1e-14;
 
 // Wires one graph: the request's own, or the body of a loop.
 class Wirer {
@@ -96,6 +96,15 @@ class Wirer {
       }
       for (ValueId x : node.operands) feeds_heavy[x] = feeds_heavy[x] || is_awaited;
     }
+    std::vector<bool> follows_heavy(graph_.value_count());
+    for (const Node& node : outline_.sketch.nodes()) {
+      bool is_later = node.op->has(kHeavy) || node.is(ops::repeat);
+      for (ValueId x : node.operands) is_later = is_later || follows_heavy[x];
+      for (ValueId y : node.results) {
+        follows_heavy[y] = is_later;
+        if (!is_later && lives_[y].cargo == Cargo::Activation) lives_[y].cargo = Cargo::Batch;
+      }
+    }
   }
 
   // ---- Variables and edges
@@ -137,7 +146,7 @@ class Wirer {
     }
     for (const auto& [index, step] : edge_steps_) {
       Network::Edge& edge = network_.edges[index];
-      if (edge.cargo == Cargo::Activation) continue;
+      if (edge.cargo != Cargo::Weight && edge.cargo != Cargo::Gradient) continue;
       const int first = edge.cargo == Cargo::Weight ? step - kCoveringSteps : step + 1;
       const int end = std::min(first + kCoveringSteps, static_cast<int>(seconds.size()));
       for (int i = std::max(first, 0); i < end; ++i) edge.cover += seconds[i];
