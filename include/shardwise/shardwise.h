@@ -16,4 +16,5 @@
 #include "shardwise/random.h"
 #include "shardwise/sharding.h"
 #include "shardwise/tensor.h"
+#include "shardwise/transfer.h"
 #include "shardwise/transforms.h"

@@ -1,11 +1,27 @@
 #include "shardwise/processes.h"
 
+#include <nanobind/stl/vector.h>
+
 #include "base/job.h"
-#include "bindings.h"
 #include "gil.h"
+#include "meshes.h"
 #include "runtime/peers.h"
+#include "shardwise/transfer.h"
+#include "tensor/evaluate.h"
+#include "tensor/impl.h"
+#include "tensor/local_rows.h"
 
 namespace shardwise::python {
+namespace {
+
+Tensor join_rows(const Tensor& rows, const Mesh& mesh, nb::handle entries) {
+  const Spec spec = nb::isinstance<Sharding>(entries) ? nb::cast<Sharding>(entries).spec()
+                                                      : to_spec("prefetch", entries);
+  const WithoutGil released;
+  return from_local_rows(rows, mesh, spec);
+}
+
+}  // namespace
 
 void bind_processes(nb::module_& module) {
   const auto without_gil = nb::call_guard<WithoutGil>();
@@ -15,7 +31,19 @@ void bind_processes(nb::module_& module) {
              "How many processes mpirun or srun started; 1 with no launcher.");
   module.def("barrier", barrier, without_gil, "Returns once every process has called it.");
   module.attr("JOB_MEMBER_VARIABLE") = kJobMemberVariable;
-  module.def("end_job", [] { end_job(""); });
+  module.def("end_job", [] { end_job(); });
+  module.def("from_local_rows", join_rows, nb::arg("rows"), nb::arg("mesh"),
+             nb::arg("spec").none());
+  module.def(
+      "upload_alone", [](const Tensor& x) { lazy::upload(lazy::value_of(x)); }, nb::arg("x"),
+      without_gil);
+
+  nb::class_<TransferEvent>(module, "TransferEvent", "The end of this process's part in one copy.")
+      .def_prop_ro("done", &TransferEvent::done, "Whether it has ended. Waits for nothing.")
+      .def("wait", &TransferEvent::wait, without_gil,
+           "Waits for it to end, and raises the source's failure, if it had one.");
+  module.def("transfer", &shardwise::transfer, nb::arg("sources"), nb::arg("destinations"),
+             nb::arg("after"), without_gil);
 }
 
 }  // namespace shardwise::python

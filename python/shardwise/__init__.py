@@ -55,6 +55,7 @@ from shardwise._jit import jit
 from shardwise._loops import remat, scan
 from shardwise._plan import Plan
 from shardwise._prefetch import prefetch
+from shardwise._processes import transfer
 from shardwise._program import Program
 from shardwise._shard_map import shard_map
 from shardwise._stablehlo import from_stablehlo
@@ -139,6 +140,7 @@ __all__ = [
     "shard_like",
     "shard_map",
     "sync",
+    "transfer",
     "tree_map",
     "uint8",
     "uint16",

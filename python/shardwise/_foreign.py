@@ -1,6 +1,7 @@
-"""NumPy's and PyTorch's arrays, on their way to and from files. PyTorch is never imported here."""
+"""NumPy's and PyTorch's arrays, to and from files and devices. PyTorch is never imported here."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,14 @@ def _torch_device(leaf: Any) -> str | None:
 def _front_end() -> Any:
     """It is imported, if there is a tensor on its device."""
     return sys.modules["shardwise.torch"]
+
+
+def for_device(leaf: Any) -> tuple[Any, Callable[[Tensor], Any]]:
+    """What `shard` takes for `leaf`, and what turns its result into the same library's tensor."""
+    device = _torch_device(leaf)
+    if device is None or "shardwise.torch" not in sys.modules:
+        return leaf, lambda tensor: tensor
+    return _front_end().unwrap(leaf) if device == "mesh" else leaf.detach().cpu(), _front_end().wrap
 
 
 def to_save(arrays: dict[str, Any]) -> list[Any]:

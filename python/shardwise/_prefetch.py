@@ -1,17 +1,19 @@
 """Loads and uploads batches ahead of their use."""
 
+import copy
 import os
 import queue
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from shardwise import _core
-from shardwise._core import Mesh, Sharding
+from shardwise._core import Mesh, Sharding, Tensor
 from shardwise._errors import DTypeError, ShardingError, StateError
 from shardwise._execution import sync
+from shardwise._foreign import for_device
 from shardwise._specs import is_array, specs_of_leaves
 from shardwise._trees import flatten, unflatten
 
@@ -23,18 +25,65 @@ class _End:
     error: BaseException | None = None
 
 
-def _uploaded(batch: Any, mesh: Mesh, specs: Any) -> Any:
-    leaves, structure = flatten(batch)
-    for i, spec in enumerate(specs_of_leaves("prefetch", batch, specs, "the batch")):
-        if not is_array(leaves[i]):
-            continue
-        where: Any = (spec,) if isinstance(spec, Sharding) else (mesh, spec)
-        try:
-            leaves[i] = _core.shard(leaves[i], *where)
-        except (DTypeError, ShardingError) as error:
-            raise type(error)("prefetch" + str(error).removeprefix("shard")) from None
-    sync(leaves)
-    return unflatten(structure, leaves)
+@dataclass(frozen=True)
+class _Rest:
+    """What is left to do for one leaf."""
+
+    value: Callable[[], Any]
+    to_kind: Callable[[Any], Any] = lambda value: value
+
+
+def _finished(rests: list[_Rest]) -> list[Any]:
+    values = [rest.value() for rest in rests]
+    sync(values)
+    return [rest.to_kind(value) for rest, value in zip(rests, values, strict=True)]
+
+
+def _sharded(array: Any, where: Any) -> Tensor:
+    try:
+        return _core.shard(array, *where)
+    except (DTypeError, ShardingError) as error:
+        raise type(error)("prefetch" + str(error).removeprefix("shard")) from None
+
+
+@dataclass(frozen=True)
+class _Uploader:
+    """Takes a batch to the devices: what it can on the loader's thread, and the rest on the user's.
+
+    The rest is what the processes of a job must do together, and so in one order.
+    """
+
+    mesh: Mesh
+    specs: Any
+    is_local: bool
+
+    def start(self, batch: Any) -> Callable[[], Any]:
+        """Returns the rest, which gives the batch."""
+        leaves, structure = flatten(batch)
+        specs = specs_of_leaves("prefetch", batch, self.specs, "the batch")
+        rests = [self._start_leaf(*pair) for pair in zip(leaves, specs, strict=True)]
+        if _core.process_count() == 1:
+            ready = unflatten(structure, _finished(rests))
+            return lambda: ready
+        return lambda: unflatten(structure, _finished(rests))
+
+    def _start_leaf(self, leaf: Any, spec: Any) -> _Rest:
+        if not is_array(leaf):
+            return _Rest(lambda: leaf)
+        where: Any = (spec,) if isinstance(spec, Sharding) else (self.mesh, spec)
+        array, to_kind = for_device(leaf)
+        is_in_job = _core.process_count() > 1
+        if is_in_job and self.is_local and array.ndim > 0:
+            rows = copy.copy(array) if isinstance(array, Tensor) else _core.asarray(array)
+            mesh = spec.mesh if isinstance(spec, Sharding) else self.mesh
+            return _Rest(lambda: _core.from_local_rows(rows, mesh, spec), to_kind)
+        if is_in_job and isinstance(array, Tensor):
+            snapshot = copy.copy(array)
+            return _Rest(lambda: _sharded(snapshot, where), to_kind)
+        tensor = _sharded(array, where)
+        if is_in_job:
+            _core.upload_alone(tensor)
+        return _Rest(lambda: tensor, to_kind)
 
 
 class _Channel:
@@ -47,13 +96,13 @@ class _Channel:
         for _ in range(BATCHES_AHEAD):
             self.permits.put(None)
 
-    def fill(self, source: Iterator[Any], mesh: Mesh, specs: Any) -> None:
+    def fill(self, source: Iterator[Any], uploader: _Uploader) -> None:
         try:
             while self.permits.get() is None and not self.is_closed:
                 batch = next(source, _End)
                 if batch is _End or self.is_closed:
                     break
-                self.batches.put(_uploaded(batch, mesh, specs))
+                self.batches.put(uploader.start(batch))
                 del batch
             self.batches.put(_End())
         except BaseException as error:
@@ -69,14 +118,14 @@ class _Channel:
 class Prefetcher(Iterator[Any]):
     """Its thread does not refer to it, so dropping it ends the thread, as `close` does."""
 
-    def __init__(self, source: Iterator[Any], mesh: Mesh, specs: Any) -> None:
+    def __init__(self, source: Iterator[Any], uploader: _Uploader) -> None:
         channel = _Channel()
         self._channel: _Channel | None = channel
         self._process = os.getpid()
         self._close_channel = weakref.finalize(self, channel.close)
         threading.Thread(
             target=channel.fill,
-            args=(source, mesh, specs),
+            args=(source, uploader),
             name="shardwise-prefetch",
             daemon=True,
         ).start()
@@ -92,7 +141,7 @@ class Prefetcher(Iterator[Any]):
             self.close()
             raise StopIteration if item.error is None else item.error
         channel.permits.put(None)
-        return item
+        return item()
 
     def close(self) -> None:
         """Ends the stream, and lets go of the batches that wait."""
@@ -105,8 +154,8 @@ def prefetch(batches: Iterable[Any], mesh: Mesh, specs: Any, local: bool = False
 
     A thread loads and uploads up to two batches ahead. `specs` is one spec or Sharding for all
     arrays, or a tree of them like a batch; other leaves pass through. What the loader raises is
-    raised in its place in the stream. With `local`, each process brings only its own rows, and a
-    single process has them all.
+    raised in its place in the stream. With `local`, each process brings only its own rows, and the
+    batch is those of all processes, in order.
     """
     if not isinstance(mesh, Mesh):
         raise ShardingError(f"prefetch: the mesh is a {type(mesh).__name__}. Give a Mesh.")
@@ -114,4 +163,4 @@ def prefetch(batches: Iterable[Any], mesh: Mesh, specs: Any, local: bool = False
         raise DTypeError(
             f"prefetch: a {type(batches).__name__} is not iterable. Give a list or a generator."
         )
-    return Prefetcher(iter(batches), mesh, specs)
+    return Prefetcher(iter(batches), _Uploader(mesh, specs, local))

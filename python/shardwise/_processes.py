@@ -1,11 +1,17 @@
-"""Joins the job that a launcher started, and ends it when this process fails."""
+"""Joining the job that a launcher started, and copying between its hosts."""
 
 import contextlib
+import io
 import os
 import sys
+from collections.abc import Iterable
 from types import TracebackType
+from typing import Any
 
 from shardwise import _core
+from shardwise._core import Tensor, TransferEvent
+from shardwise._errors import DTypeError
+from shardwise._specs import is_array
 
 
 def join_job() -> None:
@@ -18,14 +24,49 @@ def join_job() -> None:
     def report_and_end(
         kind: type[BaseException], error: BaseException, traceback: TracebackType | None
     ) -> None:
-        report(kind, error, traceback)
         if os.getpid() != member:
-            return
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(AttributeError, OSError, ValueError):  # none, or closed
-                stream.flush()
-        _core.end_job()
+            return report(kind, error, traceback)
+        try:
+            # In one piece, or the launcher would mix it with those of other processes.
+            with contextlib.redirect_stderr(io.StringIO()) as text:
+                report(kind, error, traceback)
+            sys.stderr.write(f"Process {_core.process_index()} ends the job:\n{text.getvalue()}")
+            sys.stderr.flush()
+            sys.stdout.flush()
+        finally:
+            _core.end_job()
 
     sys.excepthook = report_and_end
-    _core.barrier()
+    _core.device_count()  # for which the processes share out their cores
     os.environ[_core.JOB_MEMBER_VARIABLE] = str(member)  # for children that get a copy of it
+
+
+def _listed(name: str, given: Any, kind: type) -> list[Any]:
+    if is_array(given) or isinstance(given, dict) or not isinstance(given, Iterable):
+        raise DTypeError(f"transfer: `{name}` is a {type(given).__name__}. Give a list.")
+    items = list(given)
+    for item in items:
+        if not isinstance(item, kind):
+            raise DTypeError(
+                f"transfer: `{name}` holds a {type(item).__name__}. Give a {kind.__name__}."
+            )
+    return items
+
+
+def transfer(
+    sources: Iterable[Any], destinations: Iterable[Tensor], after: Iterable[TransferEvent] = ()
+) -> list[TransferEvent]:
+    """Starts to copy each source into the existing shards of its destination, on any two meshes.
+
+    The copies follow the events in `after`, and all that has read the destinations so far. It
+    returns an event for each, with `done` and `wait()`.
+    """
+    tensors = [
+        source if isinstance(source, Tensor) else _core.asarray(source)
+        for source in _listed("sources", sources, object)
+    ]
+    return _core.transfer(
+        tensors,
+        _listed("destinations", destinations, Tensor),
+        _listed("after", after, TransferEvent),
+    )

@@ -3,39 +3,13 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "mesh/shares.h"
+
 namespace shardwise {
 namespace {
 
 // Below this many elements, a second meeting costs more than reducing the whole box everywhere.
 constexpr int64_t kSecondPhaseElements = 8192;
-
-// How devices that need the same reduced box divide the work: along `axes`, by cutting `dim`.
-struct Shares {
-  std::vector<int> axes;
-  int64_t count = 1;
-  size_t dim = 0;
-
-  Box of(Box box, int64_t share) const {
-    if (count > 1) box[dim] = fair_share(box[dim], share, count);
-    return box;
-  }
-};
-
-Shares shares_of(const Exchange& exchange) {
-  if (exchange.reduced == 0 || exchange.from.mesh != exchange.to.mesh) return {};
-  if (exchange.to.largest_box() < kSecondPhaseElements) return {};
-
-  const std::vector<Cuts>& dims = exchange.to.dims;
-  Shares shares{axes_in(exchange.reduced & ~exchange.to.axis_set())};
-  shares.count = part_count(exchange.to.mesh, shares.axes);
-  // An outer dimension gives long rows, but it must be long enough to divide fairly.
-  for (size_t dim = 1; dim < dims.size(); ++dim) {
-    const int64_t length = dims[shares.dim].largest_part();
-    const bool is_fair = length % shares.count == 0 || length >= 8 * shares.count;
-    if (!is_fair && dims[dim].largest_part() > length) shares.dim = dim;
-  }
-  return shares;
-}
 
 // Cuts each piece, which has one source, at the boundaries of `cuts`, and moves the source to the
 // device that holds each part.
@@ -59,9 +33,24 @@ std::vector<Piece> cut_along(const std::vector<Piece>& pieces, size_t dim, const
 
 }  // namespace
 
+Shares shares_of(const Exchange& exchange) {
+  if (exchange.reduced == 0 || exchange.from.mesh != exchange.to.mesh) return {};
+  if (exchange.to.largest_box() < kSecondPhaseElements) return {};
+
+  const std::vector<Cuts>& dims = exchange.to.dims;
+  Shares shares{axes_in(exchange.reduced & ~exchange.to.axis_set())};
+  shares.count = part_count(exchange.to.mesh, shares.axes);
+  // An outer dimension gives long rows, but it must be long enough to divide fairly.
+  for (size_t dim = 1; dim < dims.size(); ++dim) {
+    const int64_t length = dims[shares.dim].largest_part();
+    const bool is_fair = length % shares.count == 0 || length >= 8 * shares.count;
+    if (!is_fair && dims[dim].largest_part() > length) shares.dim = dim;
+  }
+  return shares;
+}
+
 std::vector<Piece> Exchange::pieces(int position) const {
-  const Shares shares = shares_of(*this);
-  const Box box = shares.of(to.box(position), part_at(to.mesh, shares.axes, position));
+  const Box box = shares_of(*this).taken_by(to, position);
   if (element_count(box) == 0) return {};
 
   // Among replicas, a device reads from those that share its own coordinates, itself included.

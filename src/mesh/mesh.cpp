@@ -3,10 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <numeric>
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "base/job.h"
 #include "mesh/hardware.h"
 #include "mesh/plugin.h"
 
@@ -64,16 +64,24 @@ void check_devices(const std::vector<Mesh::Axis>& axes, int size, std::vector<in
   }
 }
 
-std::vector<int> chosen_devices(const std::vector<Mesh::Axis>& axes,
-                                std::optional<std::vector<int>> given) {
-  const int size = checked_size(axes);
-  if (given) {
-    check_devices(axes, size, *given);
-    return std::move(*given);
+// Each process's devices side by side, so that the last axis stays inside a host. A machine that is
+// only planned for has hosts of its own.
+std::vector<int> default_devices(int size, bool is_planned) {
+  const int processes = is_planned ? 1 : process_count();
+  std::vector<int> devices;
+  devices.reserve(size);
+  for (int process = 0; process < processes; ++process) {
+    for (int device = process; device < size; device += processes) devices.push_back(device);
   }
-  std::vector<int> devices(size);
-  std::iota(devices.begin(), devices.end(), 0);
   return devices;
+}
+
+std::vector<int> chosen_devices(const std::vector<Mesh::Axis>& axes,
+                                std::optional<std::vector<int>> given, bool is_planned) {
+  const int size = checked_size(axes);
+  if (!given) return default_devices(size, is_planned);
+  check_devices(axes, size, *given);
+  return std::move(*given);
 }
 
 }  // namespace
@@ -99,13 +107,13 @@ Mesh::Mesh() {
 
 Mesh::Mesh(std::vector<Axis> axes, std::optional<std::vector<int>> devices,
            const std::optional<Hardware>& backend)
-    : Mesh(Data{.devices = chosen_devices(axes, std::move(devices)),
+    : Mesh(Data{.devices = chosen_devices(axes, std::move(devices), backend.has_value()),
                 .axes = std::move(axes),
                 .backend = backend}) {}
 
 Mesh::Mesh(std::vector<Axis> axes, std::optional<std::vector<int>> devices,
            const PjrtBackend& backend)
-    : Mesh(Data{.devices = chosen_devices(axes, std::move(devices)),
+    : Mesh(Data{.devices = chosen_devices(axes, std::move(devices), false),
                 .axes = std::move(axes),
                 .plugin = backend}) {}
 
@@ -115,6 +123,8 @@ Mesh::Mesh(Data data) {
   Hasher hasher;
   for (int device : data.devices) hasher.add(device);
   hasher.add(data.backend_name());
+  // Each process has its own copy of the mesh with no axes, which is thus not process 0's device 0.
+  if (is_in_job() && data.axes.empty() && data.devices.front() == 0) hasher.add("everywhere");
   data.devices_hash = hasher.hash();
   for (const Axis& axis : data.axes) hasher.add(axis.name).add(axis.size);
   data.hash = hasher.hash();
@@ -196,8 +206,7 @@ bool Mesh::operator==(const Mesh& other) const {
 }
 
 std::string Mesh::to_string() const {
-  const bool is_default =
-      devices().back() == size() - 1 && std::is_sorted(devices().begin(), devices().end());
+  const bool is_default = devices() == default_devices(size(), backend().has_value());
   return fmt::format("Mesh({}{}{})", describe(shape()),
                      is_default ? "" : fmt::format(", devices=[{}]", fmt::join(devices(), ", ")),
                      backend() || plugin() ? ", backend=" + data_->backend_name() : "");

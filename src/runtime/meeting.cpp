@@ -17,6 +17,8 @@ namespace {
 // Short, since the caller's thread takes its core from a worker.
 constexpr std::chrono::microseconds kSpin{50};
 
+thread_local Source last_place;
+
 // What a process brings.
 struct Note {
   std::string_view purpose;
@@ -140,7 +142,7 @@ void check_purposes(const std::vector<int>& processes, const std::vector<Note>& 
   while (std::binary_search(odd.begin(), odd.end(), usual)) ++usual;
   break_job(fmt::format(
       "process {} is at {}, but process {} is at {}. Computing, reading and saving are collective: "
-      "every process must do the same, in the same order.",
+      "every process must do the same, in the same order and with the same seeds.",
       processes[odd.front()], notes[odd.front()].place(), processes[usual], notes[usual].place()));
 }
 
@@ -155,6 +157,7 @@ std::vector<std::string> meet(Room room, std::string_view purpose, std::string m
 std::vector<std::string> meet_among(const std::vector<int>& processes, Room room,
                                     std::string_view purpose, std::string mine, Source where) {
   if (processes.size() == 1) return {std::move(mine)};
+  last_place = where;
   const std::string line = where.to_string();
   const Note own{purpose, line, mine};
   auto meeting = std::make_unique<Meeting>(processes, room, own.encode());
@@ -177,6 +180,8 @@ std::vector<std::string> meet_among(const std::vector<int>& processes, Room room
   for (const Note& note : notes) answers.emplace_back(note.body);
   return answers;
 }
+
+Source last_meeting_place() { return last_place; }
 
 std::vector<int> odd_ones_out(const std::vector<std::string_view>& answers) {
   std::map<std::string_view, int> votes;

@@ -28,6 +28,9 @@ std::vector<std::string> meet(Room room, std::string_view purpose, std::string m
 std::vector<std::string> meet_among(const std::vector<int>& processes, Room room,
                                     std::string_view purpose, std::string mine, Source where);
 
+// The `where` of this thread's latest meeting.
+Source last_meeting_place();
+
 // The indices of the answers that differ from the most common one, or on a tie from the earliest.
 std::vector<int> odd_ones_out(const std::vector<std::string_view>& answers);
 

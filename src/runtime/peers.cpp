@@ -51,8 +51,6 @@ Seconds timeout() {
   return seconds;
 }
 
-std::string as_peer_error(const std::string& message) { return "shardwise.PeerError: " + message; }
-
 std::string module_path() {
   Dl_info library{};
   dladdr(reinterpret_cast<void*>(&module_path), &library);
@@ -78,7 +76,7 @@ Transport* open_in_time(OpenTransport open) {
   std::promise<void> ended;
   std::thread([has_ended = ended.get_future(), limit = timeout()] {
     if (has_ended.wait_for(limit) != std::future_status::timeout) return;
-    end_job(as_peer_error(fmt::format(
+    end_job(PeerError(fmt::format(
         "process {} has waited {} for the others to start. See that all {} import shardwise, and "
         "that their hosts can reach each other.",
         process_index(), Patience::describe_limit(), process_count())));
@@ -93,13 +91,13 @@ Transport* open_in_time(OpenTransport open) {
 void leave() {
   static std::atomic<bool> has_left = false;
   if (has_left.exchange(true)) return;
-  if (breakage != nullptr) end_job(as_peer_error(*breakage));
+  if (breakage != nullptr) end_job(PeerError(*breakage));
   try {
     const InterruptPause pause;
     meet(Room::Main, "the end of the script");
     opened.load()->close();
   } catch (const std::exception& error) {
-    end_job(as_peer_error(error.what()));
+    end_job(error);
   }
 }
 
@@ -149,7 +147,7 @@ void mark_job_broken(const std::string& message) {
   if (!breakage.compare_exchange_strong(none, first.get())) return;
   std::thread([kept = std::move(first)] {
     std::this_thread::sleep_for(kTimeToReport);
-    end_job(as_peer_error(*kept));
+    end_job(PeerError(*kept));
   }).detach();
 }
 
@@ -158,8 +156,16 @@ void break_job(const std::string& message) {
   throw PeerError(message);
 }
 
-void end_job(const std::string& message) {
-  if (!message.empty()) std::fputs((message + "\n").c_str(), stderr);
+void end_job(const std::exception& reason) {
+  const bool is_about_peers = dynamic_cast<const PeerError*>(&reason) != nullptr;
+  const std::string start = is_about_peers
+                                ? "shardwise.PeerError"
+                                : fmt::format("shardwise.Error in process {}", process_index());
+  std::fputs(fmt::format("{}: {}\n", start, reason.what()).c_str(), stderr);
+  end_job();
+}
+
+void end_job() {
   std::fflush(stdout);
   if (opened != nullptr && !devices_lost_in_fork()) {
     // The launcher may be out of reach.

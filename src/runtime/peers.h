@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <exception>
 #include <string>
 #include <vector>
 
@@ -30,8 +31,9 @@ std::string name_processes(const std::vector<int>& processes);
 // The same for a thread that is already throwing something else.
 void mark_job_broken(const std::string& message);
 
-// Prints `message`, unless it is empty, and ends all processes now, with a failing status.
-[[noreturn]] void end_job(const std::string& message);
+// Ends all processes now, with a failing status. The second first prints the reason.
+[[noreturn]] void end_job();
+[[noreturn]] void end_job(const std::exception& reason);
 
 // Paces a thread that polls for other processes. It spins briefly, and then sleeps for a small
 // share of the time that it has waited, so that a long wait costs no core.

@@ -1,6 +1,10 @@
 // Tensor::copy_, which writes into existing shards when nothing else can see them.
+#include "tensor/copy.h"
+
 #include "base/error.h"
+#include "base/job.h"
 #include "shardwise/ops.h"
+#include "tensor/agreement.h"
 #include "tensor/backends.h"
 #include "tensor/host_view.h"
 #include "tensor/impl.h"
@@ -10,40 +14,51 @@
 #include "tensor/transform_scope.h"
 
 namespace shardwise {
-namespace {
+namespace lazy {
 
-// The memory of `target`, if only that tensor refers to it and it is laid out as `annotation` asks.
-lazy::ResidentPtr writable_memory(const Tensor& target, const std::optional<Sharding>& annotation) {
-  if (lazy::TransformScope::is_active()) return nullptr;
-  const auto lock = lazy::lock_graph();
-  const lazy::ValuePtr& value = target.impl()->binding.value;
-  const lazy::ResidentPtr& resident = value->contents.resident;
+ResidentPtr writable_memory(const Tensor& target, const std::optional<Sharding>& annotation) {
+  if (TransformScope::is_active()) return nullptr;
+  const auto lock = lock_graph();
+  const ValuePtr& value = target.impl()->binding.value;
+  const ResidentPtr& resident = value->contents.resident;
   if (value->lineage.is_placeholder) return nullptr;
   if (value.use_count() != 1 || resident.use_count() != 1) return nullptr;
-  if (annotation && !lazy::satisfies(resident->sharding, *annotation)) return nullptr;
+  if (annotation && !satisfies(resident->sharding, *annotation)) return nullptr;
   return resident;
 }
 
-// `target` now stands for what has been written into `memory`.
-void adopt(const Tensor& target, lazy::ResidentPtr memory,
-           const std::optional<Sharding>& annotation) {
+void overwrite(const Tensor& target, const Resident& memory, const Contents& from,
+               const std::optional<Sharding>& annotation) {
+  if (from.source) {
+    backend_of(memory.sharding.mesh()).upload_into(*from.source, memory.array);
+  } else {
+    transfer_into(from.resident->array, memory.array);
+  }
+  auto written =
+      std::make_shared<const Resident>(Resident{memory.array, memory.sharding, mark_of(from)});
   std::optional<Mesh> mesh = annotation ? annotation->mesh() : mesh_of(target);
-  lazy::rebind(target, {lazy::resident_value(std::move(memory), std::move(mesh)), annotation});
+  rebind(target, {resident_value(std::move(written), std::move(mesh)), annotation});
 }
+
+}  // namespace lazy
+
+namespace {
 
 bool copy_in_place(const Tensor& target, const lazy::ValuePtr& value,
                    const std::optional<Sharding>& annotation) {
   const lazy::Contents from = lazy::contents_of(value);
   if (value->lineage.is_transformed() || value->lineage.is_placeholder) return false;
   if (!from.source && !from.resident) return false;
-  lazy::ResidentPtr memory = writable_memory(target, annotation);
-  if (!memory) return false;
-  if (from.source) {
-    lazy::backend_of(memory->sharding.mesh()).upload_into(*from.source, memory->array);
-  } else {
-    lazy::transfer_into(from.resident->array, memory->array);
+  if (lazy::TransformScope::is_active() || target.state() == TensorState::Placeholder ||
+      !lazy::contents_of(lazy::value_of(target)).resident) {
+    return false;
   }
-  adopt(target, std::move(memory), annotation);
+  const lazy::Turn turn;
+  const lazy::ResidentPtr memory = lazy::writable_memory(target, annotation);
+  // Another process may hold a clone, and must then record the same ops as this one.
+  if ((is_in_job() && !lazy::all_agree("copy_", {from}, memory != nullptr)) || !memory)
+    return false;
+  lazy::overwrite(target, *memory, from, annotation);
   return true;
 }
 

@@ -2,15 +2,20 @@
 
 #include <algorithm>
 #include <exception>
+#include <set>
 #include <unordered_map>
 
 #include "base/error.h"
+#include "base/hash.h"
+#include "base/job.h"
 #include "mesh/hardware.h"
+#include "tensor/agreement.h"
 #include "tensor/backends.h"
 #include "tensor/computation.h"
 #include "tensor/extraction.h"
 #include "tensor/impl.h"
 #include "tensor/launch.h"
+#include "tensor/naming.h"
 #include "tensor/pending.h"
 #include "tensor/placeholder.h"
 #include "tensor/placement.h"
@@ -73,6 +78,26 @@ struct Work {
   Values inputs;
   Values outputs;
   std::vector<bool> is_spent;  // by input
+  Values values;               // in a job, for each of the graph's
+
+  // Which tensors are alive differs between processes. All compute what any of them needs, and
+  // overwrite only what none does.
+  void agree(const std::optional<Mesh>& mesh) {
+    Words mine(is_spent.begin(), is_spent.end());
+    mine.insert(mine.end(), graph.outputs().begin(), graph.outputs().end());
+    graph.set_outputs({});
+    Hasher hasher;
+    graph.hash_into(hasher.add(mesh ? mesh->hash() : 0));
+    std::set<ir::ValueId> united;
+    for (const Words& theirs : agree_on("computation", hasher.hash(), {}, mine)) {
+      for (size_t i = 0; i < is_spent.size(); ++i) is_spent[i] = is_spent[i] && theirs[i] != 0;
+      united.insert(theirs.begin() + std::ssize(is_spent), theirs.end());
+    }
+    graph.set_outputs({united.begin(), united.end()});
+    outputs.clear();
+    for (ir::ValueId value : united) outputs.push_back(values[value]);
+    values.clear();
+  }
 
   // Uses up the graph.
   CompiledPtr compile(const std::optional<Mesh>& mesh) {
@@ -101,6 +126,7 @@ Work extract(const Group& group, std::unique_lock<std::mutex>& lock) {
     }
     Work work{.outputs = extraction->needed_outside(roots)};
     work.is_spent = spent_inputs(*extraction, work.outputs);
+    if (is_in_job()) work.values = extraction->all_values();
     work.graph = extraction->take_graph(work.outputs);
     work.inputs = std::move(extraction->inputs);
     return work;
@@ -109,9 +135,15 @@ Work extract(const Group& group, std::unique_lock<std::mutex>& lock) {
 
 void launch(std::string_view name, const Group& group) {
   if (group.mesh) check_can_run(name, *group.mesh);
+  const Turn turn;
   auto lock = lock_graph();
   Work work = extract(group, lock);
   if (work.outputs.empty()) return;
+  if (is_in_job()) {
+    lock.unlock();
+    work.agree(group.mesh);
+    lock.lock();
+  }
   std::optional<Claim> claim;
   if (contains(work.is_spent, true)) claim.emplace(work.outputs);
   lock.unlock();
@@ -133,12 +165,16 @@ void rehearse(const Group& group, std::unordered_map<const Value*, Sharding>& la
   }
 }
 
-void upload(const ValuePtr& value) {
-  const Contents contents = contents_of(value);
-  if (!contents.source) return;
-  const Layout layout = value->placement ? value->placement->layout()
-                                         : Layout::replicated(Mesh(), value->type->shape);
-  settle(value, contents, Sharding(layout));
+void compare_uploads(const Values& values) {
+  std::vector<Contents> uploads;
+  Hasher placements;
+  for (const ValuePtr& value : values) {
+    Contents contents = contents_of(value);
+    if (!contents.source) continue;
+    uploads.push_back(std::move(contents));
+    placements.add(resolve(value)->placement ? resolve(value)->placement->hash() : 0);
+  }
+  if (!uploads.empty()) agree_on("upload", placements.hash(), uploads);
 }
 
 // One value that cannot run must not hold up the others, so after a failure the halves are tried
@@ -149,6 +185,8 @@ std::exception_ptr launch_what_can_run(const Values& values) {
     return nullptr;
   } catch (const StateError&) {
     throw;  // of the process, so no value would fare better
+  } catch (const PeerError&) {
+    throw;
   } catch (const Error&) {
     if (values.size() == 1) return std::current_exception();
   }
@@ -185,9 +223,18 @@ void compute(std::string_view name, const Values& values) {
   for (const Group& group : group_by_devices(uncomputed)) launch(name, group);
 }
 
+void upload(const ValuePtr& value) {
+  const Contents contents = contents_of(value);
+  if (!contents.source) return;
+  const Layout layout = value->placement ? value->placement->layout()
+                                         : Layout::replicated(Mesh(), value->type->shape);
+  settle(value, contents, Sharding(layout));
+}
+
 void make_resident(std::string_view name, const Values& values) {
   try {
     compute(name, values);
+    if (is_in_job()) compare_uploads(values);
     for (const ValuePtr& value : values) upload(resolve(value));
   } catch (const Error&) {
     if (values.size() == 1) mark_refused(values.front());
@@ -198,6 +245,10 @@ void make_resident(std::string_view name, const Values& values) {
 ResidentPtr resident_of(std::string_view name, const ValuePtr& value) {
   make_resident(name, {value});
   return contents_of(value).resident;
+}
+
+std::exception_ptr launch_pending(std::string_view name, const Values& values) {
+  return launch_what_can_run(is_in_job() ? common_to_all(name, values) : values);
 }
 
 void mark_refused(const ValuePtr& value) {
@@ -227,11 +278,12 @@ std::vector<Contents> foresee(const Values& values) {
 }
 
 void flush_if_due() {
-  if (!take_flush_request()) return;
+  if (!(is_in_job() ? take_common_flush_request() : take_flush_request())) return;
   Values values = pending_values();
   std::erase_if(values, [](const ValuePtr& value) { return value->placement.has_value(); });
-  launch_what_can_run(values);
+  launch_pending("flush", values);
   note_flushed();
+  take_common_flush_request();  // one that this flush's own agreements made
 }
 
 }  // namespace lazy
@@ -246,7 +298,7 @@ void sync(const std::vector<Tensor>& tensors, bool wait) {
 }
 
 void sync_all(bool wait) {
-  const std::exception_ptr error = lazy::launch_what_can_run(lazy::pending_values());
+  const std::exception_ptr error = lazy::launch_pending("sync", lazy::pending_values());
   if (error) std::rethrow_exception(error);
   if (wait) lazy::drain_backends();
 }

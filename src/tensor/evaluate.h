@@ -1,5 +1,6 @@
 #pragma once
 
+#include <exception>
 #include <string_view>
 
 #include "tensor/value.h"
@@ -16,6 +17,14 @@ void compute(std::string_view name, const Values& values);
 // The same, but virtual values are uploaded: to their placement, or else to one device.
 void make_resident(std::string_view name, const Values& values);
 ResidentPtr resident_of(std::string_view name, const ValuePtr& value);
+
+// Uploads a virtual value without the other processes, as a loader's thread must. They compare it
+// at its first use.
+void upload(const ValuePtr& value);
+
+// Launches those of these pending values that can run, and that in a job every process names.
+// Returns the first error.
+std::exception_ptr launch_pending(std::string_view name, const Values& values);
 
 // Notes that the user has been told why `value` cannot run, so that sync_all passes it over.
 void mark_refused(const ValuePtr& value);

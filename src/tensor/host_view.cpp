@@ -4,10 +4,14 @@
 #include <map>
 
 #include "base/error.h"
+#include "base/job.h"
+#include "mesh/residence.h"
 #include "runtime/machine.h"
 #include "runtime/strided_copy.h"
+#include "tensor/agreement.h"
 #include "tensor/evaluate.h"
 #include "tensor/impl.h"
+#include "tensor/launch.h"
 #include "tensor/record.h"
 
 namespace shardwise {
@@ -44,14 +48,48 @@ class TiledSource : public HostSource {
   std::vector<Tile> tiles_;
 };
 
-void check_alike(const std::vector<HostView>& arrays, const Mesh& mesh) {
-  if (arrays.size() != mesh.size()) {
-    fail<ShardingError>("from_shards: there are {} arrays for the {} devices of {}. Give one each.",
-                        arrays.size(), mesh.size(), mesh.to_string());
+// What a device is given. Only its own process has the data.
+struct Given {
+  HostView array;
+  uint64_t checksum = 0;
+};
+
+// By position.
+std::vector<Given> collect(const std::vector<HostView>& arrays, const Mesh& mesh) {
+  const std::vector<int> own = local_positions(mesh);
+  if (arrays.size() != own.size()) {
+    fail<ShardingError>(
+        "from_shards: there are {} arrays for the {} devices of {}{}. Give one each.",
+        arrays.size(), own.size(), mesh.to_string(), is_in_job() ? " that this process holds" : "");
   }
+  std::vector<Given> all(mesh.size());
+  lazy::Words mine;
+  for (size_t i = 0; i < own.size(); ++i) {
+    const HostView& array = arrays[i];
+    const TensorType type = checked_type("from_shards", array);
+    all[own[i]].array = array;
+    if (!is_in_job()) continue;
+    mine.push_back(own[i]);
+    mine.push_back(borrow_host_array(type, array.data, array.byte_strides)->checksum());
+    for (uint64_t word : words_of(type)) mine.push_back(word);
+  }
+  if (!is_in_job()) return all;
+  for (const lazy::Words& words : lazy::agree_on("from_shards", mesh.hash(), {}, mine)) {
+    for (size_t at = 0; at < words.size();) {
+      Given& given = all.at(words[at]);
+      const TensorType type = type_in(words, at + 2);
+      given.checksum = words[at + 1];
+      given.array.dtype = type.dtype;
+      given.array.shape = type.shape;
+      at += 2 + words_of(type).size();
+    }
+  }
+  return all;
+}
+
+void check_alike(const std::vector<HostView>& arrays) {
   const HostView& first = arrays.front();
   for (const HostView& array : arrays) {
-    checked_type("from_shards", array);
     if (array.dtype != first.dtype) {
       fail<DTypeError>("from_shards: the arrays have dtypes {} and {}. Give them one dtype.",
                        name_of(first.dtype), name_of(array.dtype));
@@ -117,27 +155,38 @@ Sharding sharding_of(const std::vector<HostView>& arrays, const Mesh& mesh, cons
   return Sharding(std::move(layout));
 }
 
-std::vector<TiledSource::Tile> tiles_of(const std::vector<HostView>& arrays, const Layout& layout) {
+// Of this process's arrays.
+std::vector<TiledSource::Tile> tiles_of(const std::vector<Given>& all, const Layout& layout) {
+  struct Original {
+    int position = 0;
+    std::optional<size_t> tile;
+  };
   std::vector<TiledSource::Tile> tiles;
-  std::map<Ints, std::pair<int, size_t>> first_holder;  // position and tile, by parts
-  for (int position = 0; position < arrays.size(); ++position) {
-    const HostView& array = arrays[position];
-    const TensorType type{array.dtype, array.shape};
-    std::vector<std::byte> data = host_buffer("from_shards", type);
-    borrow_host_array(type, array.data, array.byte_strides)
-        ->read(whole_box(type.shape), data.data());
-
-    Ints parts;
-    for (const Cuts& cuts : layout.dims) parts.push_back(cuts.part_at(layout.mesh, position));
-    const auto [holder, is_first] = first_holder.try_emplace(parts, position, tiles.size());
-    if (is_first) {
-      tiles.push_back({layout.box(position), std::move(data)});
-    } else if (tiles[holder->second.second].data != data) {
-      fail<ShardingError>(
-          "from_shards: arrays {} and {}, of shape {}, are replicas under this spec, but differ. "
-          "Give equal arrays, or split a dimension over the axis along which they differ.",
-          holder->second.first, position, to_string(array.shape));
+  std::map<int64_t, Original> originals;  // by part
+  const std::vector<int> axes = axes_in(layout.axis_set());
+  for (int position = 0; position < all.size(); ++position) {
+    const HostView& array = all[position].array;
+    Original& original =
+        originals.try_emplace(part_at(layout.mesh, axes, position), Original{position})
+            .first->second;
+    bool is_alike = all[position].checksum == all[original.position].checksum;
+    if (is_local(layout.mesh, position)) {
+      const TensorType type{array.dtype, array.shape};
+      std::vector<std::byte> data = host_buffer("from_shards", type);
+      borrow_host_array(type, array.data, array.byte_strides)
+          ->read(whole_box(type.shape), data.data());
+      if (original.tile) {
+        is_alike &= tiles[*original.tile].data == data;
+      } else {
+        original.tile = tiles.size();
+        tiles.push_back({layout.box(position), std::move(data)});
+      }
     }
+    if (is_alike) continue;
+    fail<ShardingError>(
+        "from_shards: arrays {} and {}, of shape {}, are replicas under this spec, but differ. "
+        "Give equal arrays, or split a dimension over the axis along which they differ.",
+        original.position, position, to_string(array.shape));
   }
   return tiles;
 }
@@ -155,6 +204,26 @@ TensorType checked_type(std::string_view op, const HostView& array) {
                      to_string(array.shape));
   }
   return {array.dtype, array.shape};
+}
+
+std::vector<uint64_t> words_of(const TensorType& type) {
+  std::vector<uint64_t> words = {static_cast<uint64_t>(type.dtype), type.shape.size()};
+  for (int64_t length : type.shape) words.push_back(length);
+  return words;
+}
+
+TensorType type_in(const std::vector<uint64_t>& words, size_t first) {
+  const uint64_t* shape = words.data() + first + 2;
+  return {static_cast<DType>(words[first]), Shape(shape, shape + words[first + 1])};
+}
+
+Tensor joined_tensor(const lazy::Contents& parts, const Sharding& sharding) {
+  const Sharding layout(sharding.layout());
+  lazy::Resident resident{lazy::resident_copy(parts, layout)->array, layout, lazy::new_mark(0)};
+  return lazy::make_tensor(
+      {lazy::resident_value(std::make_shared<const lazy::Resident>(std::move(resident)),
+                            sharding.mesh()),
+       sharding});
 }
 
 void check_room_for_copy(std::string_view op, const Tensor& x, int64_t bytes) {
@@ -186,10 +255,16 @@ Tensor asarray(const HostView& array) {
 }
 
 Tensor from_shards(const std::vector<HostView>& arrays, const Mesh& mesh, const Spec& spec) {
-  check_alike(arrays, mesh);
-  const Sharding sharding = sharding_of(arrays, mesh, spec);
+  const lazy::Turn turn;
+  const std::vector<Given> all = collect(arrays, mesh);
+  std::vector<HostView> views;
+  views.reserve(all.size());
+  for (const Given& given : all) views.push_back(given.array);
+  check_alike(views);
+  const Sharding sharding = sharding_of(views, mesh, spec);
   const auto source = std::make_shared<const TiledSource>(
-      TensorType{arrays.front().dtype, sharding.shape()}, tiles_of(arrays, sharding.layout()));
+      TensorType{views.front().dtype, sharding.shape()}, tiles_of(all, sharding.layout()));
+  if (is_in_job()) return joined_tensor({.source = source}, sharding);
   return lazy::make_tensor({lazy::virtual_value(source, sharding), sharding});
 }
 

@@ -1,6 +1,9 @@
 #include "tensor/launch.h"
 
 #include "base/error.h"
+#include "base/job.h"
+#include "mesh/residence.h"
+#include "tensor/agreement.h"
 #include "tensor/backends.h"
 #include "tensor/placement.h"
 
@@ -36,18 +39,24 @@ std::vector<ResidentPtr> launch_on(const Compiled& compiled, const Values& input
                                    const std::vector<bool>& is_spent) {
   const Program& program = *compiled.program;
   const std::vector<Contents> contents = contents_of(inputs);
+  for (const Contents& input : contents) {
+    ensure(input.source || input.resident, "an input is launched before it is computed");
+  }
+  const Turn turn;
+  if (is_in_job()) agree_on("launch", compiled.hash, contents);
+
   std::vector<ArrayPtr> arrays(inputs.size());
   std::vector<std::byte> packed(program.packed_bytes);
   for (size_t i = 0; i < inputs.size(); ++i) {
-    ensure(contents[i].source || contents[i].resident,
-           "an input is launched before it is computed");
     const Program::Port& port = program.inputs[i];
     if (compiled.is_donor[i]) {
       arrays[i] = array_to_consume(contents[i], compiled.inputs[i], is_spent[i]);
     } else if (!port.packed_offset) {
       arrays[i] = array_to_read(inputs[i], contents[i], compiled.inputs[i]);
     } else if (contents[i].resident) {
-      const bool is_near = contents[i].resident->sharding.mesh().plugin() == program.mesh.plugin();
+      const Resident& held = *contents[i].resident;
+      const bool is_near = held.sharding.mesh().plugin() == program.mesh.plugin() &&
+                           is_whole_in_every_process(held.sharding.layout(), port.type.shape);
       arrays[i] = is_near ? contents[i].resident->array : copy_to(contents[i], compiled.inputs[i]);
     } else {
       contents[i].source->read(whole_box(port.type.shape), packed.data() + *port.packed_offset);
@@ -59,10 +68,15 @@ std::vector<ResidentPtr> launch_on(const Compiled& compiled, const Values& input
   std::vector<ResidentPtr> outputs;
   outputs.reserve(arrays.size());
   for (size_t i = 0; i < arrays.size(); ++i) {
-    outputs.push_back(
-        std::make_shared<const Resident>(Resident{std::move(arrays[i]), compiled.outputs[i]}));
+    outputs.push_back(std::make_shared<const Resident>(
+        Resident{std::move(arrays[i]), compiled.outputs[i], new_mark(i)}));
   }
   return outputs;
+}
+
+ResidentPtr resident_copy(const Contents& contents, const Sharding& sharding) {
+  return std::make_shared<const Resident>(
+      Resident{copy_to(contents, sharding), sharding, mark_of(contents)});
 }
 
 ResidentPtr settle(const ValuePtr& value, const Contents& contents, const Sharding& sharding) {
@@ -70,7 +84,7 @@ ResidentPtr settle(const ValuePtr& value, const Contents& contents, const Shardi
   ResidentPtr resident = contents_of(value).resident;
   if (resident && resident->sharding == sharding) return resident;
 
-  resident = std::make_shared<const Resident>(Resident{copy_to(contents, sharding), sharding});
+  resident = resident_copy(contents, sharding);
   const auto lock = lock_graph();
   if (value->contents.resident == contents.resident) {
     value->contents.resident = resident;

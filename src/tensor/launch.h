@@ -14,6 +14,9 @@ namespace shardwise::lazy {
 std::vector<ResidentPtr> launch_on(const Compiled& compiled, const Values& inputs,
                                    const std::vector<bool>& is_spent);
 
+// New memory in `sharding`, for what is virtual or resident.
+ResidentPtr resident_copy(const Contents& contents, const Sharding& sharding);
+
 // Puts `value`, which has these contents, in `sharding`, where it then stays.
 ResidentPtr settle(const ValuePtr& value, const Contents& contents, const Sharding& sharding);
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/dtype.h"
+#include "base/hash.h"
 #include "runtime/strided_copy.h"
 #include "tensor/impl.h"
 #include "tensor/record.h"
@@ -79,6 +80,12 @@ class Patchwork final : public HostSource {
 
   void read(const Box& box, std::byte* out) const override {
     for (const Patch& patch : patches_) read_in_chunks(patch.within(box), box, out);
+  }
+
+  uint64_t checksum() const override {
+    Hasher hasher;
+    for (const Patch& patch : patches_) hasher.add(patch.source->checksum()).add(patch.origin);
+    return hasher.hash();
   }
 
  private:

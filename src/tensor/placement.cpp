@@ -3,9 +3,13 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/hash.h"
+#include "base/job.h"
+#include "tensor/agreement.h"
 #include "tensor/backends.h"
 #include "tensor/evaluate.h"
 #include "tensor/impl.h"
+#include "tensor/launch.h"
 #include "tensor/placeholder.h"
 #include "tensor/program_cache.h"
 #include "tensor/record.h"
@@ -40,9 +44,12 @@ void check_may_leave_devices(const Value& value, const Mesh& mesh) {
 ValuePtr transfer(const ValuePtr& value, const Sharding& sharding) {
   check_may_leave_devices(*value, sharding.mesh());
   if (value->lineage.is_placeholder) return placeholder_value(*value->type, sharding);
-  const ResidentPtr from = resident_of(OpScope::current_name(), value);
-  Resident to{lazy::transfer(from->array, sharding.layout()), Sharding(sharding.layout())};
-  return resident_value(std::make_shared<const Resident>(std::move(to)), sharding.mesh());
+  const Contents from{.resident = resident_of(OpScope::current_name(), value)};
+  const Turn turn;
+  if (is_in_job()) {
+    agree_on("shard", hash_combine(from.resident->sharding.hash(), sharding.hash()), {from});
+  }
+  return resident_value(resident_copy(from, Sharding(sharding.layout())), sharding.mesh());
 }
 
 ValuePtr constrain(const ValuePtr& value, const Sharding& sharding) {

@@ -5,7 +5,9 @@
 
 #include "backends/cpu/cpu_backend.h"
 #include "backends/pjrt/pjrt_backend.h"
+#include "base/job.h"
 #include "runtime/counters.h"
+#include "tensor/agreement.h"
 #include "tensor/placement.h"
 
 namespace shardwise::lazy {
@@ -82,6 +84,7 @@ CompiledPtr compile(const compiler::Request& request) {
     const bool is_heir = port.donor && request.inputs[*port.donor].donated_to;
     compiled.outputs.push_back(is_heir ? compiled.inputs[*port.donor] : Sharding(port.layout));
   }
+  if (is_in_job()) compiled.hash = hash_of(program);
   compiled.is_over_limit = request.memory_limit && peak_bytes(program) > *request.memory_limit;
   return std::make_shared<const Compiled>(std::move(compiled));
 }

@@ -24,6 +24,7 @@ struct Compiled {
   std::vector<Sharding> outputs;
   std::vector<bool> is_donor;  // by input
   bool is_over_limit = false;
+  uint64_t hash = 0;  // in a job, of the Program
 
   mutable std::shared_ptr<Executable> loaded;  // under the lock
 

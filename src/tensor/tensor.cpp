@@ -4,6 +4,8 @@
 
 #include "base/dtype.h"
 #include "base/error.h"
+#include "mesh/residence.h"
+#include "tensor/agreement.h"
 #include "tensor/evaluate.h"
 #include "tensor/host_view.h"
 #include "tensor/impl.h"
@@ -60,8 +62,13 @@ void Tensor::read(void* out, const std::vector<int64_t>& byte_strides) const {
     return;
   }
   const lazy::ResidentPtr resident = lazy::resident_of(name, value);
-  lazy::backend_of(resident->sharding.mesh())
-      .download(resident->array, whole_box(shape()), bytes, strides);
+  Backend& backend = lazy::backend_of(resident->sharding.mesh());
+  if (is_whole_in_every_process(resident->sharding.layout(), shape())) {
+    return backend.download(resident->array, whole_box(shape()), bytes, strides);
+  }
+  const lazy::Turn turn;
+  lazy::agree_on("read", resident->sharding.hash(), {{.resident = resident}});
+  backend.gather(resident->array, bytes, strides);
 }
 
 Scalar Tensor::item() const {
@@ -84,16 +91,15 @@ Scalar Tensor::item() const {
 std::vector<Shard> Tensor::shards() const {
   const lazy::ResidentPtr resident = lazy::resident_of("shards", lazy::value_of(*this));
   const Layout& layout = resident->sharding.layout();
+  const std::vector<int> positions = local_positions(layout.mesh);
   int64_t elements = 0;
-  for (int position = 0; position < layout.mesh.size(); ++position) {
-    elements += layout.element_count(position);
-  }
+  for (int position : positions) elements += layout.element_count(position);
   check_room_for_copy("shards", *this, elements * size_of(dtype()));
 
-  std::vector<Shard> result(layout.mesh.size());
-  for (int position = 0; position < result.size(); ++position) {
+  std::vector<Shard> result;
+  for (int position : positions) {
     const Box box = layout.box(position);
-    Shard& shard = result[position];
+    Shard& shard = result.emplace_back();
     shard.coordinate = layout.mesh.coordinate(position);
     for (const Range& range : box) shard.offset.push_back(range.begin);
     shard.shape = extents(box);

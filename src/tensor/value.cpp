@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "ir/ops.h"
+#include "tensor/naming.h"
 #include "tensor/pending.h"
 #include "tensor/placeholder.h"
 
@@ -124,7 +125,11 @@ Values add_node(std::string_view name, const ir::Op& op, Values operands, ir::At
   Values results(node->results.size());
   const auto lock = lock_graph();
   const Lineage lineage = lineage_of(name, *node);
-  for (int i = 0; i < results.size(); ++i) results[i] = make_result(node, i, lineage);
+  node->name = name_node(*node, lineage);
+  for (int i = 0; i < results.size(); ++i) {
+    results[i] = make_result(node, i, lineage);
+    results[i]->name = name_result(*node);
+  }
   return results;
 }
 
@@ -142,6 +147,7 @@ ValuePtr virtual_value(std::shared_ptr<const HostSource> source,
     value->lineage.mesh = placement->mesh();
     value->placement = std::move(placement);
     const auto lock = lock_graph();
+    if (!value->lineage.is_placeholder) value->name = name_upload(*value->type, *value->placement);
     note_pending(value);
   }
   return value;

@@ -170,7 +170,7 @@ def read_checked(tensor):
         assert shard.data.shape == whole[shard.index].shape
         assert shard.data.tobytes() == whole[shard.index].tobytes()
         covered[shard.index] = True
-    assert covered.all()
+    assert covered.all() or sw.process_count() > 1
     return whole
 
 

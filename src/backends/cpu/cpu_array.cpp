@@ -2,16 +2,21 @@
 
 #include <utility>
 
+#include "mesh/residence.h"
 #include "runtime/process.h"
 
 namespace shardwise::cpu {
 
 int64_t total_bytes(DType dtype, const Layout& layout) {
   int64_t total = 0;
-  for (int position = 0; position < layout.mesh.size(); ++position) {
+  for (int position : local_positions(layout.mesh)) {
     total = saturating_add(total, layout.element_count(position) * size_of(dtype));
   }
   return total;
+}
+
+bool has_same_boxes(const Layout& a, const Layout& b) {
+  return a == b || (a.mesh.has_same_devices(b.mesh) && covers(a, b) && covers(b, a));
 }
 
 CpuArray::CpuArray(TensorType type, Layout layout, Allocator& allocator, WorkQueue& queue)
@@ -19,7 +24,8 @@ CpuArray::CpuArray(TensorType type, Layout layout, Allocator& allocator, WorkQue
   const std::vector<int>& devices = layout_.mesh.devices();
   shards_.reserve(devices.size());
   for (int position = 0; position < devices.size(); ++position) {
-    shards_.push_back({devices[position], layout_.element_count(position) * size_of(type_.dtype)});
+    const int64_t elements = is_local(layout_.mesh, position) ? layout_.element_count(position) : 0;
+    shards_.push_back({devices[position], elements * size_of(type_.dtype)});
     bytes_ += shards_.back().bytes;
   }
   allocator_.promise(bytes_);

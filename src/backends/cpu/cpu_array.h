@@ -12,11 +12,14 @@
 
 namespace shardwise::cpu {
 
-// The bytes of all devices' boxes together, stopping at the largest int64_t.
+// The bytes of this process's shards together, stopping at the largest int64_t.
 int64_t total_bytes(DType dtype, const Layout& layout);
 
-// One dense, row-major shard per device. Until the work that writes it starts, its memory is only
-// promised, so that a queue of steps holds no more than the running one needs.
+// Whether the same devices hold the same boxes under both.
+bool has_same_boxes(const Layout& a, const Layout& b);
+
+// One dense, row-major shard per device of this process. Until the work that writes it starts, its
+// memory is only promised, so that a queue of steps holds no more than the running one needs.
 class CpuArray final : public Array {
  public:
   // The caller has made sure that it fits in the machine.

@@ -3,22 +3,21 @@
 #include <new>
 #include <utility>
 
+#include "backends/cpu/courier.h"
 #include "backends/cpu/engine.h"
 #include "backends/cpu/host_copy.h"
 #include "backends/cpu/jobs.h"
 #include "backends/cpu/rates.h"
 #include "backends/cpu/room.h"
 #include "base/error.h"
+#include "base/job.h"
 #include "mesh/hardware.h"
+#include "mesh/residence.h"
 #include "runtime/counters.h"
 #include "runtime/process.h"
 
 namespace shardwise::cpu {
 namespace {
-
-bool has_same_boxes(const Layout& a, const Layout& b) {
-  return a == b || (a.mesh.has_same_devices(b.mesh) && covers(a, b) && covers(b, a));
-}
 
 // Kernels trust their addresses, so a mismatch must not get as far as them.
 void check_inputs(const Program& program, const std::vector<ArrayPtr>& inputs,
@@ -36,7 +35,9 @@ void check_inputs(const Program& program, const std::vector<ArrayPtr>& inputs,
 
 class CpuBackend final : public Backend {
  public:
-  explicit CpuBackend(const Settings& settings) : engine_(settings) {}
+  explicit CpuBackend(const Settings& settings) : engine_(settings) {
+    if (is_in_job()) Courier::instance();  // before a pinned thread would start it
+  }
 
   const Target& target() const override { return target_; }
 
@@ -70,9 +71,21 @@ class CpuBackend final : public Backend {
     counters().bytes_downloaded += bytes;
   }
 
+  void gather(const ArrayPtr& array, std::byte* out, const Ints& byte_strides) override {
+    const Shape& shape = array->type().shape;
+    if (is_whole_in_every_process(array->layout(), shape)) {
+      return download(array, whole_box(shape), out, byte_strides);
+    }
+    begin_device_use();
+    gather_to_host(engine_, array, out, byte_strides);
+    counters().bytes_downloaded += array->type().bytes();
+  }
+
   void download_shard(const ArrayPtr& array, int position, std::byte* out) override {
     array->wait();
-    ensure(position >= 0 && position < array->layout().mesh.size(), "a shard is outside its mesh");
+    const Mesh& mesh = array->layout().mesh;
+    ensure(position >= 0 && position < mesh.size() && is_local(mesh, position),
+           "a shard is outside its mesh, or its process");
     const std::byte* shard = as_cpu(array).shard(position);
     const int64_t bytes = as_cpu(array).shard_bytes(position);
     const StridedCopy copy({1}, {1}, {bytes}, 1);
@@ -127,7 +140,11 @@ class CpuBackend final : public Backend {
     engine_.queue.drain();
   }
 
-  void abandon() { engine_.queue.abandon(); }
+  // Other processes may need what is queued.
+  void stop() {
+    const InterruptPause pause;
+    is_in_job() ? engine_.queue.drain() : engine_.queue.abandon();
+  }
 
  private:
   static void count_upload(int64_t bytes) {
@@ -195,7 +212,7 @@ Backend& backend() {
   // Never destroyed, since arrays may be until the very end.
   static CpuBackend* const instance = [] {
     auto* created = new CpuBackend(Settings{});
-    stop_at_exit([] { static_cast<CpuBackend&>(backend()).abandon(); });
+    stop_at_exit([] { static_cast<CpuBackend&>(backend()).stop(); });
     return created;
   }();
   return *instance;

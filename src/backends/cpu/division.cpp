@@ -23,10 +23,10 @@ std::vector<int> starts_within_nodes(const std::vector<Core>& cores, int crew_si
 
 }  // namespace
 
-Division divide_cores(const std::vector<Core>& cores, int devices) {
+Division divide_cores(const std::vector<Core>& cores, int devices, int most_devices) {
   const int core_count = static_cast<int>(cores.size());
   const int crews = std::min(core_count, devices);
-  Division division{.crew_size = core_count / crews};
+  Division division{.crew_size = core_count / std::clamp(most_devices, crews, core_count)};
   division.seats.resize(core_count);
   const std::vector<int> starts = starts_within_nodes(cores, division.crew_size);
   for (int crew = 0; crew < crews; ++crew) {

@@ -27,6 +27,9 @@ struct Division {
 // must agree. A crew stays inside a NUMA node, or takes whole ones, where that loses no thread.
 //
 //   nodes of 5 and 5 cores, 4 devices: cores 0-1, 2-3, 5-6 and 7-8.
-Division divide_cores(const std::vector<Core>& cores, int devices);
+//
+// In a job, devices are counted from this process's first, and crews are no larger than those of a
+// process that has `most_devices`.
+Division divide_cores(const std::vector<Core>& cores, int devices, int most_devices = 0);
 
 }  // namespace shardwise::cpu

@@ -31,7 +31,7 @@ class Walk {
       : crew_index_(crew_index), crew_(*worker.crew), worker_(worker) {}
 
   void run(const Script& script) {
-    position_ = static_cast<int>(script.division.positions[crew_index_].begin);
+    position_ = script.positions[script.division.positions[crew_index_].begin];
     const bool is_done = take_steps(script.steps);
     // A crew that leaves early has given all its signals, as far as the others are concerned. So
     // has one that read a condition, which a crew that was stopping may have left unfinished.

@@ -4,16 +4,20 @@
 #include <cstring>
 #include <utility>
 
+#include "base/error.h"
+#include "mesh/residence.h"
+#include "mesh/slabs.h"
+
 namespace shardwise::cpu {
 namespace {
 
 constexpr int64_t kSlabBytes = int64_t{1} << 20;
 
-// The positions that hold each distinct box, in the order of their first.
+// This process's positions that hold each distinct box, in the order of their first.
 std::vector<std::vector<int>> replica_groups(const Layout& layout) {
   std::vector<std::vector<int>> groups;
   std::vector<int> group_of_box(layout.mesh.size(), -1);
-  for (int position = 0; position < layout.mesh.size(); ++position) {
+  for (int position : local_positions(layout.mesh)) {
     int64_t box = 0;
     for (const Cuts& cuts : layout.dims) {
       box = box * cuts.parts().size() + cuts.part_at(layout.mesh, position);
@@ -31,25 +35,15 @@ std::vector<std::vector<int>> replica_groups(const Layout& layout) {
 
 Upload::Upload(const HostSource& source, const CpuArray& array)
     : source_(source), array_(array), groups_(replica_groups(array.layout())) {
+  const int64_t element_size = size_of(array.type().dtype);
   for (int group = 0; group < groups_.size(); ++group) {
-    const int first = groups_[group].front();
-    if (array.shard_bytes(first) > 0) add_slabs(array.layout().box(first), 0, group, 0);
-  }
-}
-
-// The dimensions of `box` before `dim` have one index each.
-void Upload::add_slabs(Box box, size_t dim, int group, int64_t offset) {
-  const int64_t bytes = element_count(box) * size_of(array_.type().dtype);
-  if (bytes <= kSlabBytes) {
-    slabs_.push_back({std::move(box), group, offset});
-    return;
-  }
-  const Range rows = box[dim];
-  const int64_t row_bytes = bytes / rows.size();
-  const int64_t step = std::max<int64_t>(1, kSlabBytes / row_bytes);
-  for (int64_t row = rows.begin; row < rows.end; row += step) {
-    box[dim] = {row, std::min(row + step, rows.end)};
-    add_slabs(box, dim + 1, group, offset + (row - rows.begin) * row_bytes);
+    int64_t offset = 0;
+    for (Box& box :
+         slabs_of(array.layout().box(groups_[group].front()), kSlabBytes / element_size)) {
+      const int64_t bytes = element_count(box) * element_size;
+      slabs_.push_back({std::move(box), group, offset});
+      offset += bytes;
+    }
   }
 }
 
@@ -72,15 +66,18 @@ void Upload::run(int part, int parts) const {
 Download::Download(const CpuArray& array, const Box& box, std::byte* out,
                    const Ints& byte_strides) {
   const int64_t element_size = size_of(array.type().dtype);
+  int64_t missing = element_count(box);
   for (const std::vector<int>& replicas : replica_groups(array.layout())) {
     const Box held = array.layout().box(replicas.front());
     const Box wanted = intersect(held, box);
     if (element_count(wanted) == 0) continue;
+    missing -= element_count(wanted);
     const Ints strides = dense_strides(extents(held), element_size);
     blocks_.push_back({StridedCopy(byte_strides, strides, extents(wanted), element_size),
                        out + offset_within(box, byte_strides, wanted),
                        array.shard(replicas.front()) + offset_within(held, strides, wanted)});
   }
+  ensure(missing <= 0, "a process reads what only others hold");
 }
 
 void Download::run(int part, int parts) const {

@@ -24,8 +24,6 @@ class Upload {
     int64_t offset = 0;  // in bytes; a slab is contiguous in its shard
   };
 
-  void add_slabs(Box box, size_t dim, int group, int64_t offset);
-
   const HostSource& source_;
   const CpuArray& array_;
   std::vector<std::vector<int>> groups_;

@@ -1,12 +1,20 @@
 #include "backends/cpu/jobs.h"
 
+#include <algorithm>
+#include <iterator>
 #include <new>
 #include <utility>
 
 #include "backends/cpu/host_copy.h"
+#include "backends/cpu/moving.h"
 #include "backends/cpu/room.h"
 #include "base/error.h"
+#include "base/job.h"
+#include "mesh/residence.h"
 #include "runtime/counters.h"
+#include "runtime/meeting.h"
+#include "runtime/peers.h"
+#include "runtime/shared_failures.h"
 
 namespace shardwise::cpu {
 namespace {
@@ -16,8 +24,19 @@ namespace {
 class ArrayJob : public Job {
  public:
   ArrayJob(Engine& engine, const char* name, std::vector<ArrayPtr> inputs,
-           std::vector<ArrayPtr> outputs)
-      : engine_(engine), name_(name), inputs_(std::move(inputs)), outputs_(std::move(outputs)) {}
+           std::vector<ArrayPtr> outputs, std::vector<int> partners)
+      : engine_(engine),
+        name_(name),
+        inputs_(std::move(inputs)),
+        outputs_(std::move(outputs)),
+        partners_(std::move(partners)) {}
+
+  // The caller's thread never waits for other processes here, where Ctrl-C would not reach it.
+  static void submit(std::unique_ptr<ArrayJob> job, bool is_brief) {
+    WorkQueue& queue = job->engine_.queue;
+    const bool is_alone = job->partners_.empty();
+    queue.submit(std::move(job), is_brief && is_alone);
+  }
 
   void on_queued(Event end) noexcept final {
     for (const ArrayPtr& input : inputs_) {
@@ -46,6 +65,8 @@ class ArrayJob : public Job {
   const char* name_;
   std::vector<ArrayPtr> inputs_;
   std::vector<ArrayPtr> outputs_;
+  std::vector<int> partners_;  // the processes that take part, if there are several
+  Source source_ = last_meeting_place();
 
  private:
   void check_not_abandoned() const {
@@ -55,6 +76,11 @@ class ArrayJob : public Job {
   }
 
   void fail_outputs(const std::exception_ptr& failure) {
+    try {
+      if (!partners_.empty()) std::rethrow_exception(failure);
+    } catch (const std::exception& error) {
+      end_job(error);
+    }
     for (const ArrayPtr& output : outputs_) as_cpu(output).set_failure(failure);
   }
 };
@@ -63,12 +89,13 @@ class LaunchJob final : public ArrayJob {
  public:
   LaunchJob(Engine& engine, std::shared_ptr<CpuExecutable> executable, std::vector<ArrayPtr> inputs,
             std::vector<std::byte> packed, std::vector<ArrayPtr> outputs)
-      : ArrayJob(engine, "launch", std::move(inputs), std::move(outputs)),
+      : ArrayJob(engine, "launch", std::move(inputs), std::move(outputs), executable->partners),
         executable_(std::move(executable)),
         packed_(std::move(packed)) {}
 
  private:
   void execute() override {
+    if (!executable_->has_local_devices) return;
     const Program& program = executable_->program();
     const Settings& settings = engine_.settings;
     Workers& workers = engine_.workers(executable_->is_brief);
@@ -84,8 +111,11 @@ class LaunchJob final : public ArrayJob {
         engine_.executor.run(*script, frame, workers, engine_.queue.is_abandoning());
     counters().bytes_exchanged += script->bytes_exchanged;
 
-    if (failed_inputs.empty() && bad_indices.empty()) return;
-    const auto failures = failures_of_outputs(program, failed_inputs, std::move(bad_indices));
+    std::vector<std::exception_ptr> failures(outputs_.size());
+    if (!failed_inputs.empty() || !bad_indices.empty()) {
+      failures = failures_of_outputs(program, failed_inputs, std::move(bad_indices));
+    }
+    if (!partners_.empty()) share_failures(partners_, failures, source_);
     for (size_t i = 0; i < outputs_.size(); ++i) as_cpu(outputs_[i]).set_failure(failures[i]);
   }
 
@@ -116,49 +146,94 @@ class LaunchJob final : public ArrayJob {
   std::vector<std::byte> packed_;
 };
 
-// The source is whole before it starts, so devices pull without waiting for each other.
-class TransferJob final : public ArrayJob {
+// The processes that a copy needs, if they are several and this is one. Each copies for itself
+// where it has all that it needs, and so may do that without the others.
+std::vector<int> partners_in_copy(const Layout& from, const Layout& to) {
+  if (!is_in_job() || is_everywhere(from.mesh) || has_same_boxes(from, to)) return {};
+  const std::vector<int> senders = processes_of(from.mesh);
+  const std::vector<int> takers = processes_of(to.mesh);
+  std::vector<int> all;
+  std::set_union(senders.begin(), senders.end(), takers.begin(), takers.end(),
+                 std::back_inserter(all));
+  if (all.size() == 1 || !contains(all, process_index())) all.clear();
+  return all;
+}
+
+class CopyJob : public ArrayJob {
+ public:
+  CopyJob(Engine& engine, const char* name, const ArrayPtr& source, std::vector<ArrayPtr> outputs,
+          const Layout& layout, bool is_brief)
+      : ArrayJob(engine, name, {source}, std::move(outputs),
+                 partners_in_copy(source->layout(), layout)),
+        exchange_{source->layout(), layout},
+        is_brief_(is_brief) {}
+
+ protected:
+  // Only the processes that hold a shard know whether the source has failed.
+  std::exception_ptr failure_of_source() const {
+    std::vector<std::exception_ptr> failure = {as_cpu(inputs_[0]).failure()};
+    if (!partners_.empty()) share_failures(partners_, failure, source_);
+    return failure.front();
+  }
+
+  int64_t move(const Shards& to, const Frame& frame) const {
+    const Shards from(as_cpu(inputs_[0]), Storage::Kind::Input);
+    return move_shards(exchange_, from, to, frame, engine_.workers(is_brief_), source_);
+  }
+
+ private:
+  Exchange exchange_;
+  bool is_brief_;
+};
+
+class TransferJob final : public CopyJob {
  public:
   TransferJob(Engine& engine, const ArrayPtr& source, const ArrayPtr& destination, bool is_brief)
-      : ArrayJob(engine, "transfer", {source}, {destination}), is_brief_(is_brief) {}
+      : CopyJob(engine, "transfer", source, {destination}, destination->layout(), is_brief) {}
 
  private:
   void execute() override {
-    const CpuArray& source = as_cpu(inputs_[0]);
     CpuArray& destination = as_cpu(outputs_[0]);
-    destination.set_failure(source.failure());
-    if (source.failure()) return;
+    destination.set_failure(failure_of_source());
+    if (destination.failure()) return;
+    counters().bytes_exchanged +=
+        move(Shards(destination, Storage::Kind::Output), Frame{inputs_, outputs_});
+  }
+};
 
-    const Exchange exchange{source.layout(), destination.layout()};
-    const Shards from(source, Storage::Kind::Input);
-    const Shards to(destination, Storage::Kind::Output);
-    const Frame frame{inputs_, outputs_};
-    Workers& workers = engine_.workers(is_brief_);
-    const Division division = divide_cores(workers.cores(), exchange.to.mesh.size());
-    workers.run([&](int core) {
-      const Division::Seat seat = division.seats[core];
-      if (seat.crew < 0) return;
-      Pull::Terms terms;
-      const Range positions = division.positions[seat.crew];
-      for (int position = positions.begin; position < positions.end; ++position) {
-        const Pull pull(exchange.pieces(position), exchange.reducer, from, to, position);
-        pull.run(frame, seat.thread, division.crew_size, terms);
-        if (seat.thread == 0) counters().bytes_exchanged += pull.bytes_received();
-      }
-    });
+class GatherJob final : public CopyJob {
+ public:
+  GatherJob(Engine& engine, const ArrayPtr& source, std::byte* out, const Ints& byte_strides,
+            std::exception_ptr& failure, bool is_brief)
+      : CopyJob(engine, "read", source, {}, Layout::replicated(Mesh(), source->type().shape),
+                is_brief),
+        to_(source->type(), byte_strides),
+        out_(out),
+        failure_(failure) {}
+
+ private:
+  void execute() override {
+    failure_ = failure_of_source();
+    if (!failure_) move(to_, Frame{.inputs = inputs_, .packed = out_});
   }
 
-  bool is_brief_;
+  Shards to_;
+  std::byte* out_;
+  std::exception_ptr& failure_;
 };
 
 }  // namespace
 
 CpuExecutable::CpuExecutable(std::shared_ptr<const Program> program, const Engine& engine)
-    : source(std::move(program)), is_brief(engine.is_brief(estimated_nanoseconds(*source))) {
+    : source(std::move(program)),
+      is_brief(engine.is_brief(estimated_nanoseconds(*source))),
+      partners(partners_on(source->mesh)) {
   const std::vector<int>& devices = source->mesh.devices();
-  for (size_t position = 0; position < devices.size(); ++position) {
-    arenas.push_back({devices[position], source->classes[source->class_of[position]].arena_bytes});
-    needed_bytes = saturating_add(needed_bytes, arenas.back().bytes);
+  arenas.resize(devices.size());
+  for (int position : local_positions(source->mesh)) {
+    has_local_devices = true;
+    arenas[position] = {devices[position], source->classes[source->class_of[position]].arena_bytes};
+    needed_bytes = saturating_add(needed_bytes, arenas[position].bytes);
   }
   for (const Program::Port& output : source->outputs) {
     if (output.donor) continue;
@@ -170,16 +245,28 @@ void submit_launch(Engine& engine, std::shared_ptr<CpuExecutable> executable,
                    std::vector<ArrayPtr> inputs, std::vector<std::byte> packed,
                    std::vector<ArrayPtr> outputs) {
   const bool is_brief = executable->is_brief;
-  engine.queue.submit(std::make_unique<LaunchJob>(engine, std::move(executable), std::move(inputs),
-                                                  std::move(packed), std::move(outputs)),
-                      is_brief);
+  ArrayJob::submit(std::make_unique<LaunchJob>(engine, std::move(executable), std::move(inputs),
+                                               std::move(packed), std::move(outputs)),
+                   is_brief);
 }
 
 void submit_transfer(Engine& engine, const ArrayPtr& source, const ArrayPtr& destination) {
   const bool is_brief = engine.is_brief(
       copy_nanoseconds(as_cpu(destination).bytes(), destination->layout().mesh.size()));
-  engine.queue.submit(std::make_unique<TransferJob>(engine, source, destination, is_brief),
-                      is_brief);
+  ArrayJob::submit(std::make_unique<TransferJob>(engine, source, destination, is_brief), is_brief);
+}
+
+void gather_to_host(Engine& engine, const ArrayPtr& array, std::byte* out,
+                    const Ints& byte_strides) {
+  // The job writes to the caller's memory, so only the wait for earlier ones can be interrupted.
+  engine.queue.drain();
+  const InterruptPause pause;
+  const bool is_brief = engine.is_brief(copy_nanoseconds(as_cpu(array).bytes(), 1));
+  std::exception_ptr failure;
+  engine.queue.submit(
+      std::make_unique<GatherJob>(engine, array, out, byte_strides, failure, is_brief), is_brief);
+  engine.queue.drain();
+  if (failure) std::rethrow_exception(failure);
 }
 
 }  // namespace shardwise::cpu

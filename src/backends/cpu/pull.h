@@ -28,6 +28,11 @@ class Shards {
   // An array that is the frame's only input, or its only output.
   Shards(const CpuArray& array, Storage::Kind block);
 
+  // A whole tensor on the mesh of no axes, which lies at the frame's `packed`.
+  Shards(const TensorType& type, const Ints& byte_strides)
+      : dtype_(type.dtype),
+        shards_{{0, {.block = Storage::Kind::Packed}, whole_box(type.shape), byte_strides}} {}
+
   DType dtype() const { return dtype_; }
   const Shard& operator[](int position) const { return shards_[position]; }
 

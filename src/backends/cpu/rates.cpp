@@ -5,11 +5,12 @@
 #include <cmath>
 #include <cstring>
 
+#include "backends/cpu/company.h"
 #include "backends/cpu/kernels/linalg/gemm.h"
 #include "backends/cpu/kernels/linalg/onednn.h"
 #include "backends/cpu/kernels/simd/targets.h"
-#include "backends/cpu/topology.h"
 #include "backends/cpu/workers.h"
+#include "base/job.h"
 #include "runtime/host_block.h"
 
 // After simd/targets.h, which configures it.
@@ -20,12 +21,6 @@ namespace {
 
 constexpr double kTypicalHertz = 2.5e9;
 constexpr int64_t kStreamedBytes = int64_t{64} << 20;  // more than most caches give to one core
-
-int vector_lanes() {
-  const int64_t targets = hwy::SupportedTargets();
-  if ((targets & HWY_AVX3) != 0) return 16;
-  return (targets & HWY_AVX2) != 0 ? 8 : 4;
-}
 
 // The fastest run is the one that other processes disturbed least.
 template <class F>
@@ -78,7 +73,7 @@ Rates measure() {
   rates.flops *= speed;
 
   Rates::Cores& cores = rates.cores;
-  cores.count = static_cast<int>(machine_cores().size());
+  cores.count = static_cast<int>(company().cores.size()) * process_count();
   cores.operations *= speed;
   cores.cache_bandwidth = std::max(cores.cache_bandwidth * speed, rates.memory_bandwidth);
   cores.bfloat16_flops = rates.flops * (onednn::has_fast_bfloat16() ? 2 : 1);
@@ -89,9 +84,15 @@ Rates measure() {
 
 }  // namespace
 
+int vector_lanes() {
+  const int64_t targets = hwy::SupportedTargets();
+  if ((targets & HWY_AVX3) != 0) return 16;
+  return (targets & HWY_AVX2) != 0 ? 8 : 4;
+}
+
 Rates typical_rates() {
   constexpr double kBandwidth = 1.2e10;
-  const double vectors = kTypicalHertz * vector_lanes();
+  const double vectors = kTypicalHertz * (is_in_job() ? company().vector_lanes : vector_lanes());
   const double flops = 3.5 * vectors;  // most of two multiply-adds a cycle
   return {.flops = flops,
           .memory_bandwidth = kBandwidth,

@@ -4,7 +4,10 @@
 
 namespace shardwise::cpu {
 
-// Those of one typical core with this processor's instruction set.
+// How many float32 fit in one of this processor's vectors.
+int vector_lanes();
+
+// Those of one typical core with this processor's instruction set; in a job, with process 0's.
 Rates typical_rates();
 
 // Those of this machine. The first call times a matmul and a pass over memory on the calling

@@ -4,10 +4,13 @@
 #include <unordered_map>
 #include <utility>
 
+#include "backends/cpu/crossing.h"
 #include "backends/cpu/site.h"
 #include "backends/cpu/timings.h"
+#include "base/job.h"
 #include "base/saturating.h"
 #include "ir/while_loop.h"
+#include "mesh/residence.h"
 #include "program/work.h"
 
 namespace shardwise::cpu {
@@ -27,6 +30,11 @@ struct Wait {
   int64_t lag = 0;
 };
 
+struct Start {
+  int64_t signal = 0;
+  int step = kNoStep;  // for a crossing
+};
+
 // One phase of an exchange.
 struct PullPlan {
   const Site* site = nullptr;
@@ -34,6 +42,7 @@ struct PullPlan {
   bool is_second_phase = false;
   const Shards* from = nullptr;
   const Shards* to = nullptr;
+  const Relay* relay = nullptr;  // if the mesh spans processes
 
   int step = 0;
   Wait sources;        // until those that the crew reads have written
@@ -58,7 +67,13 @@ class ScriptBinder {
         binder_(binder),
         thresholds_(thresholds),
         script_(script),
-        division_(script.division) {}
+        division_(script.division),
+        spans_processes_(!partners_on(program.mesh).empty()),
+        crew_of_(program.mesh.size()) {
+    for (size_t device = 0; device < script.positions.size(); ++device) {
+      crew_of_[script.positions[device]] = division_.crew_of[device];
+    }
+  }
 
   // Lays out the steps, with no tasks yet but the signals.
   void plan() {
@@ -124,13 +139,13 @@ class ScriptBinder {
   Wait add_wait_step(int64_t signal) { return {add_sync_step(), signals_ - signal}; }
 
   void plan_steps(const Site& site) {
-    std::unordered_map<ir::NodeId, int64_t> start_signals;
+    std::unordered_map<ir::NodeId, Start> starts;
     for (const Instruction& instruction : site.program().instructions) {
       const ir::NodeId node = instruction.nodes.back();
       if (instruction.kind == Instruction::Kind::ExchangeStart) {
-        start_signals[node] = add_signal();
+        starts[node] = {add_signal(), spans_processes_ ? add_step(false, false) : kNoStep};
       } else if (instruction.kind == Instruction::Kind::ExchangeWait) {
-        plan_exchange(site, instruction, start_signals.at(node));
+        plan_exchange(site, instruction, starts.at(node));
       } else if (instruction.kind == Instruction::Kind::Repeat) {
         plan_repeat(site, instruction);
       } else {
@@ -159,20 +174,32 @@ class ScriptBinder {
     signals_ = signals_before;
     for (const Range& positions : division_.positions) {
       script_.steps[head].conditions.push_back(
-          Address::of(site.locate(repeat.results[0], static_cast<int>(positions.begin))));
+          Address::of(site.locate(repeat.results[0], script_.positions[positions.begin])));
     }
   }
 
-  void plan_exchange(const Site& site, const Instruction& instruction, int64_t started) {
+  void plan_exchange(const Site& site, const Instruction& instruction, const Start& start) {
     const ir::Graph& graph = site.program().graph;
-    const Exchange exchange = exchange_of(graph, graph.node(instruction.nodes.back()));
+    const ir::Node& node = graph.node(instruction.nodes.back());
+    const Exchange exchange = exchange_of(graph, node);
     const Shards* operand = &script_.exchanged.emplace_back(site, instruction.operands[0]);
     const Shards* result = &script_.exchanged.emplace_back(site, instruction.results[0]);
+    const Relay* relay =
+        spans_processes_
+            ? &relays_.emplace_back(relay_of(exchange, process_index(), process_count()))
+            : nullptr;
 
     const size_t first = pulls_.size();
-    plan_pull(instruction, {&site, exchange, false, operand, result}, started);
-    if (exchange.has_second_phase()) {
-      plan_pull(instruction, {&site, exchange, true, result, result}, pulls_.back().pulled);
+    plan_pull(instruction, {&site, exchange, false, operand, result, relay}, start.signal);
+    if (relay != nullptr && !(relay->first.empty() && relay->second.empty())) {
+      plan_crossing(std::make_unique<Crossing>(*relay, exchange, *operand, *result,
+                                               std::ssize(relays_), node.source),
+                    start);
+    }
+    pulls_.back().pulled = add_signal();
+    if (relay != nullptr ? relay->has_copies_of_results() : exchange.has_second_phase()) {
+      plan_pull(instruction, {&site, exchange, true, result, result, relay}, pulls_.back().pulled);
+      pulls_.back().pulled = add_signal();
     }
     for (size_t i = first; i < pulls_.size(); ++i) {
       pulls_[i].readers = add_wait_step(pulls_[i].pulled);
@@ -182,9 +209,21 @@ class ScriptBinder {
   void plan_pull(const Instruction& instruction, PullPlan plan, int64_t written) {
     plan.sources = add_wait_step(written);
     plan.step = add_work(*plan.site, instruction);
-    plan.pulled = add_signal();
     plan.reads.resize(division_.crew_count());
     pulls_.push_back(std::move(plan));
+  }
+
+  void plan_crossing(std::unique_ptr<Crossing> crossing, const Start& start) {
+    CrossingTasks tasks = crossing_tasks(std::move(crossing), division_.crew_count());
+    const int wait = add_step(false, false);
+    const auto add = [&](int step, int crew, TaskPtr task, const char* label) {
+      if (timings_are_on()) task = timed(std::move(task), label);
+      script_.steps[step].tasks[crew].push_back(std::move(task));
+    };
+    for (int crew = 0; crew < division_.crew_count(); ++crew) {
+      add(start.step, crew, std::move(tasks.starts[crew]), "sending to other processes");
+      add(wait, crew, std::move(tasks.waits[crew]), "waiting for other processes");
+    }
   }
 
   static std::vector<LocalView> locate_all(const Site& site, const ir::Values& values,
@@ -200,8 +239,9 @@ class ScriptBinder {
     const Instruction& instruction = *plan.instruction;
     const ir::NodeId node = site.launched_node(instruction.nodes.back());
     Script::Step& step = script_.steps[plan.step];
-    const Range positions = division_.positions[crew];
-    for (int position = positions.begin; position < positions.end; ++position) {
+    const Range devices = division_.positions[crew];
+    for (int device = devices.begin; device < devices.end; ++device) {
+      const int position = script_.positions[device];
       std::vector<LocalView> results = locate_all(site, instruction.results, position);
       const auto is_empty = [](const LocalView& view) { return element_count(view.box) == 0; };
       if (std::all_of(results.begin(), results.end(), is_empty)) continue;
@@ -218,20 +258,37 @@ class ScriptBinder {
     }
   }
 
+  std::vector<Piece> pieces_of(const PullPlan& plan, int device) const {
+    if (plan.relay != nullptr) {
+      const Relay::Device& part = plan.relay->devices[device];
+      return plan.is_second_phase ? part.from_results : part.from_operands;
+    }
+    const int position = script_.positions[device];
+    return plan.is_second_phase ? plan.exchange.second_phase(position)
+                                : plan.exchange.pieces(position);
+  }
+
+  // The first phase counts for the whole exchange.
+  static int64_t relayed_bytes(const PullPlan& plan, int device) {
+    if (plan.is_second_phase) return 0;
+    return plan.relay->devices[device].elements_received * size_of(plan.to->dtype());
+  }
+
   void bind_pulls(PullPlan& plan, int crew, Tally& tally) {
     const Exchange& exchange = plan.exchange;
     std::vector<bool>& reads = plan.reads[crew];
     reads.resize(division_.crew_count());
-    const Range positions = division_.positions[crew];
-    for (int position = positions.begin; position < positions.end; ++position) {
-      const std::vector<Piece> pieces =
-          plan.is_second_phase ? exchange.second_phase(position) : exchange.pieces(position);
-      if (pieces.empty()) continue;
+    const Range devices = division_.positions[crew];
+    for (int device = devices.begin; device < devices.end; ++device) {
+      const int position = script_.positions[device];
+      const std::vector<Piece> pieces = pieces_of(plan, device);
       for (const Piece& piece : pieces) {
-        for (int source : piece.sources) reads[division_.crew_of[source]] = true;
+        for (int source : piece.sources) reads[crew_of_[source]] = true;
       }
       Pull pull(pieces, exchange.reducer, *plan.from, *plan.to, position);
-      const int64_t bytes = pull.bytes_received();
+      const int64_t bytes =
+          plan.relay != nullptr ? relayed_bytes(plan, device) : pull.bytes_received();
+      if (pieces.empty() && bytes == 0) continue;
       TaskPtr task = pull_task(std::move(pull));
       if (plan.site->is_uncounted()) {
         task = metered(std::move(task), bytes);
@@ -256,7 +313,10 @@ class ScriptBinder {
   const Thresholds& thresholds_;
   Script& script_;
   const Division& division_;
+  bool spans_processes_;
+  std::vector<int> crew_of_;  // by position, for this process's
 
+  std::deque<Relay> relays_;  // one for each exchange so far
   std::vector<KernelPlan> kernels_;
   std::vector<PullPlan> pulls_;
   int64_t signals_ = 0;  // since the start of the Program or trip that is being planned
@@ -267,7 +327,9 @@ class ScriptBinder {
 std::unique_ptr<Script> bind_script(const Program& program, Workers& workers, KernelBinder binder,
                                     const Thresholds& thresholds) {
   auto script = std::make_unique<Script>();
-  script->division = divide_cores(workers.cores(), program.mesh.size());
+  script->positions = local_positions(program.mesh);
+  script->division = divide_cores(workers.cores(), static_cast<int>(script->positions.size()),
+                                  most_local_devices(program.mesh));
   const Division& division = script->division;
   for (int crew = 0; crew < division.crew_count(); ++crew) {
     script->crews.emplace_back().size = division.crew_size;

@@ -19,7 +19,11 @@ namespace shardwise::cpu {
 //   wait:   await the sources, pull, signal; the same for a second phase; await the readers
 //
 // where signals and waits are left out if there is only one crew. A Repeat is a step with no tasks,
-// followed by those of its body, which are bound once.
+// followed by those of its body, which are bound once. An exchange with other processes is
+//
+//   start:  signal, start the crossing
+//   wait:   await the sources, pull, await the crossing, signal; pull from results; await the
+//   readers
 struct Script {
   struct Step {
     bool is_shared = false;  // by all threads of a crew; otherwise its first works alone
@@ -34,6 +38,7 @@ struct Script {
     std::vector<Address> conditions;
   };
 
+  std::vector<int> positions;  // of this process's devices, which the division counts
   Division division;
   std::deque<Crew> crews;
   std::deque<Shards> exchanged;  // what the pulls read
@@ -47,7 +52,8 @@ struct Script {
 
 using KernelBinder = KernelPtr (*)(const Binding& binding);
 
-// Binds on the workers, each for its own devices, in time linear in the Program.
+// Binds on the workers, each for its own devices, in time linear in the Program. This process
+// has at least one.
 std::unique_ptr<Script> bind_script(const Program& program, Workers& workers, KernelBinder binder,
                                     const Thresholds& thresholds);
 

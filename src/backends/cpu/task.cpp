@@ -4,6 +4,7 @@
 #include <tuple>
 #include <utility>
 
+#include "backends/cpu/courier.h"
 #include "runtime/counters.h"
 
 namespace shardwise::cpu {
@@ -97,6 +98,29 @@ TaskPtr metered(TaskPtr pull, int64_t bytes) {
     pull->run(worker);
     if (worker.thread == 0) counters().bytes_exchanged += bytes;
   });
+}
+
+CrossingTasks crossing_tasks(std::unique_ptr<Crossing> crossing, int crews) {
+  struct Shared {
+    std::unique_ptr<Crossing> crossing;
+    std::atomic<int64_t> arrivals = 0;
+    std::vector<int64_t> runs;  // by crew
+  };
+  const auto shared = std::make_shared<Shared>();
+  shared->crossing = std::move(crossing);
+  shared->runs.resize(crews);
+  CrossingTasks tasks;
+  for (int crew = 0; crew < crews; ++crew) {
+    tasks.starts.push_back(task_of([shared, crews](Worker& worker) {
+      if (++shared->arrivals % crews == 0) {
+        Courier::instance().start(*shared->crossing, *worker.frame);
+      }
+    }));
+    tasks.waits.push_back(task_of([shared, crew](Worker& /*worker*/) {
+      Courier::instance().wait(*shared->crossing, ++shared->runs[crew]);
+    }));
+  }
+  return tasks;
 }
 
 TaskPtr signal_task() {

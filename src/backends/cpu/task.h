@@ -65,6 +65,16 @@ TaskPtr pull_task(Pull pull);
 // `pull`, which adds its bytes to the metrics each time that it runs.
 TaskPtr metered(TaskPtr pull, int64_t bytes);
 
+class Crossing;
+
+// One task of each kind per crew. The last crew to reach the first starts the crossing, and at the
+// second each waits for its end.
+struct CrossingTasks {
+  std::vector<TaskPtr> starts;
+  std::vector<TaskPtr> waits;
+};
+CrossingTasks crossing_tasks(std::unique_ptr<Crossing> crossing, int crews);
+
 // All crews give the same signals in the same order, so a count names one. The first raises the
 // crew's progress by one. The second waits until others have given all but its last `lag` signals.
 TaskPtr signal_task();

@@ -7,10 +7,8 @@
 #include <thread>
 
 #include "runtime/machine.h"
-#include "shardwise/mesh.h"
 
-namespace shardwise {
-namespace cpu {
+namespace shardwise::cpu {
 namespace {
 
 using Bitmap = std::unique_ptr<hwloc_bitmap_s, decltype(&hwloc_bitmap_free)>;
@@ -72,8 +70,4 @@ void pin_this_thread(const Core& core) {
   hwloc_set_cpubind(machine_topology(), cpus.get(), HWLOC_CPUBIND_THREAD);
 }
 
-}  // namespace cpu
-
-int device_count() { return static_cast<int>(cpu::machine_cores().size()); }
-
-}  // namespace shardwise
+}  // namespace shardwise::cpu

@@ -4,6 +4,8 @@
 
 #include <utility>
 
+#include "backends/cpu/company.h"
+
 namespace shardwise::cpu {
 namespace {
 
@@ -32,7 +34,7 @@ ThreadPool::~ThreadPool() {
 }
 
 const std::vector<Core>& ThreadPool::cores() {
-  if (cores_.empty()) cores_ = machine_cores();
+  if (cores_.empty()) cores_ = company().cores;
   return cores_;
 }
 

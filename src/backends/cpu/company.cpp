@@ -1,0 +1,81 @@
+#include "backends/cpu/company.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <fstream>
+#include <map>
+#include <sstream>
+#include <string>
+
+#include "backends/cpu/rates.h"
+#include "base/error.h"
+#include "base/hash.h"
+#include "base/job.h"
+#include "runtime/meeting.h"
+#include "shardwise/mesh.h"
+
+namespace shardwise {
+namespace cpu {
+namespace {
+
+// Containers on one machine have names of their own, but the kernel's boot id.
+std::string machine_id() {
+  std::string id;
+  if (std::ifstream("/proc/sys/kernel/random/boot_id") >> id) return id;
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+uint64_t id_of(const std::vector<Core>& cores) {
+  Hasher hasher;
+  hasher.add(machine_id());
+  for (const Core& core : cores) hasher.add(Ints(core.cpus.begin(), core.cpus.end()));
+  return hasher.hash();
+}
+
+Company settle() {
+  const std::vector<Core>& cores = machine_cores();
+  if (!is_in_job()) return {cores, vector_lanes()};
+  const std::string mine = fmt::format("{} {} {}", id_of(cores), cores.size(), vector_lanes());
+  std::vector<Claimant> claimants;
+  std::vector<int> lanes;
+  for (const std::string& answer : meet(Room::Cores, "the start of the job", mine)) {
+    Claimant& claimant = claimants.emplace_back();
+    std::istringstream(answer) >> claimant.cores_id >> claimant.cores >> lanes.emplace_back();
+  }
+  return {share_of(cores, claimants, process_index()), lanes.front()};
+}
+
+}  // namespace
+
+std::vector<Core> share_of(const std::vector<Core>& cores, const std::vector<Claimant>& claimants,
+                           int own) {
+  std::map<uint64_t, int> sharers;
+  int before_own = 0;
+  for (int process = 0; process < std::ssize(claimants); ++process) {
+    if (process == own) before_own = sharers[claimants[own].cores_id];
+    ++sharers[claimants[process].cores_id];
+  }
+  int count = claimants[own].cores;
+  for (const Claimant& claimant : claimants) {
+    count = std::min(count, std::max(1, claimant.cores / sharers[claimant.cores_id]));
+  }
+  const int each = claimants[own].cores / sharers[claimants[own].cores_id];
+  if (each == 0) return std::vector<Core>(1);  // it runs wherever there is room
+  const auto first = cores.begin() + int64_t{before_own} * each;
+  return {first, first + count};
+}
+
+const Company& company() {
+  static const auto& settled = *new Company(settle());  // outlives threads at exit
+  return settled;
+}
+
+}  // namespace cpu
+
+int device_count() { return static_cast<int>(cpu::company().cores.size()) * process_count(); }
+
+}  // namespace shardwise

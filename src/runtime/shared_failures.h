@@ -1,0 +1,16 @@
+#pragma once
+
+#include <exception>
+#include <vector>
+
+#include "base/source.h"
+
+namespace shardwise {
+
+// For the work queue of each of these processes, with as many entries in all. Where an entry is
+// null and another process's is not, it becomes an error with that one's message: a bad index is
+// met by one device, but fails the tensor everywhere.
+void share_failures(const std::vector<int>& processes, std::vector<std::exception_ptr>& failures,
+                    Source where);
+
+}  // namespace shardwise

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "program/program.h"
+#include "tensor/value.h"
+
+// How the processes of a job make sure that they do the same work on the same values. All of it is
+// for a job alone.
+namespace shardwise::lazy {
+
+using Words = std::vector<uint64_t>;
+
+// Lasts from an agreement until its work is queued, so that all processes queue it in one order.
+// StateError if another thread has one.
+class Turn {
+ public:
+  Turn();
+  ~Turn();
+  Turn(const Turn&) = delete;
+  Turn& operator=(const Turn&) = delete;
+};
+
+// Meets the other processes, and returns the `mine` of each. PeerError unless all come to do
+// `what`, with this hash of the details, and with the same values for `inputs`.
+std::vector<Words> agree_on(std::string_view what, uint64_t details,
+                            const std::vector<Contents>& inputs, const Words& mine = {});
+
+// Whether all processes say so.
+bool all_agree(std::string_view what, const std::vector<Contents>& inputs, bool is_so);
+
+// Of a value that is virtual or resident. That of a host array is its checksum, and stays with it
+// on the devices, so that one which was uploaded in the background is compared at its first use.
+uint64_t mark_of(const Contents& contents);
+
+// For result `index` of the work that was last agreed on.
+uint64_t new_mark(size_t index);
+
+// Of all that decides which messages its run sends.
+uint64_t hash_of(const Program& program);
+
+// Those of `values` that every process has among its own.
+Values common_to_all(std::string_view what, const Values& values);
+
+}  // namespace shardwise::lazy

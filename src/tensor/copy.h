@@ -1,0 +1,18 @@
+#pragma once
+
+#include <optional>
+
+#include "shardwise/tensor.h"
+#include "tensor/value.h"
+
+// Writing into the memory that a tensor has.
+namespace shardwise::lazy {
+
+// The memory of `target`, if only that tensor refers to it and it is laid out as `annotation` asks.
+ResidentPtr writable_memory(const Tensor& target, const std::optional<Sharding>& annotation);
+
+// Queues a copy of what is virtual or resident into `memory`, and has `target` stand for that.
+void overwrite(const Tensor& target, const Resident& memory, const Contents& from,
+               const std::optional<Sharding>& annotation);
+
+}  // namespace shardwise::lazy

@@ -1,0 +1,342 @@
+"""What every process of a healthy job runs. Starting one is slow, so a job runs all of CHECKS."""
+
+import copy
+import os
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+import shardwise as sw
+from harness import ROUNDS, Draw, check_gradients, check_values
+from probes import COLUMNS, ROWS, close, cost_of, same, uploaded
+from shardwise._demo.gpt import GPT
+from test_random_programs import random_program
+
+INDEX, COUNT = sw.process_index(), sw.process_count()
+CHECKS = []
+
+
+def check(function):
+    CHECKS.append(function)
+    return function
+
+
+def run_all():
+    for function in CHECKS:
+        function()
+        if INDEX == 0:
+            print("passed", function.__name__, flush=True)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def line(per_process=2):
+    return sw.Mesh({"x": per_process * COUNT})
+
+
+def in_process(process, devices):
+    return sw.Mesh({"x": devices}, devices=[process + COUNT * i for i in range(devices)])
+
+
+def of_all_processes(number):
+    return sw.from_shards([np.array([number])], line(1), ("x",)).tolist()
+
+
+@check
+def devices_lie_side_by_side():
+    assert line().devices == tuple(d for p in range(COUNT) for d in (p, p + COUNT))
+    assert repr(line()) == f'Mesh({{"x": {2 * COUNT}}})'
+    assert of_all_processes(INDEX) == list(range(COUNT))
+    assert set(of_all_processes(sw.device_count())) == {sw.device_count()}
+
+
+@check
+def a_process_holds_only_its_own_shards():
+    array = normal(64 * COUNT, 256)
+    x = sw.shard(array, line(), ROWS)
+    assert cost_of(lambda: x)["bytes_uploaded"] == array.nbytes // COUNT
+    assert [shard.coordinate for shard in x.shards()] == [(2 * INDEX,), (2 * INDEX + 1,)]
+    alone = sw.shard(array, sw.Mesh({"x": 1}), ())
+    assert cost_of(lambda: alone)["bytes_uploaded"] == (array.nbytes if INDEX == 0 else 0)
+    sw.reset_metrics()
+    same(x, array)
+    same(alone, array)
+    assert sw.metrics()["bytes_allocated"] == 0
+    out = np.empty((256, 128 * COUNT), np.float32).T[::-2]
+    np.testing.assert_array_equal(x.numpy(out=out), array)
+
+
+@check
+def random_programs_match_numpy():
+    for number in range(60 * ROUNDS):
+        draw = Draw("job", COUNT, number, dtype=(sw.float32, sw.float64)[number % 2])
+        (check_gradients if number % 3 == 0 else check_values)(random_program(draw), draw)
+
+
+@check
+def any_layout_goes_to_any_other():
+    for number in range(40 * ROUNDS):
+        dtype = (sw.float32, sw.int8, sw.bfloat16, sw.int64)[number % 4]
+        draw = Draw("moves", COUNT, number, dtype=dtype, large=number % 3 == 0)
+        array = draw.array(draw.shape())
+        x = sw.asarray(array)
+        for _ in range(3):
+            mesh = draw.mesh()
+            x = sw.shard(x, mesh, draw.spec(mesh, array.shape))
+            sw.sync(x)
+            for shard in x.shards():
+                np.testing.assert_array_equal(shard.data, array[shard.index])
+        same(x, array)
+
+
+@check
+def large_reductions_leave_equal_replicas():
+    for number in range(8 * ROUNDS):
+        draw = Draw("sums", COUNT, number)
+        mesh, length = draw.mesh(), draw.pick(9_000, 40_000, 700_000)
+        axes = tuple(name for name in mesh.shape if draw.chance(0.7)) or ("x",)
+        terms = normal(8, length, seed=number)
+        total = sw.sum(sw.shard(terms, mesh, (axes, None)), axis=0)
+        total = sw.shard(total, mesh, draw.pick((), draw.spec(mesh, (length,))))
+        close(total, terms.sum(axis=0, dtype=np.float64))
+        whole = total.numpy()
+        assert all(s.data.tobytes() == whole[s.index].tobytes() for s in total.shards())
+        assert len(set(of_all_processes(float(whole.sum(dtype=np.float64))))) == 1
+
+
+@check
+def processes_together_move_what_the_plan_says():
+    x, w = uploaded(normal(40, 600), line(), COLUMNS), uploaded(normal(600, 300), line(), ROWS)
+    step = sw.jit(lambda x, w: sw.shard(x @ w, line(), ()) + sw.shard(x, line(), ROWS)[:, :300])
+    moved = cost_of(lambda: step(x, w))["bytes_exchanged"]
+    assert sum(of_all_processes(moved)) == step.compile(x, w).plan.bytes_exchanged > 0
+
+
+@check
+def loops_and_manual_collectives_cross_processes():
+    mesh, weights, x = line(), normal(5, 12, 12), normal(7, 12)
+    carry, _ = sw.scan(
+        lambda h, w: (sw.tanh(h @ w), ()),
+        sw.shard(x, mesh, COLUMNS),
+        sw.shard(weights, mesh, (None, "x", None)),
+    )
+    for w in weights:
+        x = np.tanh(x @ w)
+    np.testing.assert_allclose(carry, x, atol=1e-3)
+    ring = [(i, (i + 1) % mesh.size) for i in range(mesh.size)]
+    shift = sw.shard_map(lambda x: sw.collective_permute(x, "x", ring), mesh, [ROWS], [ROWS])
+    same(shift(normal(mesh.size, 3)), np.roll(normal(mesh.size, 3), 1, axis=0))
+
+
+def losses_of_training(mesh, is_jitted):
+    model, optimizer = GPT(1, 2, 16, 37, 8), sw.optim.AdamW(1e-2, eps=1e-5)
+    params = model.random_params(mesh, seed=0)
+    state, losses = optimizer.init(params), []
+
+    def step(params, state, tokens):
+        loss, grads = sw.value_and_grad(model.loss)(params, tokens)
+        return *optimizer.update(params, grads, state), loss
+
+    step = sw.jit(step, donate=(0, 1)) if is_jitted else step
+    batches = (np.random.default_rng(i).integers(37, size=(5, 8)) for i in range(4))
+    for tokens in sw.prefetch(batches, mesh, ("data", None)):
+        params, state, loss = step(params, state, tokens)
+        sw.sync(wait=False)
+        losses.append(loss)
+    return [loss.item() for loss in losses]
+
+
+@check
+def training_matches_one_device():
+    expected = losses_of_training(sw.Mesh({"data": 1, "model": 1}), True)
+    mesh = sw.Mesh({"data": COUNT, "model": 2})
+    losses = losses_of_training(mesh, True)
+    assert losses == losses_of_training(mesh, True)
+    np.testing.assert_allclose(losses, expected, rtol=1e-4)
+    across = sw.Mesh({"model": 3, "data": 2})
+    np.testing.assert_allclose(losses_of_training(across, False), expected, rtol=1e-4)
+
+
+@check
+def one_process_may_read_what_it_holds():
+    x = uploaded(normal(9, 4), line(), ROWS)
+    total, plain = sw.sum(x), sw.asarray(normal(100, 4)) * 2
+    sw.sync(total, plain, wait=False)
+    if INDEX == COUNT - 1:
+        close(total, normal(9, 4).sum())
+        same(plain, normal(100, 4) * 2)
+        assert len(x.shards()) == 2
+        sw.sync(total)
+        sw.jit(sw.exp).compile(x)
+
+
+@check
+def processes_may_keep_different_tensors():
+    x, kept = uploaded(np.zeros((4 * COUNT, 1024), np.float32), line(), ROWS), []
+    add = sw.jit(lambda x: x + 1, donate=0)
+    for number in range(6):
+        old = copy.copy(x)
+        middle = x + 1
+        view = middle.T
+        x = view.T * 1
+        if number % COUNT == INDEX:
+            kept += [(old, 2 * number), (middle, 2 * number + 1), (view, 2 * number + 1)]
+        del old, middle, view
+        sw.sync(x)
+        if INDEX == 0:
+            kept.append((copy.copy(x), 2 * number + 1))
+        x = add(x)
+    if INDEX == 0:
+        kept.append((copy.copy(x), 12))
+    x.copy_(np.ones(x.shape, np.float32))
+    same(x, np.ones(x.shape, np.float32))
+    for tensor, value in kept:
+        assert all((shard.data == value).all() for shard in tensor.shards())
+
+
+@check
+def a_bare_sync_launches_what_is_pending_everywhere():
+    a, b = (uploaded(normal(6, 2, seed=seed), line(), ROWS) * 1 for seed in range(2))
+    sw.sync(a, b)
+    own = b * 2 if INDEX == COUNT - 1 else None
+    first, second = a * 2, a * 2
+    if INDEX == 0:
+        del first
+    sw.sync()
+    assert second.state == "ready"
+    assert own is None or own.state == ("pending" if COUNT > 1 else "ready")
+    same(second + 1, normal(6, 2) * 2 + 1)
+
+
+@check
+def a_graph_that_nobody_reads_is_flushed():
+    if COUNT != 2:  # once is enough, for it is slow
+        return
+    x = y = uploaded(np.ones((4, 1), np.float32), line(), ROWS)
+    kept, before = [], sw.metrics()["executions"]
+    for _ in range(70_000):
+        y = -y
+        if INDEX == 0:
+            kept = [y]
+    assert sw.metrics()["executions"] == before + 1
+    same(y, x.numpy())
+    del kept
+
+
+@check
+def a_bad_index_fails_everywhere():
+    indices = np.zeros(2 * COUNT, np.int64)
+    indices[-1] = 99
+    table = uploaded(normal(5, 3), line(), ())
+    rows, fine = table[sw.shard(indices, line(), ("x",))], table * 2
+    sw.sync(wait=True)
+    assert (rows.state, fine.state) == ("failed", "ready")
+    moved = sw.shard(sw.shard(rows, in_process(0, 1), ()), in_process(COUNT - 1, 2), ROWS)
+    for tensor in (rows, rows + 1, moved):
+        with pytest.raises(IndexError, match="index 99"):
+            tensor.numpy()
+    same(fine, normal(5, 3) * 2)
+
+
+@check
+def each_process_brings_its_own_shards():
+    sizes = [(3, 0, 1, 2)[device % 4] for device in range(2 * COUNT)]
+    parts = [normal(size, 2, seed=device) for device, size in enumerate(sizes)]
+    x = sw.from_shards(parts[2 * INDEX : 2 * INDEX + 2], line(), ROWS)
+    assert x.sharding.sizes(0) == sizes
+    same(sw.shard(x, line(3), COLUMNS), np.concatenate(parts))
+    same(sw.from_shards(parts[:1] if INDEX == 0 else [], in_process(0, 1), ()), parts[0])
+    if COUNT > 1:
+        with pytest.raises(sw.ShardingError, match="replicas under this spec, but differ"):
+            sw.from_shards([normal(2, seed=INDEX)], line(1), ())
+        with pytest.raises(sw.ShardingError, match="that this process holds"):
+            sw.from_shards(parts, line(), ROWS)
+
+
+@check
+def each_process_brings_its_own_rows():
+    def rows_of(process, step):
+        return normal(4 if step == 0 else (3, 0, 5, 1)[process], 6, seed=10 * step + process)
+
+    grid = sw.Mesh({"x": COUNT, "y": 2})
+    for mesh, spec in [(line(), ROWS), (grid, ("x", "y")), (line(), ()), (line(), COLUMNS)]:
+        loader = ({"rows": rows_of(INDEX, step), "step": step} for step in range(2))
+        for batch in sw.prefetch(loader, mesh, spec, local=True):
+            expected = np.concatenate([rows_of(p, batch["step"]) for p in range(COUNT)])
+            assert batch["rows"].state == "ready"
+            assert batch["rows"].annotation == sw.shard(expected, mesh, spec).annotation
+            same(batch["rows"], expected)
+    sw.reset_metrics()
+    sw.sync(list(sw.prefetch([rows_of(INDEX, 0)], line(), ROWS, local=True)))
+    assert sw.metrics()["bytes_exchanged"] == 0
+    if COUNT > 1:
+        with pytest.raises(sw.ShapeError, match="only the number of rows may differ"):
+            next(sw.prefetch([normal(2, 1 + INDEX)], line(), ROWS, local=True))
+
+
+@check
+def a_loader_may_yield_tensors():
+    x = uploaded(normal(8, 2), in_process(0, 1), ())
+    for number, batch in enumerate(sw.prefetch((x + i for i in range(3)), line(), ROWS)):
+        close(sw.sum(x), normal(8, 2).sum())
+        same(batch, normal(8, 2) + number)
+
+
+@check
+def transfers_cross_processes_in_place():
+    trainer, server = in_process(0, 2), in_process(COUNT - 1, 3)
+    shapes = [(1001, 64), (5, 7), (0, 3)]
+    served = [uploaded(np.zeros(shape, np.float32), server, COLUMNS) for shape in shapes]
+    events, clone = [], None
+    for seed in range(3):
+        trained = [uploaded(normal(*shape, seed=seed), trainer, ROWS) for shape in shapes]
+        sw.reset_metrics()
+        events = sw.transfer(trained, served, after=events)
+        for event in events:
+            event.wait()
+        assert sw.metrics()["bytes_allocated"] == 0
+        same(served[0], normal(1001, 64, seed=seed))
+    reader = served[1] * 2
+    if INDEX == COUNT - 1:
+        clone = copy.copy(served[0])
+    sw.transfer([tensor * 0 for tensor in trained], served)
+    same(reader, normal(5, 7, seed=2) * 2)
+    same(served[0], np.zeros(shapes[0], np.float32))
+    for shard in clone.shards() if clone is not None else []:
+        np.testing.assert_array_equal(shard.data, normal(1001, 64, seed=2)[shard.index])
+
+
+@check
+def another_thread_may_take_over():
+    x, results = uploaded(normal(6, 2), line(), ROWS), []
+    thread = threading.Thread(target=lambda: results.append((x * 2).numpy()))
+    thread.start()
+    thread.join()
+    np.testing.assert_array_equal(results[0], normal(6, 2) * 2)
+    sw.barrier()
+
+
+@check
+def a_child_is_no_member_of_the_job():
+    if INDEX == 0:
+        code = "import shardwise as sw; print(sw.process_count(), sw.sum(sw.ones(3)).item())"
+        output = subprocess.check_output([sys.executable, "-c", code], env=dict(os.environ))
+        assert output.split() == [b"1", b"3.0"]
+    sw.barrier()
+
+
+@check
+def work_that_others_need_outlasts_a_script():
+    """It comes last: all but process 0 now exit, with their part still queued."""
+    x = sw.shard(normal(300, 300) / 20, line(), COLUMNS)
+    for _ in range(10):
+        x = sw.tanh(x @ x)
+        sw.sync(x, wait=False)
+    total = sw.sum(x)
+    sw.sync(total, wait=False)
+    assert INDEX > 0 or np.isfinite(total.item())
