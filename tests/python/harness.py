@@ -105,6 +105,10 @@ class Draw:
         axes = dict(zip("xyz", sizes, strict=False))
         return sw.Mesh(axes, devices=self.permutation(math.prod(sizes)) if self.chance() else None)
 
+    def is_placed(self):
+        """Whether an argument gets a layout, rather than join the others."""
+        return self.chance(0.9)
+
     def spec(self, mesh, shape):
         owners = [[] for _ in shape]
         for name in self.rng.permutation(list(mesh.shape)).tolist():
@@ -187,7 +191,7 @@ def bytes_exchanged(function, *tensors):
 def _placed(case, draw):
     """Yields the arrays as tensors in random layouts, and jit or the identity."""
     mesh = case.mesh or draw.mesh()
-    specs = [draw.spec(mesh, a.shape) if draw.chance(0.9) else None for a in case.arrays]
+    specs = [draw.spec(mesh, a.shape) if draw.is_placed() else None for a in case.arrays]
     tensors = [
         sw.asarray(array) if spec is None else sw.shard(array, mesh, spec)
         for array, spec in zip(case.arrays, specs, strict=True)

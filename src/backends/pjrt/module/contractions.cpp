@@ -191,7 +191,7 @@ Val write_conv(const Step& step) {
     return Convolution{"f, b", "i, o", "f, b", dilations, strides, 1, groups}.of(
         input, merged(b, 1), type, 0);
   }
-  const Ints spatial = distances(sequence(std::ssize(strides)), 1, kSpatial, {0});
+  const Ints spatial = each_plus(sequence(std::ssize(strides)), kSpatial);
   return Convolution{"b, f", "o, i", "b, f", Ints(strides.size(), 1), dilations, groups}.of(
       input, merged(swapped(reverse(b, spatial), 1), 0), type, 1);
 }

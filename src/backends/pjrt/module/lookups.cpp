@@ -26,7 +26,7 @@ struct Places {
   }
 
   std::string window_dims(const Val& table) const {
-    return list_text(distances(sequence(table.rank() - std::ssize(dims)), 1, rank(), {0}));
+    return list_text(each_plus(sequence(table.rank() - std::ssize(dims)), rank()));
   }
 };
 

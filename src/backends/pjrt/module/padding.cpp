@@ -144,7 +144,7 @@ Val overwrite(const Val& base, const Val& piece, PerDim starts, const PerDim& si
   if (element_count(piece.shape()) == 0) return base;
   Writer& writer = *base.writer;
   const int rank = base.rank();
-  const Val spread = pad(piece, Ints(rank), Ints(rank), distances(steps, 1, -1, {0}));
+  const Val spread = pad(piece, Ints(rank), Ints(rank), each_plus(steps, -1));
   Shape shape(rank);
   PerDim shifts(rank);
   for (int dim = 0; dim < rank; ++dim) {

@@ -103,6 +103,11 @@ std::string matrix_text(const Ints& values, int64_t columns) {
                      columns);
 }
 
+Ints each_plus(Ints values, int64_t amount) {
+  for (int64_t& value : values) value += amount;
+  return values;
+}
+
 ir::Types types_of(const Vals& values) {
   ir::Types types;
   for (const Val& value : values) types.push_back(value.type);

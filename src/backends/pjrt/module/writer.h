@@ -64,6 +64,7 @@ std::string array_text(const Ints& values);     // "array<i64: 2, 3>"
 // A matrix attribute, from its rows one after the other.
 std::string matrix_text(const Ints& values, int64_t columns);
 
+Ints each_plus(Ints values, int64_t amount);
 ir::Types types_of(const Vals& values);
 DType signed_like(DType dtype);
 DType unsigned_like(DType dtype);
