@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -74,6 +75,9 @@ class Jitted {
     std::vector<Tensor> operator()(const std::vector<Tensor>& arguments) const;
 
     const Plan& plan() const;
+
+    // The module that each device would run under a PJRT plugin, as text.
+    std::string to_stablehlo() const;
 
     // By argument and by result. The plan's own lists go by what the devices read and write.
     const std::vector<Sharding>& input_shardings() const;

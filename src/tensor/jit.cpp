@@ -3,6 +3,7 @@
 #include <set>
 #include <unordered_map>
 
+#include "backends/pjrt/module/module.h"
 #include "base/error.h"
 #include "tensor/trace.h"
 
@@ -87,6 +88,10 @@ std::vector<Tensor> Jitted::Program::operator()(const std::vector<Tensor>& argum
 }
 
 const Plan& Jitted::Program::plan() const { return data_->staged.plan; }
+
+std::string Jitted::Program::to_stablehlo() const {
+  return pjrt::module_of(*data_->staged.compiled->program).text;
+}
 
 const std::vector<Sharding>& Jitted::Program::input_shardings() const {
   return data_->staged.arguments;

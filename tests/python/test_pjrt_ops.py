@@ -45,7 +45,10 @@ def test_special_values(row):
         return row.function(*(sw.shard(array, mesh_of(x=1), ()) for array in arrays))
 
     dtypes = [dtype for dtype in row.dtypes if dtype in FLOATS or not row.real]
-    changes = {"function": on_the_plugin, "dtypes": set(dtypes_of(row, dtypes, ROUNDS))}
+    changes = {
+        "function": on_the_plugin,
+        "dtypes": [*dict.fromkeys(dtypes_of(row, dtypes, ROUNDS))],
+    }
     test_ops.test_special_values(types.SimpleNamespace(**vars(row) | changes))
 
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -24,6 +25,16 @@ struct Header {
   void* extension = nullptr;
 };
 
+// A struct that claims to be longer than it is, and has zeros there. A plugin refuses one that is
+// shorter than its own, so this is what lets a later plugin take it.
+template <class Struct>
+struct Roomy {
+  explicit Roomy(const Struct& given) : value(given) { value.header.size = sizeof(Roomy); }
+
+  Struct value;
+  std::array<uint64_t, 32> room{};
+};
+
 // Function pointers follow it, as far as its size says.
 struct Table {
   Header header;
@@ -37,7 +48,7 @@ enum class OptionKind : int { Text, Integer, Integers, Real, Flag };
 enum class Lending : int { DuringCall = 0, UntilDestroyed = 2 };
 
 // By DType.
-constexpr int kElementTypes[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 13, 11, 12};
+inline constexpr std::array<int, 13> kElementTypes = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 13, 11, 12};
 
 // ---- Errors and events
 

@@ -1,7 +1,10 @@
 #include "backends/pjrt/api.h"
 
 #include <dlfcn.h>
+#include <elf.h>
 
+#include <cstring>
+#include <fstream>
 #include <map>
 #include <mutex>
 
@@ -20,6 +23,17 @@ void* const* functions_of(const abi::Table& table) {
   return reinterpret_cast<void* const*>(&table + 1);
 }
 
+// The loader would map what an interrupted download lacks, and touching that ends the process.
+bool is_cut_short(const std::string& path) {
+  std::ifstream file(path, std::ios::binary | std::ios::ate);
+  const auto size = static_cast<uint64_t>(file.tellg());
+  Elf64_Ehdr header{};
+  file.seekg(0).read(reinterpret_cast<char*>(&header), sizeof header);
+  if (!file || std::memcmp(header.e_ident, ELFMAG, SELFMAG) != 0) return false;
+  return header.e_ident[EI_CLASS] == ELFCLASS64 &&
+         size < header.e_shoff + uint64_t{header.e_shnum} * header.e_shentsize;
+}
+
 const abi::Table& table_of(const std::string& path) {
   const auto refuse = [&](std::string_view cause) {
     fail<FormatError>(
@@ -27,6 +41,7 @@ const abi::Table& table_of(const std::string& path) {
         "installed one, such as \"cpu\" or \"cuda\".",
         path, cause);
   };
+  if (is_cut_short(path)) refuse("it is cut short");
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) refuse(dlerror());
   const auto get = reinterpret_cast<const abi::Table* (*)()>(dlsym(library, "GetPjrtApi"));

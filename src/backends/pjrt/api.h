@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -10,15 +9,7 @@
 
 namespace shardwise::pjrt {
 
-// A struct that claims to be longer than it is, and has zeros there. A plugin refuses one that is
-// shorter than its own, so this is what lets a later plugin take it.
-template <class Struct>
-struct Roomy {
-  explicit Roomy(const Struct& given) : value(given) { value.header.size = sizeof(Roomy); }
-
-  Struct value;
-  std::array<uint64_t, 32> room{};
-};
+using abi::Roomy;
 
 // The functions of one plugin's library, which is never unloaded.
 class Api {

@@ -85,10 +85,12 @@ std::string compile_options(const Ints& ids) {
       field(1, std::ssize(ids)) + field(2, 1) + field(3, field(1, replicas));
   const std::string build = field(1, -1) /* no device ordinal */ + field(4, std::ssize(ids)) +
                             field(5, 1) + field(9, assignment);
-  // Or XLA would skip a rounding to 16 bits that is followed by a widening.
-  const std::string rounds =
-      field(1, "xla_allow_excess_precision") + field(2, field(2, int64_t{0}));
-  return field(3, build) + field(7, rounds);
+  std::string options = field(3, build);
+  // With these, XLA skips a rounding to 16 bits before a widening, and drops NaN from extremes.
+  for (const char* flag : {"xla_allow_excess_precision", "xla_cpu_enable_fast_min_max"}) {
+    options += field(7, field(1, flag) + field(2, field(2, int64_t{0})));
+  }
+  return options;
 }
 
 }  // namespace

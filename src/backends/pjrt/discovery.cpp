@@ -16,6 +16,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int64_t kCpuDevices = 8;
+constexpr int64_t kMaxCpuDevices = 2048;  // each takes a few threads
 
 // Whether a file's name starts as those of XLA's plugin for that platform do.
 bool is_for(const fs::path& file, const std::string& platform) {
@@ -87,7 +88,16 @@ std::string find_plugin(const std::string& path_or_name, std::vector<std::string
 }
 
 PjrtBackend::Options with_defaults(const std::string& path, PjrtBackend::Options options) {
-  if (is_for(path, "cpu")) options.emplace("cpu_device_count", kCpuDevices);
+  if (is_for(path, "cpu")) {
+    const auto entry = options.emplace("cpu_device_count", kCpuDevices).first;
+    const int64_t* count = std::get_if<int64_t>(&entry->second);
+    // The plugin would end the process.
+    if (count == nullptr || *count < 1 || *count > kMaxCpuDevices) {
+      fail<ShapeError>(
+          "PjrtBackend: cpu_device_count is no number of devices. Give an int from 1 to {}.",
+          kMaxCpuDevices);
+    }
+  }
   if (!is_for(path, "cuda") && !is_for(path, "rocm")) return options;
   options.emplace("preallocate", false);
   if (process_count() > 1) {
