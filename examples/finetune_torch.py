@@ -86,7 +86,7 @@ def main():
         swt.save(model, flags.out)  # Shardwise
         tokenizer.save_pretrained(flags.out)
     prompt = tokens[None, : min(8, flags.context // 2 + 1)].to("mesh")
-    sample = model.eval().generate(prompt, max_length=min(32, longest + 1), do_sample=False)
+    sample = model.eval().generate(prompt, max_length=min(32, flags.context + 1), do_sample=False)
     print(display.printable(tokenizer.decode(sample[0].tolist())))
 
 

@@ -1,4 +1,4 @@
-"""examples/gpt2.py, against transformers."""
+"""The examples that take a published model, against transformers."""
 
 import json
 import re
@@ -17,8 +17,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 EXAMPLE = Path(__file__).parents[2] / "examples" / "gpt2.py"
 
 
-def example(*flags):
-    command = [sys.executable, EXAMPLE, *map(str, flags)]
+def example(*flags, script=EXAMPLE):
+    command = [sys.executable, script, *map(str, flags)]
     return subprocess.run(command, capture_output=True, text=True)
 
 
@@ -77,6 +77,17 @@ def test_fine_tuning_teaches_it_the_text(tiny, tmp_path):
         *("--steps", 100, "--context", 24, "--rate", 0.01, "--prompt", "the qu", "--tokens", 14),
     )
     assert result.stdout == "the quick brown fox.\n", result.stderr
+
+
+def test_the_pytorch_loop_teaches_it_the_text_and_saves_it(tiny, tmp_path):
+    (tmp_path / "text").write_text("the quick brown fox. " * 20)
+    result = example(
+        *(tmp_path / "text", "--model", tiny, "--devices", 3, "--out", tmp_path / "out"),
+        *("--steps", 100, "--context", 20, "--rate", 0.01),
+        script=EXAMPLE.with_name("finetune_torch.py"),
+    )
+    assert "\nthe quick brown fox." in result.stdout, result.stderr
+    assert greedy_text(tmp_path / "out", "the qu", 14) == "the quick brown fox."
 
 
 def assert_one_line(result, cause):
