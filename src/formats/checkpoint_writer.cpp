@@ -17,6 +17,7 @@
 #include "formats/limits.h"
 #include "formats/model_folder.h"
 #include "formats/safetensors.h"
+#include "mesh/residence.h"
 #include "runtime/interrupt.h"
 
 namespace shardwise::formats {
@@ -188,8 +189,7 @@ int64_t CheckpointWriter::held_bytes() const {
   for (const std::shared_ptr<Value>& value : values_) {
     if (!value->snapshot.resident()) continue;
     const Layout& layout = value->snapshot.resident()->sharding.layout();
-    for (int position = 0; position < layout.mesh.size(); ++position) {
-      if (process_of(layout.mesh.devices()[position]) != process_index()) continue;
+    for (const int position : local_positions(layout.mesh)) {
       bytes += layout.element_count(position) * size_of(value->snapshot.type().dtype);
     }
   }

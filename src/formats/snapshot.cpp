@@ -7,6 +7,7 @@
 #include "base/hash.h"
 #include "base/job.h"
 #include "formats/json.h"
+#include "tensor/agreement.h"
 #include "tensor/evaluate.h"
 #include "tensor/impl.h"
 #include "tensor/patchwork.h"
@@ -63,7 +64,7 @@ uint64_t Snapshot::digest() const {
   Hasher hasher;
   hasher.add(name_of(type_->dtype)).add(type_->shape);
   for (const Ints& lengths : grid_.cuts()) hasher.add(lengths);
-  return hasher.add(source_ && process_count() > 1 ? source_->checksum() : 0).hash();
+  return hasher.add(lazy::mark_of({.source = source_, .resident = resident_})).hash();
 }
 
 void Snapshot::wait() const {

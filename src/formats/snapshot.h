@@ -28,7 +28,7 @@ class Snapshot {
   using Identity = std::pair<const void*, uint64_t>;
   Identity identity() const;
 
-  // Of its type, its cuts and, in a job, the elements of a host array: for processes to compare.
+  // Of its type, its cuts and, in a job, its value: for processes to compare.
   uint64_t digest() const;
 
   // Blocks until the value is there, and throws its failure.

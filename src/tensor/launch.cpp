@@ -5,6 +5,7 @@
 #include "mesh/residence.h"
 #include "tensor/agreement.h"
 #include "tensor/backends.h"
+#include "tensor/holds.h"
 #include "tensor/placement.h"
 
 namespace shardwise::lazy {
@@ -47,24 +48,46 @@ std::vector<ResidentPtr> launch_on(const Compiled& compiled, const Values& input
 
   std::vector<ArrayPtr> arrays(inputs.size());
   std::vector<std::byte> packed(program.packed_bytes);
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    const Program::Port& port = program.inputs[i];
-    if (compiled.is_donor[i]) {
-      arrays[i] = array_to_consume(contents[i], compiled.inputs[i], is_spent[i]);
-    } else if (!port.packed_offset) {
-      arrays[i] = array_to_read(inputs[i], contents[i], compiled.inputs[i]);
-    } else if (contents[i].resident) {
-      const Resident& held = *contents[i].resident;
-      const bool is_near = held.sharding.mesh().plugin() == program.mesh.plugin() &&
-                           is_whole_in_every_process(held.sharding.layout(), port.type.shape);
-      arrays[i] = is_near ? contents[i].resident->array : copy_to(contents[i], compiled.inputs[i]);
-    } else {
-      contents[i].source->read(whole_box(port.type.shape), packed.data() + *port.packed_offset);
+  const auto bring_inputs = [&] {
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      if (arrays[i]) continue;
+      const Program::Port& port = program.inputs[i];
+      if (compiled.is_donor[i]) {
+        arrays[i] = array_to_consume(contents[i], compiled.inputs[i], is_spent[i]);
+      } else if (!port.packed_offset) {
+        arrays[i] = array_to_read(inputs[i], contents[i], compiled.inputs[i]);
+      } else if (contents[i].resident) {
+        const Resident& held = *contents[i].resident;
+        const bool is_near = held.sharding.mesh().plugin() == program.mesh.plugin() &&
+                             is_whole_in_every_process(held.sharding.layout(), port.type.shape);
+        arrays[i] =
+            is_near ? contents[i].resident->array : copy_to(contents[i], compiled.inputs[i]);
+      } else {
+        contents[i].source->read(whole_box(port.type.shape), packed.data() + *port.packed_offset);
+      }
     }
-  }
+  };
+  Backend& backend = backend_of(program.mesh);
+  const auto launch_beside_save = [&]() -> std::optional<std::vector<ArrayPtr>> {
+    try {
+      bring_inputs();
+      return backend.launch(compiled.executable(), arrays, packed);
+    } catch (const MemoryLimitError&) {
+      wait_for_holds();
+    }
+    // Only local copies are undone, since the other processes may not have had to wait.
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      if (lies_in(contents[i], compiled.inputs[i])) arrays[i] = nullptr;
+    }
+    return std::nullopt;
+  };
 
-  arrays =
-      backend_of(program.mesh).launch(compiled.executable(), std::move(arrays), std::move(packed));
+  if (auto results = has_holds() ? launch_beside_save() : std::nullopt) {
+    arrays = std::move(*results);
+  } else {
+    bring_inputs();
+    arrays = backend.launch(compiled.executable(), std::move(arrays), std::move(packed));
+  }
   std::vector<ResidentPtr> outputs;
   outputs.reserve(arrays.size());
   for (size_t i = 0; i < arrays.size(); ++i) {

@@ -19,7 +19,7 @@ def filled(value, rows=4):
 
 def test_a_save_holds_the_values_of_its_moment(trio, tmp_path):
     manager, step = sw.CheckpointManager(tmp_path, keep=None), sw.jit(lambda w: w + 1, donate=(0,))
-    names = ["donated", "added", "copied", "indexed"]
+    names = ["donated", "added", "copied", "indexed", "transferred"]
     tree = {name: uploaded(filled(0, 500), trio, ROWS) for name in names} | {"host": filled(0, 500)}
     for number in range(4):
         manager.save(number, tree)
@@ -27,6 +27,7 @@ def test_a_save_holds_the_values_of_its_moment(trio, tmp_path):
         tree["added"] += 1
         tree["copied"].copy_(filled(number + 1, 500))
         tree["indexed"][:] = number + 1
+        sw.transfer([tree["added"]], [tree["transferred"]])
         tree["host"] += 1
         sw.sync(tree)
     for number in range(4):
@@ -64,7 +65,8 @@ def test_a_step_under_a_memory_limit_waits_for_the_save(pair, tmp_path):
 def test_with_no_room_for_a_copy_the_save_ends_before_the_step(run_script, tmp_path):
     script = f"""
         import resource
-        step, manager = sw.jit(lambda w: w + 1, donate=(0,)), sw.CheckpointManager({str(tmp_path)!r})
+        manager = sw.CheckpointManager({str(tmp_path)!r})
+        step = sw.jit(lambda w: w + 1, donate=(0,))
         w = step(sw.shard(sw.zeros((4096, 1024)), sw.Mesh({{"x": 2}}), ("x", None)))
         manager.save(0, w)
         manager.wait()
