@@ -30,7 +30,7 @@ void Relaxation::advance() {
   least_cost_ = std::min(least_cost_, cost_ < kForbidden ? cost_ : lower_bound());
   fits_ = prices_.watch(values_);
   excess_ = prices_.excess(values_);
-  priced_cost_ = cost_;
+  priced_cost_ = cost_;  // memory is bought above its price, and sold below it
   for (int k = 0; k < prices_.count(); ++k) {
     priced_cost_ += prices_.price(k) * excess_[k] * (excess_[k] > 0 ? 2 : 0.5);
   }

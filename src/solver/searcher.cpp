@@ -10,7 +10,7 @@ namespace {
 constexpr int kRelaxingRounds = 50;
 
 // The relaxation seldom fits by itself, so a huge model cuts its first phase short.
-constexpr int64_t kMostWorkBeforeDraft = 2'000'000'000;
+constexpr int64_t kMostWorkBeforeDraft = 1'000'000'000;
 
 // A draft is given up after this many rounds in which it has neither gained a share of its cost,
 // nor made up a share of its distance from the best answer.
@@ -18,11 +18,11 @@ constexpr int kIdleRounds = 12;
 constexpr double kFairGain = 3e-4;
 constexpr double kFairCatchUp = 0.2;
 
-// Message passing does best in the order of the program, either way.
+// Values are picked on the way back, so the first searcher picks them in the order of the program.
 std::vector<int> order_for(int count, int seed) {
   std::vector<int> order(count);
   std::iota(order.begin(), order.end(), 0);
-  if (seed % 2 == 1) std::reverse(order.begin(), order.end());
+  if (seed % 2 == 0) std::reverse(order.begin(), order.end());
   return order;
 }
 

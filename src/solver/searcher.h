@@ -52,7 +52,7 @@ class Searcher {
   int rounds_ = 0;
   int last_good_round_ = 0;
   Answer phase_best_;  // while relaxing, by priced cost
-  double mark_ = kInfinity;
+  double mark_ = kInfinity;  // the cost at the last good round
 };
 
 }  // namespace shardwise::solver

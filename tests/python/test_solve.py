@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -83,6 +84,12 @@ def test_files_open_as_people_save_them(name, solve):
     assert "read 3 nodes and 2 edges" in err
 
 
+def test_the_manual_example(solve):
+    manual = (Path(__file__).parents[2] / "docs" / "solver.md").read_text()
+    status, out, _ = solve(re.search(r"```json(.*?)```", manual, re.DOTALL)[1])
+    assert status == 0 and textwrap.indent(out, "    ") in manual
+
+
 def test_the_limit_is_optional(solve):
     unlimited = {key: value for key, value in PROBLEM.items() if key != "usage_limit"}
     for problem in unlimited, PROBLEM | {"usage_limit": None}:
@@ -126,7 +133,7 @@ def test_no_damage_to_a_file_crashes(solve):
     assert {0, 2} <= statuses <= {0, 1, 2}
 
 
-@pytest.mark.parametrize("name", ["absent.json", "\udcff.json", "."])
+@pytest.mark.parametrize("name", ["absent-\udcff.json", "."])
 def test_a_file_that_cannot_be_read(name, tmp_path):
     done = subprocess.run(
         [sys.executable, "-m", "shardwise", "solve", tmp_path / name], capture_output=True
