@@ -115,9 +115,9 @@ class Pruner {
     for (const int i : allowed_[v]) {
       for (size_t k = 0; k < arcs.size(); ++k) {
         const std::vector<int>& others = allowed_[arcs[k].other];
-        favourites[i * arcs.size() + k] =
-            *std::min_element(others.begin(), others.end(),
-                              [&](int x, int y) { return arcs[k].cost(i, x) < arcs[k].cost(i, y); });
+        favourites[i * arcs.size() + k] = *std::min_element(
+            others.begin(), others.end(),
+            [&](int x, int y) { return arcs[k].cost(i, x) < arcs[k].cost(i, y); });
       }
       order.emplace_back(cost_beside(i, i), i);
     }

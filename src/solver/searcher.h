@@ -51,7 +51,7 @@ class Searcher {
   Phase phase_ = Phase::kRelax;
   int rounds_ = 0;
   int last_good_round_ = 0;
-  Answer phase_best_;  // while relaxing, by priced cost
+  Answer phase_best_;        // while relaxing, by priced cost
   double mark_ = kInfinity;  // the cost at the last good round
 };
 
