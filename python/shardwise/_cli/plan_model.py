@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import math
 import warnings
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from shardwise._cli.hardware import PRESETS
 from shardwise._demo.inputs import integer
 
 LAYOUTS = {
+    "auto": "laid out by the search",
     "fsdp": "fully sharded",
     "data": "data-parallel",
     "tensor": "tensor-parallel",
@@ -27,10 +27,15 @@ def add_arguments(group: Any) -> None:
         "--layout",
         type=layout,
         default="fsdp",
-        help="fsdp (the default) or data: over all axes; tensor: over the last axis, and fully "
-        "sharded over the others; or a JSON file of patterns, with the batch over the first axis",
+        help="auto (the default with --devices): by search; fsdp (the default with --mesh) or data: "
+        "over all axes; tensor: over the last axis, and fully sharded over the others; or a JSON "
+        "file of patterns, with the batch over the first axis unless they say otherwise",
     )
-    add("--batch", type=integer(1, MAX_TOKENS), help="rows; default: one per part of the batch")
+    add(
+        "--batch",
+        type=integer(1, MAX_TOKENS),
+        help="rows; default: one per part of the batch, or per device",
+    )
     add("--sequence", type=integer(1, MAX_TOKENS), help=f"default: {SEQUENCE}, or the model's most")
     add(
         "--dtype",
@@ -99,12 +104,13 @@ def _plan(config: Any, flags: argparse.Namespace) -> tuple[sw.Plan, str]:
     model = _pretrained.build(config, getattr(torch, dtype)).train(trains)
     if flags.checkpointing:
         model.gradient_checkpointing_enable()
-    axes = _model_plan.lay_out(model, mesh, flags.layout)
-    rows = flags.batch or math.prod(mesh.shape[axis] for axis in axes)
+    is_auto = flags.layout == "auto"
+    leading = [tuple(mesh.shape)] if is_auto else _model_plan.lay_out(model, mesh, flags.layout)
+    parts = len(sw.Sharding(mesh, leading[:1] or [None], (1,)).sizes(0))
+    rows = flags.batch or parts
     length = _sequence(flags, _pretrained.longest_sequence(config), rows)
     batch = _pretrained.example_batch(model, rows, length, trains)
-    placed = _model_plan.place_batch(model, batch, mesh, axes)
-    step = Step(model, placed, trains, torch.bfloat16 if flags.autocast else None)
+    autocast = torch.bfloat16 if flags.autocast else None
 
     how = [
         LAYOUTS[flags.layout] if isinstance(flags.layout, str) else "laid out by patterns",
@@ -117,7 +123,13 @@ def _plan(config: Any, flags: argparse.Namespace) -> tuple[sw.Plan, str]:
         f"({model.num_parameters():,} weights) on {flags.hardware}: a batch of "
         f"{tuple(batch[model.main_input_name].shape)}, {', '.join(how)}."
     )
-    return _model_plan.plan_of(step, flags.memory), subject
+    if not is_auto:
+        placed = _model_plan.place_batch(model, batch, mesh, leading)
+        return _model_plan.plan_of(Step(model, placed, trains, autocast), flags.memory), subject
+    found, patterns = _model_plan.searched(model, mesh, batch, flags.memory, trains, autocast)
+    if patterns:
+        subject += f"\n\nThe layouts, for shard_module or as a file for --layout:\n{patterns}"
+    return found, subject
 
 
 def _sequence(flags: argparse.Namespace, longest: int | None, rows: int) -> int:
@@ -136,6 +148,7 @@ def way_out(flags: argparse.Namespace) -> str:
     options = [
         *["--checkpointing"] * (not flags.checkpointing and not flags.inference),
         *["--layout fsdp"] * (flags.layout == "data"),
+        *["--layout auto"] * (flags.layout != "auto"),
         "a smaller --batch or --sequence",
     ]
     return f"Try {', '.join(options)}, or more devices."

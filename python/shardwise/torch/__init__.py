@@ -34,12 +34,14 @@ from shardwise.torch._api import (
     wrap,
 )
 from shardwise.torch._layouts import shard_module
+from shardwise.torch._patterns import patterns
 from shardwise.torch._weights import load, save
 
 __all__ = [
     "clear_sharding",
     "load",
     "mark_sharding",
+    "patterns",
     "placeholder",
     "save",
     "shard_module",

@@ -90,6 +90,22 @@ def _mark_in_graph(tensor: torch.Tensor, layout: int) -> None:
         _mark(tensor, *_captured[layout])
 
 
+def with_default_layout(tensor: torch.Tensor, mesh: sw.Mesh, spec: Any) -> torch.Tensor:
+    """A marked clone of a tensor on the mesh device that has no annotation; any other as it is."""
+    if torch.compiler.is_dynamo_compiling():
+        return _default_in_graph(tensor, _captured_layout(mesh, spec, [id(mesh)]))
+    if not isinstance(tensor, MeshTensor) or read(tensor).annotation is not None:
+        return tensor
+    return mark_sharding(tensor.clone(), mesh, spec)
+
+
+@torch.compiler.allow_in_graph
+def _default_in_graph(tensor: torch.Tensor, layout: int) -> torch.Tensor:
+    if isinstance(tensor, MeshTensor):
+        return with_default_layout(tensor, *_captured[layout])
+    return tensor.clone()  # a fake
+
+
 @untraced
 def _mark(tensor: torch.Tensor, mesh: Any, spec: Any) -> None:
     target = _on_device("mark_sharding", tensor)

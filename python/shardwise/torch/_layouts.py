@@ -1,4 +1,4 @@
-"""Lays a whole model out, by patterns over the names of its parameters, or fully sharded."""
+"""Lays a whole model out, by patterns over the names of its parameters, fully sharded, or by search."""
 
 import difflib
 import fnmatch
@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 import shardwise as sw
-from shardwise.torch import _members
+from shardwise.torch import _arguments, _auto, _members
 from shardwise.torch._api import mark_sharding, unwrap
 
 M = TypeVar("M", bound=torch.nn.Module)
@@ -18,12 +18,22 @@ Layouts = dict[torch.Tensor, sw.Sharding]
 GAIN_TO_LEAVE_ROWS = 1.25
 
 
-def shard_module(model: M, mesh: sw.Mesh, layout: str | Mapping[str, Any]) -> M:
+def shard_module(
+    model: M,
+    mesh: sw.Mesh,
+    layout: str | Mapping[str, Any],
+    example: Mapping[str, Any] | None = None,
+    memory_limit: float | str | None = None,
+) -> M:
     """Moves the model to the mesh device, marks its parameters, and returns it.
 
     `layout` maps patterns, such as "*.mlp.up.weight", to specs. The first pattern that matches one
     of a parameter's names decides, and parameters that none matches are left to propagation.
     "fsdp" splits each parameter that has no annotation yet over the mesh's first axis.
+
+    "auto" searches for the layouts of all that has no annotation yet, the batch included, that make
+    an AdamW step on `example` fastest within `memory_limit`, per device. `example` holds forward's
+    keyword arguments. If no gradient is needed, as under `no_grad`, the step is one forward pass.
 
     Parameters on the meta device become placeholders, for `load` to fill. After an error, nothing
     has been marked.
@@ -31,16 +41,41 @@ def shard_module(model: M, mesh: sw.Mesh, layout: str | Mapping[str, Any]) -> M:
     module = _members.module_of("shard_module", model)
     if not isinstance(mesh, sw.Mesh):
         raise sw.ShardingError(f"shard_module: the mesh is {mesh!r}. Give an sw.Mesh.")
-    if isinstance(layout, Mapping):
-        layouts = by_patterns(module, mesh, layout)
+    if layout == "auto":
+        _mark_by_search(module, mesh, example, memory_limit)
+    elif example is not None or memory_limit is not None:
+        raise sw.ShardingError(
+            'shard_module: `example` and `memory_limit` are for the layout "auto". Leave them out.'
+        )
+    elif isinstance(layout, Mapping):
+        arguments = _arguments.by_patterns(module, mesh, layout)
+        mark(module, by_patterns(module, mesh, layout))
+        _arguments.mark(module, arguments)
     elif layout == "fsdp":
-        layouts = fully_sharded(module, mesh, list(mesh.shape)[:1])
+        mark(module, fully_sharded(module, mesh, list(mesh.shape)[:1]))
     else:
         raise sw.ShardingError(
-            f'shard_module: {layout!r} is no layout. Give "fsdp", or a dict from patterns to specs.'
+            f'shard_module: {layout!r} is no layout. Give "auto", "fsdp", or a dict from patterns '
+            "to specs."
         )
-    mark(module, layouts)
     return model
+
+
+def _mark_by_search(
+    model: torch.nn.Module, mesh: sw.Mesh, example: object, memory_limit: float | str | None
+) -> None:
+    if not isinstance(example, Mapping):
+        raise sw.ShardingError(
+            f'shard_module: "auto" needs a batch to search with, but `example` is a '
+            f"{type(example).__name__}. Give forward's keyword arguments, as a dict."
+        )
+    trains = torch.is_grad_enabled() and any(p.requires_grad for p in model.parameters())
+    choice = _auto.search(model, mesh, example, memory_limit, trains, autocast=None)
+    members = _members.members(model)
+    for name, sharding in choice.members.items():
+        if annotation_of(members[name]) != sharding:  # it has none, or leaves dimensions open
+            _members.assign(members[name], sw.shard(unwrap(members[name]), sharding))
+    _arguments.mark(model, {name: (s.mesh, s.spec) for name, s in choice.arguments.items()})
 
 
 def mark(model: torch.nn.Module, layouts: Layouts) -> None:
@@ -59,6 +94,8 @@ def by_patterns(model: torch.nn.Module, mesh: sw.Mesh, patterns: Mapping[str, An
     layouts: Layouts = {}
     deciders: dict[torch.Tensor, str] = {}
     for pattern, spec in patterns.items():
+        if _arguments.name_in(pattern) is not None:
+            continue
         names = _matches(pattern, list(parameters))
         fresh = [name for name in names if parameters[name] not in layouts]
         for name in fresh:
@@ -105,7 +142,7 @@ def _sharding(
             sharding = sw.placeholder(tuple(parameter.shape), sw.float32, spec).annotation
             assert sharding is not None
         else:
-            sharding = sw.Sharding(mesh, spec, tuple(parameter.shape))
+            sharding = sw.Sharding(mesh, _with_splits(spec), tuple(parameter.shape))
     except sw.ShardingError as error:
         cause = str(error).partition(": ")[2]
         raise sw.ShardingError(f"shard_module: {name}, matched by {pattern!r}: {cause}") from None
@@ -116,6 +153,18 @@ def _sharding(
             f"{sharding!r}. Call clear_sharding on it first."
         )
     return sharding
+
+
+def _with_splits(spec: Any) -> Any:
+    """JSON holds an uneven cut as {"axes": ..., "sizes": [...]}."""
+    if not isinstance(spec, (tuple, list)):
+        return spec
+    return [
+        sw.Split(entry["axes"], sizes=entry["sizes"])
+        if isinstance(entry, dict) and entry.keys() == {"axes", "sizes"}
+        else entry
+        for entry in spec
+    ]
 
 
 def fully_sharded(model: torch.nn.Module, mesh: sw.Mesh, axes: Sequence[str]) -> Layouts:

@@ -1,22 +1,24 @@
-"""Plans a step of a transformers model in one of the usual layouts, with no weights."""
+"""Plans a step of a transformers model in a usual layout or a searched one, with no weights."""
 
 import fnmatch
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 import shardwise as sw
-from shardwise.torch import _layouts
+from shardwise.torch import _arguments, _auto, _layouts, _patterns
 from shardwise.torch._api import placeholder, unwrap, wrap
 from shardwise.torch._staging import Step
 
 
-def lay_out(model: Any, mesh: sw.Mesh, layout: str | Mapping[str, Any]) -> list[str]:
-    """Marks the parameters, and returns the axes that are left to split the batch over."""
-    axes = list(mesh.shape)
+def lay_out(model: Any, mesh: sw.Mesh, layout: str | Mapping[str, Any]) -> Sequence[Any]:
+    """Marks the parameters, and returns how to split the first dimensions of the batch."""
+    axes, asked = tuple(mesh.shape), None
     if isinstance(layout, Mapping):
         layouts, axes = _layouts.by_patterns(model, mesh, layout), axes[:1]
+        asked = _arguments.by_patterns(model, mesh, layout).get(model.main_input_name)
     elif layout == "fsdp":
         layouts = _layouts.fully_sharded(model, mesh, axes)
     elif layout == "data":
@@ -24,7 +26,7 @@ def lay_out(model: Any, mesh: sw.Mesh, layout: str | Mapping[str, Any]) -> list[
     else:
         layouts, axes = _tensor_parallel(model, mesh, axes[-1], axes[:-1]), axes[:-1]
     _layouts.mark(model, layouts)
-    return axes
+    return [axes or None] if asked is None else asked[1]
 
 
 def _tensor_parallel(
@@ -53,16 +55,16 @@ def _tensor_parallel(
 
 
 def place_batch(
-    model: Any, batch: Mapping[str, Any], mesh: sw.Mesh, axes: Sequence[str]
+    model: Any, batch: Mapping[str, Any], mesh: sw.Mesh, leading: Sequence[Any]
 ) -> dict[str, Any]:
-    """Moves the batch to the mesh device, with its rows split over `axes`.
+    """Moves the batch to the mesh device, split as the spec that starts with `leading`.
 
     A model may read its tokens and masks, which it could not on a mesh that is for planning only.
     So they stay on no mesh, and the tokens are split where they are looked up.
     """
 
     def by_rows(tensor: torch.Tensor) -> torch.Tensor:
-        spec = (tuple(axes) or None, *[None] * (tensor.ndim - 1))
+        spec = [*leading, *[None] * tensor.ndim][: tensor.ndim]
         return wrap(sw.shard(unwrap(tensor), mesh, spec))
 
     def place(value: Any) -> Any:
@@ -92,3 +94,24 @@ def plan_of(step: Step, memory_limit: int | None) -> sw.Plan:
         if error.plan is None:
             raise
         return error.plan
+
+
+def searched(
+    model: Any,
+    mesh: sw.Mesh,
+    batch: Mapping[str, Any],
+    memory_limit: int,
+    trains: bool,
+    autocast: torch.dtype | None,
+) -> tuple[sw.Plan, str]:
+    """The plan as `plan_of` gives it and, if it fits, its layouts as a file of patterns."""
+    try:
+        choice = _auto.search(model, mesh, batch, memory_limit, trains, autocast)
+    except sw.MemoryLimitError as error:
+        if error.plan is None:
+            raise
+        return error.plan, ""
+    arguments = {name: sharding.spec for name, sharding in choice.arguments.items()}
+    patterns = _patterns.patterns_for(model, choice.members, arguments)
+    lines = [f"  {json.dumps(pattern)}: {json.dumps(spec)}" for pattern, spec in patterns.items()]
+    return choice.plan, "{\n" + ",\n".join(lines) + "\n}"
