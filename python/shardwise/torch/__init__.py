@@ -21,6 +21,7 @@ from shardwise.torch import (  # noqa: F401
     _device,
     _memory,
     _optimizers,
+    _pickling,
     _products,
     _reading,
 )
@@ -55,3 +56,4 @@ _device.register()
 _composites.register()
 _autocast.register()
 _compile.register()
+_pickling.register()

@@ -156,7 +156,11 @@ def recomputation() -> int | None:
 def register_compile_backend(name: str, backend: Callable[..., Any]) -> None:
     torch._dynamo.register_backend(backend, name)
     # Or `torch.tensor(..., device="mesh")` would make a real tensor among the fake ones.
-    torch._dynamo.callback.on_compile_start(lambda _: _C._set_only_lift_cpu_tensors(True))
+    torch._subclasses.fake_tensor._avoid_device_init = lambda: True
+
+
+def mode_of_fake(fake: torch.Tensor) -> Any:
+    return torch._subclasses.fake_tensor.maybe_get_fake_mode(fake)
 
 
 def is_captured_checkpoint(target: object) -> bool:

@@ -46,9 +46,8 @@ class MeshTensor(torch.Tensor):
     @staticmethod
     def __tensor_unflatten__(inner: Any, dtype: Any, shape: Any, strides: Any) -> torch.Tensor:
         """Gives Dynamo a plain fake tensor on this device to trace with."""
-        fake: torch.Tensor = inner["_token"].new_empty_strided(
-            shape, strides, dtype=dtype, device=MeshTensor.DEVICE
-        )
+        with _internals.mode_of_fake(inner["_token"]):
+            fake = torch.empty_strided(shape, strides, dtype=dtype, device=MeshTensor.DEVICE)
         fake.__dict__["__tensor_flatten__"] = lambda: ([], dtype)  # asked of a view's fake
         return fake
 
