@@ -10,6 +10,17 @@ namespace shardwise::compiler {
 using ir::Node;
 using ir::ValueId;
 
+namespace {
+
+// A broadcast scalar is made in whatever layout a user needs. Equal ones are merged, so following
+// its cuts would carry a layout between values that have nothing to do with each other.
+bool is_filled(const ir::Graph& graph, ValueId value) {
+  const Node& producer = graph.producer(value);
+  return producer.is(ir::ops::broadcast) && graph.shape(producer.operands[0]).empty();
+}
+
+}  // namespace
+
 Precedence::Precedence(const ir::Graph& graph) : graph_(graph), standing_(graph.value_count()) {
   for (const Node& node : graph.nodes()) {
     Standing standing = Standing::Activation;
@@ -84,6 +95,7 @@ void Precedence::follow_operands(Placement& placement, const Node& node, const i
   for (const bool only_kept : {true, false}) {
     for (size_t i : indices) {
       const ValueId value = node.operands[i];
+      if (is_filled(graph_, value)) continue;
       const bool is_any_kind = is_major(node, i, indices[0]);
       const auto scope =
           only_kept ? (is_any_kind ? KeptOfAnyKind : Kept) : (is_any_kind ? All : Free);

@@ -39,7 +39,11 @@ CASES = {
     "gelu_tanh": (lambda x: F.gelu(x, approximate="tanh"), normal(5, 6)),
     "softmax": (lambda x: x.softmax(1), normal(5, 6, 3)),
     "softmax of logs": (lambda x: x.log_softmax(-1), normal(5, 6)),
-    "cross_entropy": (lambda x, y: entropy(x.view(-1, 7), y.view(-1)), normal(5, 3, 7), labels(5, 3)),
+    "cross_entropy": (
+        lambda x, y: entropy(x.view(-1, 7), y.view(-1)),
+        normal(5, 3, 7),
+        labels(5, 3),
+    ),
     "cross_entropy weighted": (
         lambda x, y: entropy(x, y, torch.arange(1.0, 8, device=x.device)),
         normal(5, 7),
@@ -56,7 +60,12 @@ UNCOVERED = {
     "layer_norm over two": (lambda x, w: F.layer_norm(x, (3, 6), w), normal(5, 3, 6), normal(3, 6)),
     "smoothed labels": (lambda x, y: entropy(x, y, label_smoothing=0.1), normal(5, 7), labels(5)),
     "soft labels": (lambda x, y: F.cross_entropy(x, y.softmax(1)), normal(5, 7), normal(5, 7)),
-    "addmm": (lambda *x: torch.addmm(*x, beta=2, alpha=3), normal(5, 1), normal(5, 4), normal(4, 3)),
+    "addmm": (
+        lambda *x: torch.addmm(*x, beta=2, alpha=3),
+        normal(5, 1),
+        normal(5, 4),
+        normal(4, 3),
+    ),
     "baddbmm": (
         lambda x, a, b: torch.baddbmm(x, a.flatten(0, 1), b),
         *(normal(10, 1, 3), normal(5, 2, 3, 4), normal(10, 4, 3)),

@@ -124,7 +124,10 @@ def test_torch_save_writes_plain_tensors(location, trio):
 def test_checkpoints_and_prefetch_take_torch_tensors(trio, tmp_path):
     host = torch.randn(7, 4)
     sw.save(tmp_path / "saved", {"mesh": by_rows(host, trio), "cpu": host})
-    like = {"mesh": torch.empty(7, 4), "cpu": swt.placeholder((7, 4), host.dtype, trio, ("x", None))}
+    like = {
+        "mesh": torch.empty(7, 4),
+        "cpu": swt.placeholder((7, 4), host.dtype, trio, ("x", None)),
+    }
     loaded = sw.load(tmp_path / "saved", like=like)
     close(loaded, {"mesh": host, "cpu": host}, 0)
     assert loaded["mesh"].is_cpu and shard_shapes(loaded["cpu"]) == THIRDS
@@ -220,7 +223,7 @@ def test_mistakes_name_the_way_out(trio):
         x.to(torch.complex64)
     with pytest.raises(RuntimeError, match="same dtype"):
         x[None] @ x[:, None].double()
-    with pytest.raises(sw.StateError, match="shardwise.torch.load"):
+    with pytest.raises(sw.StateError, match=r"shardwise\.torch\.load"):
         torch.ones(3, device="meta").to("mesh")
 
 

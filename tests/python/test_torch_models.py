@@ -7,10 +7,14 @@ from torch_probes import by_rows, swt, torch
 
 hf = pytest.importorskip("transformers")
 
-SIZES = dict(
-    vocab_size=53, hidden_size=20, intermediate_size=29, num_hidden_layers=1, num_attention_heads=5
-)
-EXPERTS = dict(num_key_value_heads=1, num_local_experts=3, experts_implementation="batched_mm")
+SIZES = {
+    "vocab_size": 53,
+    "hidden_size": 20,
+    "intermediate_size": 29,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 5,
+}
+EXPERTS = {"num_key_value_heads": 1, "num_local_experts": 3, "experts_implementation": "batched_mm"}
 MODELS = {
     "gpt2": lambda: hf.GPT2LMHeadModel(
         hf.GPT2Config(vocab_size=53, n_embd=20, n_layer=1, n_head=5, bos_token_id=0, eos_token_id=0)
@@ -34,10 +38,14 @@ def build(name):
     torch.manual_seed(0)
     model = MODELS[name]().train(name == "resnet")  # the others would drop out differently
     if model.main_input_name == "pixel_values":
-        return model, dict(pixel_values=torch.randn(5, 3, 16, 16), labels=torch.randint(2, (5,)))
+        return model, {"pixel_values": torch.randn(5, 3, 16, 16), "labels": torch.randint(2, (5,))}
     tokens, mask = torch.randint(3, 53, (5, 7)), torch.ones(5, 7, dtype=torch.int64)
     mask[1, 4:] = 0
-    return model, dict(input_ids=tokens, attention_mask=mask, labels=tokens.where(mask > 0, -100))
+    return model, {
+        "input_ids": tokens,
+        "attention_mask": mask,
+        "labels": tokens.where(mask > 0, -100),
+    }
 
 
 def split_weights(model, mesh, axis):
@@ -72,7 +80,7 @@ def test_a_model_trains_as_on_the_cpu_and_stops_compiling(name, grid):
         assert compiles[1] == compiles[2]
 
 
-@pytest.mark.parametrize("options", [{}, dict(num_beams=2, repetition_penalty=1.3)])
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2, "repetition_penalty": 1.3}])
 def test_generate_gives_the_cpus_tokens(options, grid):
     model, batch = build("gpt2")
     prompt, options = batch["input_ids"][:2], dict(max_new_tokens=4, pad_token_id=0, **options)

@@ -39,14 +39,14 @@ def train(model, optimizer, x, steps=4):
 OPTIMIZERS = [
     *((name, {}) for name in ("Adadelta", "Adafactor", "Adagrad", "Adam", "Adamax", "ASGD")),
     *((name, {}) for name in ("AdamW", "NAdam", "RAdam", "Rprop")),
-    ("RMSprop", dict(momentum=0.5, centered=True)),
-    ("SGD", dict(momentum=0.9, nesterov=True, weight_decay=0.1)),
-    ("AdamW", dict(foreach=True, amsgrad=True)),
-    ("SGD", dict(foreach=True, momentum=0.9)),
-    ("AdamW", dict(fused=True, amsgrad=True)),
-    ("Adam", dict(fused=True, weight_decay=0.1, maximize=True)),
-    ("SGD", dict(fused=True, momentum=0.9, dampening=0.2)),
-    ("Adagrad", dict(fused=True, lr_decay=0.1)),
+    ("RMSprop", {"momentum": 0.5, "centered": True}),
+    ("SGD", {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
+    ("AdamW", {"foreach": True, "amsgrad": True}),
+    ("SGD", {"foreach": True, "momentum": 0.9}),
+    ("AdamW", {"fused": True, "amsgrad": True}),
+    ("Adam", {"fused": True, "weight_decay": 0.1, "maximize": True}),
+    ("SGD", {"fused": True, "momentum": 0.9, "dampening": 0.2}),
+    ("Adagrad", {"fused": True, "lr_decay": 0.1}),
 ]
 
 

@@ -19,6 +19,7 @@ from shardwise.torch import (  # noqa: F401
     _compile,
     _composites,
     _device,
+    _foreach,
     _memory,
     _optimizers,
     _pickling,

@@ -1,6 +1,6 @@
-"""Attention, the norms and cross-entropy, caught before autograd takes them apart.
+"""Linear layers, attention, the norms and cross-entropy, caught before autograd takes them apart.
 
-Each is one node of the IR, and so is its gradient. A call that a composite does not cover takes
+Each is one node of the IR, and so is each gradient. A call that a composite does not cover takes
 PyTorch's own definition, and so does a gradient that is to be differentiated again.
 """
 
@@ -15,7 +15,7 @@ from shardwise import _core
 from shardwise.torch import _internals
 from shardwise.torch._device import ATEN
 from shardwise.torch._dispatch import handles
-from shardwise.torch._geometry import DTYPES, Geometry
+from shardwise.torch._geometry import DTYPES, Geometry, Shape
 from shardwise.torch._lowerings.operands import aten, cast, constant, masked, wide
 from shardwise.torch._tensor import MeshTensor, read, splits_of, tensor_of
 
@@ -31,6 +31,12 @@ def _wide(x: torch.Tensor, shape: Any = None) -> sw.Tensor:
 def _shaped_like(value: sw.Tensor, model: torch.Tensor) -> MeshTensor:
     geometry = Geometry.contiguous(tuple(model.shape), model.dtype)
     return tensor_of(cast(value, DTYPES[model.dtype]), geometry)
+
+
+def _unmerged(x: MeshTensor) -> Shape:
+    """Its shape, with the rows of a matrix that a view has merged apart again."""
+    shape = x._geometry.shape
+    return (*splits_of(x)[0], shape[1]) if len(shape) == 2 else shape
 
 
 class Composite(NamedTuple):
@@ -68,6 +74,8 @@ class _Whole(torch.autograd.Function):
 
 
 def _whole(composite: Composite, plain: Callable[..., Any], *args: Any) -> torch.Tensor:
+    if not torch.is_grad_enabled():
+        return composite.forward(*args)[0]
     result: torch.Tensor = _Whole.apply(composite, plain, *args)  # type: ignore[no-untyped-call]
     return result
 
@@ -82,6 +90,44 @@ def _are_floats_here(*tensors: torch.Tensor | None) -> bool:
     """Not so for the stand-ins that Dynamo traces with, which need only shapes."""
     given = [tensor for tensor in tensors if tensor is not None]
     return all(isinstance(t, MeshTensor) and t.is_floating_point() and t.numel() for t in given)
+
+
+# ---- Linear layers
+
+
+def _linear_forward(x: Any, weight: Any, bias: Any) -> tuple[torch.Tensor, ...]:
+    product = sw.tensordot(read(x, _unmerged(x)), read(weight), ([-1], [1]))
+    if bias is not None:
+        product = product + read(bias)
+    shape = (*x._geometry.shape[:-1], product.shape[-1])
+    return (tensor_of(product, Geometry.contiguous(shape, x.dtype)),)
+
+
+def _linear_backward(grad: Any, x: Any, weight: Any, bias: Any) -> tuple[Any, ...]:
+    inputs = read(x, _unmerged(x))
+    terms, rows = read(grad, (*inputs.shape[:-1], grad.shape[-1])), list(range(inputs.ndim - 1))
+    return (
+        _shaped_like(sw.tensordot(terms, read(weight), 1), x),
+        _shaped_like(sw.tensordot(terms, inputs, (rows, rows)), weight),
+        None if bias is None else _shaped_like(sw.sum(terms, rows), bias),
+    )
+
+
+_LINEAR = Composite(_linear_forward, _linear_backward)
+_plain_linear = _plain(aten.linear.default)
+
+
+def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
+    is_covered = (
+        _are_floats_here(x, weight, bias)
+        and weight.ndim == 2
+        and x.shape[-1:] == weight.shape[1:]
+        and x.dtype == weight.dtype
+        and (bias is None or (bias.shape == weight.shape[:1] and bias.dtype == x.dtype))
+    )
+    if not is_covered:
+        return _plain_linear(x, weight, bias)
+    return _whole(_LINEAR, _plain_linear, x, weight, bias)
 
 
 # ---- Attention
@@ -246,7 +292,7 @@ class _Rows(NamedTuple):
     @staticmethod
     def of(logits: Any, labels: Any, weight: Any, ignore_index: int) -> "_Rows":
         if logits.ndim == 2:
-            values = _wide(logits, (*splits_of(logits)[0], logits.shape[1]))
+            values = _wide(logits, _unmerged(logits))
         else:
             values = sw.moveaxis(_wide(logits), 1, -1)
         given = read(labels, values.shape[:-1])
@@ -314,6 +360,7 @@ def cross_entropy(
 
 def register() -> None:
     for op, kernel in (
+        (aten.linear.default, linear),
         (aten.scaled_dot_product_attention.default, attention),
         (aten.layer_norm.default, layer_norm),
         (aten.rms_norm.default, rms_norm),

@@ -89,6 +89,7 @@ def register() -> None:
     MeshTensor.DEVICE = torch.device(DEVICE_TYPE, 0)
     MeshTensor.DISPATCH = staticmethod(dispatch)
     _internals.wrap_backward(run_backward)
+    _internals.prefer_list_ops(MeshTensor)
 
     # Factories have no tensor to dispatch on, and `torch.tensor` copies with subclasses turned off.
     FALLBACKS.fallback(_kernel, "PrivateUse1")

@@ -17,6 +17,7 @@ from shardwise.torch._forms import pure_form, written_arguments
 from shardwise.torch._geometry import DTYPES, Geometry
 from shardwise.torch._inference import Inferred, infer, on_meta, takes, wrong_device
 from shardwise.torch._internals import Op, schema_of
+from shardwise.torch._lowerings.registry import Lowering
 from shardwise.torch._tensor import DEVICE_TYPE, MeshTensor, become, read, tensor_of, view_of, write
 
 Route = Callable[[Op, Any, dict[str, Any]], Any]
@@ -25,8 +26,9 @@ H = TypeVar("H", bound=Callable[..., Any])
 _PLACEMENT = frozenset(("device", "layout", "pin_memory", "memory_format"))
 _MAY_WRITE_REPEATS = ("aten::fill_", "aten::zero_")
 
-_handlers: dict[Op, Callable[..., Any]] = {}
-_routes: dict[Op, Route] = {}
+# By id: an op lives for ever, and hashing it runs Python code.
+_handlers: dict[int, Callable[..., Any]] = {}
+_routes: dict[int, Route] = {}
 
 
 class UnsupportedOpError(sw.Error, NotImplementedError):
@@ -47,27 +49,28 @@ def handles(*ops: Op) -> Callable[[H], H]:
     """
 
     def register(handler: H) -> H:
-        _handlers.update(dict.fromkeys(ops, handler))
+        _handlers.update(dict.fromkeys(map(id, ops), handler))
         return handler
 
     return register
 
 
 def dispatch(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
-    handler = _handlers.get(op)
+    handler = _handlers.get(id(op))
     if handler is not None:
         outputs = handler(*args, **kwargs)
         if outputs is not NotImplemented:
             return outputs
-    route = _routes.get(op)
+    route = _routes.get(id(op))
     if route is None:
-        route = _routes[op] = _route_for(op)
+        route = _routes[id(op)] = _route_for(op)
     return route(op, args, kwargs)
 
 
 def _route_for(op: Op) -> Route:
-    if op in _lowerings.LOWERINGS:
-        return _compute
+    lowering = _lowerings.LOWERINGS.get(op)
+    if lowering is not None:
+        return functools.partial(_compute, lowering)
     kernel = _internals.composite_kernel(op)
     if kernel is None and (op.__name__.startswith("_foreach_") or torch.Tag.view_copy in op.tags):
         kernel = _internals.generic_kernel(op)
@@ -77,7 +80,7 @@ def _route_for(op: Op) -> Route:
         return _view
     written = written_arguments(op)
     if not written:
-        return _compute
+        return functools.partial(_compute, None)
     pure = pure_form(op)
     if pure is None:
         return _decompose
@@ -142,12 +145,11 @@ def _tensors(op: Op, values: Any, geometries: Any) -> Any:
     return tensor_of(values if values.dtype == dtype else sw.astype(values, dtype), geometries)
 
 
-def _compute(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+def _compute(lowering: Lowering | None, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
     device = kwargs.get("device")
     if device is not None and device.type != DEVICE_TYPE:  # as in zeros_like(x, device="cpu")
         return op(*on_meta(args), **kwargs)
 
-    lowering = _lowerings.LOWERINGS.get(op)
     inferred: Inferred | None = None
     if lowering is not None:
         inferred = infer(op, args, kwargs)

@@ -1,6 +1,5 @@
 """What PyTorch says that an op's results are, found on the meta device once per kind of call."""
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +25,7 @@ class Inferred(NamedTuple):
 
 
 _remembered: dict[Any, Inferred] = {}
+_weak: dict[int, frozenset[int | str]] = {}  # by the op's id
 
 
 def _signature(argument: Any) -> Any:
@@ -39,7 +39,6 @@ def _signature(argument: Any) -> Any:
     return None if kind is torch.Generator else argument
 
 
-@functools.cache
 def _weak_arguments(op: Op) -> frozenset[int | str]:
     """The positions and names of the arguments in which only the type of a number matters."""
     schema = schema_of(op)
@@ -95,8 +94,10 @@ def wrong_device(op: Op, name: str, tensor: torch.Tensor) -> RuntimeError:
 
 def infer(op: Op, args: Any, kwargs: dict[str, Any]) -> Inferred:
     """Raises what PyTorch raises for a wrong call."""
-    weak = _weak_arguments(op)
-    key = [op, torch.get_default_dtype(), *kwargs]
+    weak = _weak.get(id(op))
+    if weak is None:
+        weak = _weak[id(op)] = _weak_arguments(op)
+    key = [id(op), torch.get_default_dtype(), *kwargs]
     for place, argument in (*enumerate(args), *kwargs.items()):
         kind = type(argument)
         if kind is MeshTensor:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import importlib
 import os
 import threading
 import warnings
@@ -106,6 +107,12 @@ def register_device(name: str, module: object) -> None:
     torch.utils.backend_registration._setup_privateuseone_for_python_backend(
         name, module, device_guard=_Guard()
     )
+
+
+def prefer_list_ops(tensor_type: type[torch.Tensor]) -> None:
+    """Has optimizers and clipping default to their `foreach` forms for this type."""
+    importlib.import_module("torch.optim.optimizer")._foreach_supported_types.append(tensor_type)
+    torch.utils._foreach_utils._foreach_supported_types.append(tensor_type)
 
 
 # ---- Autograd

@@ -1,4 +1,4 @@
-"""`torch.load(..., map_location="mesh")`, which moves each storage and then points tensors at it."""
+"""`torch.load(..., map_location="mesh")`, which moves each storage and points tensors at it."""
 
 import torch
 

@@ -1,8 +1,9 @@
 """Matrix products, with the dimensions that PyTorch flattened for them apart again.
 
-`linear` arrives as view, mm, view, and a batched `matmul` as view, bmm, view. A merged dimension
-can be cut only along its major part, so (batch, heads) split over two axes would have to move. The
-view's strides tell what was merged. The result is stored unmerged, and the view after it is free.
+A folded `matmul` arrives as view, mm, view, and a batched one as view, bmm, view. A merged
+dimension can be cut only along its major part, so (batch, heads) split over two axes would have to
+move. The view's strides tell what was merged. The result is stored unmerged, and the view after it
+is free.
 """
 
 from typing import Any
@@ -35,7 +36,9 @@ def _product(a: MeshTensor, b: MeshTensor) -> sw.Tensor:
         return sw.matmul(read(a, (*splits_of(a)[0], terms)), read(b))
     # A weight's gradient, which sums over what were the rows.
     inner = max(splits_of(a)[1], splits_of(b)[0], key=len)
-    return sw.tensordot(read(a, (rows, *inner)), read(b, (*inner, columns)), len(inner))
+    summed = list(range(len(inner)))
+    left, right = read(a.t(), (*inner, rows)), read(b, (*inner, columns))
+    return sw.tensordot(left, right, (summed, summed))
 
 
 def _added(

@@ -1,7 +1,5 @@
 """What a tensor and its views share: one Shardwise value, which a write replaces."""
 
-import copy
-
 import torch
 
 import shardwise as sw
@@ -58,7 +56,7 @@ class Storage:
             update = _reinterpreted(update, self.geometry.dtype)
             update = window_for(self.geometry, view).written(self.value, update)
         # The old handle goes first, so that memory which only it had can be written in place.
-        self.value = copy.copy(self.value)
+        self.value = self.value.__copy__()
         self.value.copy_(update)
         self.version += 1
 

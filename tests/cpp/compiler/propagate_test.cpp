@@ -43,6 +43,18 @@ TEST(Propagate, CarriesAConstraintBackToTheInputs) {
     return %5)"));
 }
 
+TEST(Propagate, ASharedScalarCarriesNoLayoutBetweenItsUsers) {
+  const char* given = R"(
+    %0 = parameter : float32[6] <y>
+    %1 = parameter : float32[6]
+    %2 = parameter : float32[]
+    %3 = broadcast %2 {shape=[6] dims=[]}
+    %4 = add %0 %3
+    %5 = add %1 %3
+    return %4 %5)";
+  EXPECT_NE(outline(propagated(given)).find("%5 = add %1 %3 : float32[6] <_>"), std::string::npos);
+}
+
 TEST(Propagate, FillsInOnlyTheOpenDimensionsOfAConstraint) {
   const char* given = R"(
     %0 = parameter : float32[4,6] <x, y>
