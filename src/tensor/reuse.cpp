@@ -50,6 +50,27 @@ struct Timeline {
   std::vector<int> last_read;  // by base
 };
 
+// The input that `value` is an update of: the first that `suits`, of those that it is made from
+// element by element. Optimizers take a few steps, and a bound keeps the search short.
+template <class Suits>
+std::optional<int> predecessor(const ir::Graph& graph, ir::ValueId value, const Suits& suits) {
+  constexpr int kMaxVisits = 16;
+  ir::Values work = {value};
+  for (int visits = 0; visits < kMaxVisits && !work.empty(); ++visits) {
+    const ir::Node& node = graph.producer(work.back());
+    work.pop_back();
+    if (node.is(ir::ops::parameter)) {
+      const int input = static_cast<int>(node.attrs.integer("index"));
+      if (suits(input)) return input;
+    } else if (node.op->has(ir::kMarker)) {
+      work.push_back(node.operands[0]);
+    } else if (node.op->has(ir::kElementwise)) {
+      work.insert(work.end(), node.operands.rbegin(), node.operands.rend());
+    }
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 std::vector<bool> spent_inputs(const Extraction& extraction, const Values& outputs) {
@@ -77,12 +98,23 @@ std::vector<compiler::Input> offer_to_outputs(const ir::Graph& graph,
   std::map<std::pair<DType, Shape>, std::multimap<int, int>> outputs;  // by type, then by time
   for (int i = 0; i < std::ssize(graph.outputs()); ++i) {
     const ir::ValueId output = graph.outputs()[i];
-    outputs[type_of(output)].emplace(2 * graph.producer_id(timeline.base[output]) + 1, i);
+    const int time = 2 * graph.producer_id(timeline.base[output]) + 1;
+    const std::optional<int> own = predecessor(graph, output, [&](int input) {
+      const ir::ValueId given = graph.inputs()[input];
+      return is_spent[input] && !inputs[input].offered_to && timeline.last_read[given] < time &&
+             type_of(given) == type_of(output);
+    });
+    if (own) {
+      inputs[*own].offered_to = i;
+    } else {
+      outputs[type_of(output)].emplace(time, i);
+    }
   }
   // The input that is read last chooses first, since it has the least choice.
   std::multimap<int, int, std::greater<>> donors;
   for (int i = 0; i < std::ssize(is_spent); ++i) {
-    if (is_spent[i]) donors.emplace(timeline.last_read[graph.inputs()[i]], i);
+    if (!is_spent[i] || inputs[i].offered_to) continue;
+    donors.emplace(timeline.last_read[graph.inputs()[i]], i);
   }
   for (const auto& [last_read, input] : donors) {
     std::multimap<int, int>& candidates = outputs[type_of(graph.inputs()[input])];

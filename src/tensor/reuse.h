@@ -11,9 +11,9 @@ namespace shardwise::lazy {
 // Small ones never count, since they would only multiply Programs. Needs the lock.
 std::vector<bool> spent_inputs(const Extraction& extraction, const Values& outputs);
 
-// For each input, the output that it is offered to: the first of its type that is made once the
-// input has been read for the last time. So an optimizer's moment goes to the new moment, and not
-// to a gradient, which would have to wait in a temporary.
+// For each input, the output that it is offered to: its own update, or else the first of its type
+// that is made once the input has been read for the last time. So an optimizer's moment goes to the
+// new moment, and not to a gradient or another moment, which would have to wait in a temporary.
 std::vector<compiler::Input> offer_to_outputs(const ir::Graph& graph,
                                               const std::vector<bool>& is_spent);
 

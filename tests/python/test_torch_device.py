@@ -2,6 +2,8 @@
 
 import copy
 import io
+import re
+from pathlib import Path
 
 import pytest
 
@@ -132,7 +134,7 @@ def test_checkpoints_and_prefetch_take_torch_tensors(trio, tmp_path):
     close(loaded, {"mesh": host, "cpu": host}, 0)
     assert loaded["mesh"].is_cpu and shard_shapes(loaded["cpu"]) == THIRDS
 
-    loader = torch.utils.data.DataLoader(torch.cat([host, host]), batch_size=7, pin_memory=True)
+    loader = torch.utils.data.DataLoader(torch.cat([host, host]), 7, num_workers=1, pin_memory=True)
     for batch in sw.prefetch([*loader, host.to("mesh")], trio, ("x", None)):
         assert batch.device.type == "mesh" and shard_shapes(batch) == THIRDS
         close(batch, host, 0)
@@ -241,3 +243,11 @@ def test_an_untested_version_is_refused(monkeypatch):
 
 def test_shardwise_itself_does_not_import_torch(run_script):
     assert run_script("import sys; print('torch' in sys.modules)") == "False"
+
+
+def test_the_examples_of_the_manual_run(capsys):
+    page = (Path(__file__).parents[2] / "docs" / "pytorch.md").read_text()
+    names = {}
+    exec("\n".join(re.findall(r"(?s)```python\n(.*?)```", page)), names)
+    assert shard_shapes(names["model"][0].weight)[:3] == [(17, 16), (17, 16), (16, 16)]
+    assert "all_gather" in capsys.readouterr().out.replace("-", "_")

@@ -89,6 +89,31 @@ def test_a_steady_step_is_one_launch_and_takes_no_memory(trio):
     assert (sw.metrics()["executions"], sw.metrics()["allocations"]) == (1, 0)
 
 
+def test_each_parameter_and_moment_is_updated_in_its_own_memory(pair):
+    """PyTorch updates all first moments, then all second ones, and then the parameters."""
+    weights = [nn.Parameter(by_rows(torch.randn(256, 256), pair)) for _ in range(12)]
+    optimizer = optim.AdamW(weights)
+    for _ in range(3):
+        sw.reset_metrics()
+        x = torch.ones(1, 256, device="mesh")
+        for weight in weights:
+            x = F.linear(x, weight).tanh()
+        x.sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        swt.sync(wait=True)
+    assert sw.metrics()["peak_bytes"] - sw.metrics()["live_bytes"] < 3 * weights[0].nbytes / 2
+
+
+def test_unmarked_parameters_are_not_split_with_others_of_their_shape(pair):
+    split, whole = (nn.Parameter(torch.ones(6, device="mesh")) for _ in range(2))
+    swt.mark_sharding(split, pair, ("x",))
+    (split.sum() * whole.sum()).backward()
+    optim.AdamW([split, whole]).step()
+    swt.sync()
+    assert shard_shapes(whole) == [(6,), (6,)]
+
+
 def test_the_gradients_of_marked_tensors_take_their_layout(trio):
     (model, _), seen = pair_of_models(trio), []
     hidden = swt.mark_sharding(model[0](torch.randn(5, 6, device="mesh")), trio, ("x", None))

@@ -96,4 +96,6 @@ def register() -> None:
     copy_from = aten._copy_from.default
     ATEN.impl(copy_from, functools.partial(_kernel, copy_from), "PrivateUse1")
     ATEN.impl(aten._has_compatible_shallow_copy_type.default, _takes_data_of, "AutogradPrivateUse1")
+    # Uploads gain nothing from pinned memory, but data loaders ask the accelerator for it.
+    ATEN.impl(aten._pin_memory.default, lambda tensor, device=None: tensor.clone(), "CPU")
     _core.record_sources_outside(os.fsencode(os.path.dirname(torch.__file__) + os.sep))

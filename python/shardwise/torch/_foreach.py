@@ -23,12 +23,19 @@ def _moving_average(result: Result, old: Any, new: Any, weight: Any) -> Any:
     return old + weight * (new - old)
 
 
+def _divided(result: Result, x: Any, divisor: Any) -> Any:
+    """By a number, it multiplies, as PyTorch does on a GPU."""
+    if isinstance(divisor, float) and divisor != 0:
+        return LOWERINGS[aten.mul.Tensor](result, x, 1 / divisor)
+    return LOWERINGS[aten.div.Tensor](result, x, divisor)
+
+
 # Each takes the same arguments as its list op, with one element for each list.
 ELEMENTS: dict[str, Lowering] = {
     "add": LOWERINGS[aten.add.Tensor],
     "addcdiv": LOWERINGS[aten.addcdiv.default],
     "addcmul": LOWERINGS[aten.addcmul.default],
-    "div": LOWERINGS[aten.div.Tensor],
+    "div": _divided,
     "lerp": _moving_average,
     "mul": LOWERINGS[aten.mul.Tensor],
     "sqrt": LOWERINGS[aten.sqrt.default],
