@@ -166,5 +166,9 @@ class Outcome:
             self.failures.append(failure)
 
     @property
+    def calls(self):
+        return self.agreed + len(self.failures)
+
+    @property
     def passes(self):
         return self.agreed > 0 and not self.failures

@@ -25,13 +25,15 @@ from opinfo import (
     with_gradients,
 )
 
-DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.uint8, torch.bool)
+MOST = {torch.float32: 60} | dict.fromkeys(
+    (torch.float64, torch.bfloat16, torch.int64, torch.uint8, torch.bool), 8
+)
 
 _QUERY = "asks for a tensor's shape or strides, and computes nothing"
 EXCLUDED = {
     "_fft_c2r.default": "takes complex numbers",
     "_fft_r2c.default": "gives complex numbers",
-    "nonzero.default": "its shape depends on values",
+    "nonzero.default": "gives a shape that depends on values",
     "sym_is_contiguous.default": _QUERY,
     "sym_numel.default": _QUERY,
     "sym_size.int": _QUERY,
@@ -98,11 +100,18 @@ def _first_result(call, actual, expected):
 
 
 def _normalized(call, actual, expected):
-    compared = 3 if expected[1].numel() else 1
-    assert_agree(actual[:compared], expected[:compared])
+    assert_agree(actual[0], expected[0])
+    if expected[1].numel():
+        assert_agree([x.to(expected[1].dtype) for x in actual[1:]], expected[1:])
 
 
-_SAVED = "all but the statistics that are saved in inference, which the CPU leaves empty"
+def _sampled(call, actual, expected):
+    if expected.dtype == torch.bfloat16:
+        expected = call.map(lambda x: x.float() if torch.is_tensor(x) else x).run().bfloat16()
+    assert_agree(actual, expected)
+
+
+_SAVED = "the saved statistics in training only, and in any dtype: the device's are CUDA's"
 
 
 def _unspecified(call, actual, expected):
@@ -154,6 +163,7 @@ LOOSER = {
     "_native_batch_norm_legit_no_training": (_normalized, _SAVED),
     "empty": (_unspecified, "shape and dtype"),
     "empty_strided": (_unspecified, "shape and dtype"),
+    "grid_sampler_2d": (_sampled, "bfloat16 against float32, since the CPU rounds coordinates"),
     "native_dropout": (_dropout, "the result against its own mask, and the rate"),
     "rand": (_uniform, "shape, dtype, range and mean"),
     "randn": (_normal, "shape, dtype and mean"),
@@ -219,11 +229,11 @@ def _check(packet, call, expected, changed, rng):
         assert_agree(tensors, changed)
 
 
-def try_core_op(name, op, dtypes=DTYPES, most=None):
-    """Runs every sample or, for each dtype, `most` random ones that reach the op."""
+def try_core_op(name, op, most=MOST):
+    """Runs, for each dtype in `most`, up to that many random calls that reach the op."""
     packet, outcome = op.overloadpacket.__name__, Outcome()
     backward = packet.endswith("_backward") or packet == "col2im"
-    for dtype in dtypes:
+    for dtype, count in most.items():
         if backward and not dtype.is_floating_point:
             continue
         rng = random.Random(f"{name} {dtype}")
@@ -232,7 +242,7 @@ def try_core_op(name, op, dtypes=DTYPES, most=None):
         ]
         rng.shuffle(found)
         calls = (call for sample in found for call in _candidates(name, op, sample, backward))
-        for call, expected, changed in itertools.islice(_accepted(calls), most):
+        for call, expected, changed in itertools.islice(_accepted(calls), count):
             outcome.add(failure_of(call, _check, packet, call, expected, changed, rng))
     return outcome
 

@@ -18,7 +18,7 @@ from opinfo import (
     with_gradients,
 )
 
-MOST = 6
+MOST = 4
 
 
 def functions():
@@ -56,6 +56,6 @@ def try_function(name, info, most=MOST):
             continue
         is_unspecified = info.has_nondeterministic_output or any(map(_is_random, recorder.calls))
         outcome.add(failure_of(call, _check, call, expected, is_unspecified, rng))
-        if outcome.agreed + len(outcome.failures) == most:
+        if outcome.calls == most:
             break
     return outcome

@@ -81,7 +81,11 @@ class Geometry(NamedTuple):
 
     @property
     def repeats(self) -> bool:
-        return 0 in self.strides and any(n > 1 and s == 0 for n, s in self.dims)
+        return (
+            0 in self.strides
+            and 0 not in self.shape
+            and any(n > 1 and s == 0 for n, s in self.dims)
+        )
 
 
 def _permuted(x: sw.Tensor, order: Shape | None) -> sw.Tensor:

@@ -221,7 +221,7 @@ def clamp(
     dtype = result.dtype
     x = cast(x, dtype)
     for bound, nearer in (low, sw.maximum), (high, sw.minimum):
-        if isinstance(bound, int):  # must not wrap round
+        if isinstance(bound, (int, float)) and not is_float(dtype):  # must not wrap round
             bound = min(max(bound, lowest(dtype)), highest(dtype))
         if bound is not None:
             x = nearer(x, cast(bound, dtype))
