@@ -10,6 +10,7 @@ import math
 import random
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from opinfo import (
     INFOS,
@@ -89,8 +90,8 @@ BORROWED = {
     "native_dropout.default": ("dropout", lambda x, p=0.5, training=True: (x, p, training)),
     "rand.default": ("randn", lambda shape, **_: (shape,)),
     "randperm.default": ("randn", lambda shape, **_: (math.prod(shape),)),
-    "upsample_bilinear2d.vec": ("upsample_bilinear2d", lambda *args: (*args[:3], None)),
-    "upsample_nearest2d.vec": ("upsample_nearest2d", lambda *args: (*args[:2], None)),
+    "upsample_bilinear2d.vec": ("upsample_bilinear2d", lambda *args, **_: (*args[:3], None)),
+    "upsample_nearest2d.vec": ("upsample_nearest2d", lambda *args, **_: (*args[:2], None)),
     "var.dim": ("var", _unbiased),
 }
 
@@ -105,10 +106,25 @@ def _normalized(call, actual, expected):
         assert_agree([x.to(expected[1].dtype) for x in actual[1:]], expected[1:])
 
 
-def _sampled(call, actual, expected):
-    if expected.dtype == torch.bfloat16:
-        expected = call.map(lambda x: x.float() if torch.is_tensor(x) else x).run().bfloat16()
-    assert_agree(actual, expected)
+def _against_wider(narrow, wide):
+    def check(call, actual, expected):
+        if call.args[0].dtype == narrow:
+            exact = call.map(lambda x: x.to(wide) if torch.is_tensor(x) else x).run()
+            expected = tree_map_only(torch.Tensor, lambda x: x.to(narrow), exact)
+        assert_agree(actual, expected)
+
+    return check
+
+
+def _stably_sorted(call, actual, expected):
+    assert_agree(
+        actual,
+        torch.sort(
+            call.args[0],
+            stable=True,
+            **dict(zip(("dim", "descending"), call.args[1:], strict=False)),
+        ),
+    )
 
 
 _SAVED = "the saved statistics in training only, and in any dtype: the device's are CUDA's"
@@ -156,19 +172,31 @@ def _top(call, actual, expected):
     assert not actual[1].ndim or actual[1].sort(dim).values.diff(dim=dim).all()
 
 
-# Where PyTorch leaves part of a result open: what is checked instead, in code and in words.
+# Where a result is partly open, or the CPU's is too rough: what is checked instead, and in words.
 LOOSER = {
     "_embedding_bag": (_first_result, "the first result; the others differ between devices"),
     "_native_batch_norm_legit": (_normalized, _SAVED),
     "_native_batch_norm_legit_no_training": (_normalized, _SAVED),
     "empty": (_unspecified, "shape and dtype"),
     "empty_strided": (_unspecified, "shape and dtype"),
-    "grid_sampler_2d": (_sampled, "bfloat16 against float32, since the CPU rounds coordinates"),
+    "grid_sampler_2d": (
+        _against_wider(torch.bfloat16, torch.float32),
+        "bfloat16 against float32, since the CPU rounds coordinates",
+    ),
     "native_dropout": (_dropout, "the result against its own mask, and the rate"),
+    "native_layer_norm": (
+        _normalized,
+        "the saved statistics in any dtype: the device's are CUDA's",
+    ),
+    "native_layer_norm_backward": (
+        _against_wider(torch.float32, torch.float64),
+        "float32 against float64, since the CPU is off by 1e-4 on a row of one element",
+    ),
     "rand": (_uniform, "shape, dtype, range and mean"),
     "randn": (_normal, "shape, dtype and mean"),
     "randperm": (_permutation, "that it is a permutation"),
     "resize_": (_resized, "the elements that are kept"),
+    "sort": (_stably_sorted, "against a stable sort"),
     "topk": (_top, "the values, and that the indices are distinct and point at them"),
 }
 

@@ -24,7 +24,7 @@ CHECKED_CALLS = {torch.float32: 2, torch.bfloat16: 1, torch.int64: 1}
 CHECKED_FUNCTIONS = 70
 
 DIFFERENCES = {
-    "logcumsumexp": "its gradient is a difference of nearly equal terms, which round differently",
+    "logcumsumexp": "at inputs of 10,000, the gradient is off by 1e-3 here and on the CPU alike",
     "native_batch_norm": "in inference it returns the saved statistics, as CUDA does",
 }
 
@@ -68,7 +68,7 @@ def core_section():
     limits = ", ".join(f"{count} in `{str(dtype)[6:]}`" for dtype, count in MOST.items())
     return [
         "## Core ATen",
-        f"PyTorch {VERSION} tags {len(ops)} ops as core. Of those with static shapes and real values,\n"
+        f"PyTorch {VERSION} tags {len(ops)} ops as core. Of the static-shape, real-valued ones,\n"
         + headline(passing, len(outcomes), sum(outcome.calls for outcome in outcomes.values())),
         paragraph(
             f"An op gets all the calls that reach it, or a seeded choice of at most {limits}."

@@ -263,6 +263,34 @@ def test_grouped_products_multiply_each_run_of_rows_by_its_own_matrix(sizes, dim
     assert_close([x.cpu() for x in tree_leaves(actual)], tree_leaves(expected))
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.index_add(0, x[0].long(), x[0]),
+        lambda x: x.index_select(0, x[0]),
+        lambda x: x.gather(0, x),
+        lambda x: torch.bucketize(x, x),
+        lambda x: F.conv1d(x.repeat(1, 3), x[None], padding=-1),
+        lambda x: (x / 0).histc(),
+        lambda x: (x * 0).multinomial(1),
+        lambda x: (x * NAN).multinomial(3, replacement=True),
+        lambda x: (x - 0.5).tril().sub(0.1).multinomial(1),
+        lambda x: x.long() ** -1,
+    ],
+)
+def test_what_the_cpu_refuses_gives_no_value(function):
+    for x in torch.ones(2, 2), split(torch.ones(2, 2)):
+        with pytest.raises((IndexError, RuntimeError, sw.Error)):
+            function(x).cpu()
+
+
+def test_writing_under_a_mask_and_another_index():
+    def put(x, mask, index):
+        return x.index_put((mask, index), x[0, :2]), x.index_put((mask, mask), x[0, 0], True)
+
+    check(put, torch.randn(4, 4), torch.tensor([True, False, True, False]), torch.tensor([3, -2]))
+
+
 def test_an_op_with_no_lowering_is_named():
     with pytest.raises(NotImplementedError, match="linalg_qr"):
         torch.linalg.qr(split(torch.randn(4, 4)))

@@ -26,6 +26,8 @@ class _Sliding:
     """
 
     def __init__(self, rank: int, stride: Ints, padding: Ints, dilation: Ints, groups: int) -> None:
+        if min(padding) < 0:
+            raise sw.ShapeError(f"convolution: padding is {tuple(padding)}. Give 0 or more.")
         self._groups = groups
         self._attributes = {
             "strides": per_dimension(stride, rank - 2),

@@ -186,18 +186,28 @@ def index_select(result: Result, x: Tensor, dim: int, index: Tensor) -> Tensor:
     return Lookup.of_slices(x.ndim, dim, index).read(x)
 
 
+def _slices_for(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Lookup:
+    lookup = Lookup.of_slices(x.ndim, dim, index)
+    if source.shape != lookup.shape(x.shape):
+        raise sw.ShapeError(
+            f"the source has shape {source.shape}, for {index.size} indices along dimension {dim} "
+            f"of {x.shape}. Give a source of shape {lookup.shape(x.shape)}."
+        )
+    return lookup
+
+
 @lowers(aten.index_add.default)
 @scalars_as_vectors
 def index_add(
     result: Result, x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Operand = 1
 ) -> Tensor:
-    return Lookup.of_slices(x.ndim, dim, index).write(x, scaled(source, alpha), "sum")
+    return _slices_for(x, dim, index, source).write(x, scaled(source, alpha), "sum")
 
 
 @lowers(aten.index_copy.default)
 @scalars_as_vectors
 def index_copy(result: Result, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    return Lookup.of_slices(x.ndim, dim, index).write(x, source)
+    return _slices_for(x, dim, index, source).write(x, source)
 
 
 @lowers(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
@@ -218,7 +228,7 @@ def index_reduce(
     reduce: str,
     include_self: bool = True,
 ) -> Tensor:
-    return _combined(Lookup.of_slices(x.ndim, dim, index), x, source, reduce, include_self)
+    return _combined(_slices_for(x, dim, index, source), x, source, reduce, include_self)
 
 
 def _corner(x: Tensor, shape: Ints) -> Tensor:

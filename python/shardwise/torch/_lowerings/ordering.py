@@ -117,6 +117,8 @@ def searchsorted(
 def bucketize(
     result: Result, x: Operand, boundaries: Tensor, out_int32: bool = False, right: bool = False
 ) -> Tensor:
+    if boundaries.ndim != 1:
+        raise sw.ShapeError(f"bucketize: boundaries have shape {boundaries.shape}. Give a vector.")
     return searchsorted(result, boundaries, x, right=right)
 
 

@@ -10,6 +10,8 @@ from shardwise import _core
 from shardwise.torch._internals import recomputation
 from shardwise.torch._lowerings.fills import like
 from shardwise.torch._lowerings.operands import aten
+from shardwise.torch._lowerings.ordering import searchsorted
+from shardwise.torch._lowerings.primitives import Lookup
 from shardwise.torch._lowerings.registry import Result, lowers
 
 
@@ -137,12 +139,16 @@ def _multinomial(
     weights = sw.astype(weights, dtype)
     if count == 1 or not replace:  # each category has a clock, and the first to ring are drawn
         speeds = weights / _standard_exponential(weights.shape, dtype, generator)
-        return sw.top_k(speeds, count)[1]
-    totals = sw.cumulative_sum(weights, axis=-1)
-    draws = sw.random.uniform(_seed(generator), result.shape, dtype) * totals[..., -1:]
-    if weights.ndim == 1:
-        return sw.searchsorted(totals, draws, side="right")
-    return sw.sum(totals[:, None, :] <= draws[:, :, None], axis=-1)
+        drawn = sw.top_k(speeds, count)[1]
+    else:
+        totals = sw.cumulative_sum(weights, axis=-1)
+        draws = sw.random.uniform(_seed(generator), result.shape, dtype) * totals[..., -1:]
+        draws = sw.minimum(draws, sw.nextafter(totals[..., -1:], 0))  # the product may round up
+        drawn = searchsorted(result, totals, draws, right=True)
+    # PyTorch refuses what is no distribution, and so does a lookup of category -1.
+    total = sw.sum(weights, axis=-1, keepdims=True)
+    is_valid = sw.all(weights >= 0, axis=-1, keepdims=True) & (total > 0) & sw.isfinite(total)
+    return Lookup.of_slices(1, 0, sw.where(is_valid, drawn, -1)).read(sw.arange(weights.shape[-1]))
 
 
 @lowers(aten.native_dropout.default)
