@@ -51,7 +51,9 @@ FactorRule rule_of(const Graph& sketch, const Instruction& step) {
   const TensorRule final_result = rule.results[0];
   rule.operands.assign(step.operands.size(), box);
   rule.results.assign(step.results.size(), box);
-  if (last.is(ops::reduce)) rule.results.back() = final_result;
+  for (size_t i = 0; i < step.results.size(); ++i) {
+    if (step.results[i] == last.results[0]) rule.results[i] = final_result;
+  }
   return rule;
 }
 
@@ -75,7 +77,8 @@ Options Catalogue::describe(const Graph& graph, const FactorRule& rule, const Va
   };
 
   Options options{std::move(divisions), std::vector<double>(placements.size())};
-  const bool adds_terms = graph.producer(results[0]).is(add_terms);
+  // A loop has no results if it only makes the model of a shard_like.
+  const bool adds_terms = !results.empty() && graph.producer(results[0]).is(add_terms);
   for (size_t i = 0; i < operands.size(); ++i) {
     options.operands.push_back(column_of(rule.operands[i], operands[i], adds_terms));
   }
@@ -108,7 +111,7 @@ const Options& Catalogue::of_step(Outline& outline, const Instruction& step,
 
   const FactorRule rule = rule_of(sketch, step);
   const bool adds_terms = sketch.node(step.nodes[0]).is(add_terms);
-  Shape with_terms = sketch.shape(step.results[0]);
+  Shape with_terms = sketch.shape(sketch.node(step.nodes[0]).results[0]);
   with_terms.push_back(propagated.mesh.size());
   std::vector<Layout> divisions =
       adds_terms ? strategies_.layouts_of(with_terms) : strategies_.divisions_of(rule);
