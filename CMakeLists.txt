@@ -19,6 +19,7 @@ add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
 
 include(cmake/dependencies.cmake)
 include(cmake/layers.cmake)
+include(cmake/precompiled.cmake)
 
 # A layer sees the headers of the layers that it names, and of theirs, and no others.
 add_layer(base USES fmt::fmt PRIVATE xxhash_headers)
@@ -43,6 +44,7 @@ if(MPI_CXX_FOUND)
   add_dependencies(shardwise shardwise_mpi)
 endif()
 
+include(cmake/install.cmake)
 if(SHARDWISE_PYTHON)
   add_subdirectory(python)
 endif()

@@ -27,7 +27,10 @@ lint:
 	cp $(BUILD)/python/_core.pyi python/shardwise/
 	$(BIN)/mypy
 	$(call each_cpp_file,\( -name '*.cpp' -o -name '*.h' \),-n 32 clang-format --dry-run -Werror)
-	$(call each_cpp_file,-name '*.cpp',-n 1 clang-tidy -p $(BUILD) --quiet)
+	@mkdir -p $(BUILD)/tidy  # clang cannot read another compiler's precompiled headers
+	sed -E 's/ -(Xclang -)?include(-pch)? (-Xclang )?[^ ]*cmake_pch[^ ]*//g' \
+		$(BUILD)/compile_commands.json >$(BUILD)/tidy/compile_commands.json
+	$(call each_cpp_file,-name '*.cpp',-n 1 clang-tidy -p $(BUILD)/tidy --quiet)
 
 format:
 	@scripts/setup.sh lint

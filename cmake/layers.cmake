@@ -16,6 +16,7 @@ function(add_layer folder)
   target_include_directories(${name}_layer PUBLIC ${root} ${PROJECT_SOURCE_DIR}/include)
   target_compile_options(${name}_layer PRIVATE -fno-semantic-interposition)
   target_link_libraries(${name}_layer PUBLIC ${ARG_USES} PRIVATE ${ARG_PRIVATE})
+  precompile_common_headers(${name}_layer)
   set_property(GLOBAL APPEND PROPERTY SHARDWISE_LAYERS ${name}_layer)
 endfunction()
 

@@ -9,6 +9,7 @@ find_package(nanobind CONFIG REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS bindings/*.cpp bindings/*.h)
 nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(_core PRIVATE shardwise fmt::fmt)
+precompile_common_headers(_core <nanobind/nanobind.h>)
 target_include_directories(_core PRIVATE
   $<TARGET_PROPERTY:formats_layer,INTERFACE_INCLUDE_DIRECTORIES>)
 
@@ -18,10 +19,7 @@ nanobind_add_stub(_core_stub MODULE _core OUTPUT ${stub} PYTHON_PATH $<TARGET_FI
 
 if(SKBUILD)
   set_target_properties(_core PROPERTIES INSTALL_RPATH $ORIGIN)
-  install(TARGETS _core shardwise LIBRARY DESTINATION shardwise)
-  if(TARGET shardwise_mpi)
-    install(TARGETS shardwise_mpi LIBRARY DESTINATION shardwise)
-  endif()
+  install(TARGETS _core LIBRARY DESTINATION shardwise)
   install(FILES ${stub} DESTINATION shardwise)
 else()
   # A development build completes the package in place.
