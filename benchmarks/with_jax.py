@@ -61,14 +61,20 @@ def resident(array, sharding):
     return jax.device_put(array, sharding).copy().block_until_ready()
 
 
-def model_job(workload, variant, size):
+def model_job(workload, variant, size, adopt=None):
+    """`adopt` gives another library's form of the training step and of its arguments."""
     mesh, rng = mesh_of(COMPILE_MESHES.get(workload, MESHES[variant])), np.random.default_rng(0)
     batch = size.batch * (mesh.shape["data"] if workload in COMPILE_MESHES else 1)
     is_padded = variant == "tp"  # JAX refuses to split a length that does not divide
     vocabulary = -(-size.vocabulary // 128) * 128 if is_padded else size.vocabulary
 
+    losses = []
+
     def note():
-        return f"vocabulary padded to {vocabulary:,}" if is_padded else ""
+        notes = [f"vocabulary padded to {vocabulary:,}"] * is_padded
+        if workload == "stablehlo":
+            notes.append("first losses " + ", ".join(f"{loss.item():.5f}" for loss in losses[:3]))
+        return "; ".join(notes)
 
     def described(shape, spec, dtype=jnp.float32):
         return jax.ShapeDtypeStruct(shape, dtype, sharding=placed(mesh, spec))
@@ -107,9 +113,13 @@ def model_job(workload, variant, size):
 
     state = jax.tree.map(lambda x: resident(np.zeros(x.shape, x.dtype), x.sharding), state)
 
+    if adopt:
+        step, (params, state, tokens, targets) = adopt(step, (params, state, tokens, targets))
+
     def train():
         nonlocal params, state
-        params, state, _ = jax.block_until_ready(step(params, state, tokens, targets))
+        params, state, loss = jax.block_until_ready(step(params, state, tokens, targets))
+        losses.append(loss)
 
     return Job(train, note=note)
 
@@ -149,6 +159,6 @@ def exchange_job(workload, size):
 
 
 def prepare(workload, variant, size, rank, scratch):
-    if workload in ("forward", "step", *COMPILE_MESHES):
+    if workload in ("forward", "step", "stablehlo", *COMPILE_MESHES):
         return model_job(workload, variant, size)
     return exchange_job(workload, size)

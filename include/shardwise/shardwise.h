@@ -15,6 +15,7 @@
 #include "shardwise/processes.h"
 #include "shardwise/random.h"
 #include "shardwise/sharding.h"
+#include "shardwise/stablehlo.h"
 #include "shardwise/tensor.h"
 #include "shardwise/transfer.h"
 #include "shardwise/transforms.h"

@@ -14,7 +14,7 @@ GRID = sw.Mesh({"x": 2, "y": 3})
 
 
 def scattered(array, rng):
-    """`array` with up to two of its dimensions cut at random places, which may leave parts empty."""
+    """`array` with up to two of its dimensions cut at random places. Parts may be empty."""
     spec = [None] * array.ndim
     for dim, (axis, parts) in zip(rng.permutation(array.ndim), GRID.shape.items(), strict=False):
         sizes = rng.multinomial(array.shape[dim], rng.dirichlet([2] * parts))

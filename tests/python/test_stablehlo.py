@@ -4,11 +4,13 @@ import json
 import random
 import re
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import shardwise as sw
+from shardwise._cli import main
 from stablehlo_support import GRID, assert_same, check, imported, jax, module, scattered, text_of
 
 jnp, lax, P = jax.numpy, jax.lax, jax.P
@@ -130,7 +132,7 @@ BAD = {
         '%y = "stablehlo.constant"() {value = dense<300> : tensor<i8>} : () -> tensor<i8>'
     ),
     r"expected the values of float32\[3\]": generic(
-        '%y = "stablehlo.constant"() {value = dense<[1., 2.]> : tensor<3xf32>} : () -> tensor<3xf32>'
+        '%y = "stablehlo.constant"() {value = dense<[1, 2]> : tensor<3xf32>} : () -> tensor<3xf32>'
     ),
     "Export it for fixed shapes": generic(f'%y = "stablehlo.abs"{UNARY}', "tensor<?xf32>"),
     "line 3, column 20: use of undeclared": module(
@@ -388,3 +390,45 @@ def test_jax_s_shard_map_runs(normal):
     x = normal(8, 6)
     function = sw.from_stablehlo(exported(f, ((8, 6), on("a", "b"))).mlir_module())
     assert_same(function(x), by_vmap(x))
+
+
+# ---- The command and the page
+
+
+@pytest.fixture
+def plan(tmp_path, capsys):
+    def run(contents, flags, name="step"):
+        (tmp_path / name).write_bytes(contents.encode() if isinstance(contents, str) else contents)
+        status = main(["plan", str(tmp_path / name), *flags.split()])
+        return status, "".join(capsys.readouterr())
+
+    return run
+
+
+def test_the_command_plans_a_module_with_its_own_shardings(plan):
+    shapes = ((2**16, 2**14), on("a", "b")), ((2**14,), on())
+    step = exported(lambda x, w: x * (x @ w)[:, None], *shapes, donate_argnums=0)
+    status, said = plan(step.mlir_module_serialized, "--mesh a=8,b=4")
+    assert status == 0
+    assert re.search(r"It fits: 128(\.\d)? MiB.*\n.*with its own shardings", said)
+    assert "all_reduce" in said
+    status, said = plan(step.mlir_module(), "--mesh x=4 --memory 512MiB")
+    assert (status, "It does not fit: 1.0 GiB" in said) == (1, True)
+    assert plan(step.mlir_module(), "--mesh x=3")[0] == 2
+
+
+def test_the_command_lays_out_a_module_that_has_none(plan):
+    shape = jax.ShapeDtypeStruct((4099, 4099), np.float32)
+    text = text_of(lambda x, w: jnp.tanh(x @ w), shape, shape)
+    status, said = plan(text, "--mesh x=8 --memory 100MiB")
+    assert (status, "laid out by the search" in said) == (0, True)
+    assert "--batch is for a Hugging Face model" in plan(text, "--mesh x=8 --batch 4")[1]
+    assert "empty.mlir, line 1, column 1" in plan("", "--mesh x=8", "empty.mlir")[1]
+
+
+def test_the_example_in_the_docs_runs():
+    page = (Path(__file__).parents[2] / "docs" / "stablehlo.md").read_text()
+    names = {}
+    exec(re.search(r"(?s)```python\n(.*?)```", page)[1], names)
+    assert names["gradient"].sharding.sizes(1) == [4, 4, 3]
+    assert_same([names["gradient"]], np.full((7, 11), 1 / 11, np.float32))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import shardwise as sw
 from shardwise import _core
-from shardwise._cli import plan_model
+from shardwise._cli import plan_model, plan_stablehlo
 from shardwise._cli.hardware import PRESETS
 from shardwise._demo.display import printable
 
@@ -16,7 +16,7 @@ DOES_NOT_FIT = 1
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a Hugging Face name, folder or config.json")
+    add("model", metavar="MODEL", help="a Hugging Face name, folder or config.json, or a StableHLO file")
     add("--mesh", type=mesh_axes, required=True, help="such as data=8,model=8")
     add("--memory", type=byte_count, help="per device, such as 80GiB; default: the hardware's")
     add(
@@ -50,13 +50,14 @@ def run(flags: argparse.Namespace) -> int:
     if flags.html is not None and not flags.html.absolute().parent.is_dir():
         raise FileNotFoundError(f"cannot write {flags.html}: there is no such folder.")
     flags.memory = flags.memory or _memory_of(flags)
-    plan, subject = plan_model.plan(flags)
+    kind = plan_stablehlo if plan_stablehlo.is_module(Path(flags.model)) else plan_model
+    plan, subject = kind.plan(flags)
     fits = plan.peak_bytes <= flags.memory
     peak, limit = map(_core.format_byte_count, (plan.peak_bytes, flags.memory))
     verdict = "It fits" if fits else "It does not fit"
     print(printable(f"{verdict}: {peak} per device, of {limit}.\n{subject}\n\n{plan}"))
     if not fits:
-        print(f"\n{plan_model.way_out(flags)}")
+        print(f"\n{kind.way_out(flags)}")
     if flags.html is not None:
         flags.html.write_text(plan.to_html(), "utf-8")
     return 0 if fits else DOES_NOT_FIT

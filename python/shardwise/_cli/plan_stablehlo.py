@@ -1,0 +1,58 @@
+"""The part of `shardwise plan` that is about a StableHLO file."""
+
+import argparse
+import re
+from pathlib import Path
+
+import shardwise as sw
+from shardwise._cli.hardware import PRESETS
+from shardwise._stablehlo import BYTECODE_MAGIC, read_module
+
+START_OF_TEXT = re.compile(rb'(\xef\xbb\xbf)?\s*(//|#|module\b|func\.|"builtin\.|"func\.)')
+MODEL_FLAGS = "batch", "sequence", "dtype", "autocast", "checkpointing", "inference"
+
+
+def is_module(path: Path) -> bool:
+    if path.suffix in (".mlir", ".mlirbc"):
+        return True
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(4096)
+    return start.startswith(BYTECODE_MAGIC) or START_OF_TEXT.match(start) is not None
+
+
+def plan(flags: argparse.Namespace) -> tuple[sw.Plan, str]:
+    """The plan, and a description of the program."""
+    given = [name for name in MODEL_FLAGS if getattr(flags, name)]
+    if given or flags.layout != "fsdp":
+        raise sw.ShapeError(
+            f"--{given[0] if given else 'layout'} is for a Hugging Face model. A StableHLO program "
+            "has its own shapes, dtypes and shardings: leave it out."
+        )
+    program = read_module(Path(flags.model))
+    arguments = program.placeholders()
+    is_half = any(x.dtype in (sw.bfloat16, sw.float16) for x in arguments)
+    hardware = PRESETS[flags.hardware].hardware(is_half) if flags.hardware in PRESETS else None
+    mesh = sw.Mesh(flags.mesh, backend=hardware)
+    if program.is_annotated:
+        arguments = [sw.mark_sharding(x, mesh, (sw.ANY,) * x.ndim) for x in arguments]
+
+    step = sw.jit(
+        lambda *tensors: program(tensors),
+        donate=program.donated(),
+        memory_limit=flags.memory,
+        auto=None if program.is_annotated else mesh,
+    )
+    how = "with its own shardings" if program.is_annotated else "laid out by the search"
+    subject = f"{flags.model} on {flags.hardware}, {how}."
+    try:
+        return step.compile(*arguments).plan, subject
+    except sw.MemoryLimitError as error:
+        if error.plan is None:
+            raise
+        return error.plan, subject
+
+
+def way_out(flags: argparse.Namespace) -> str:
+    return "Try more devices, or export it with a smaller batch or with jax.checkpoint."
