@@ -99,6 +99,7 @@ Result separate_scatter_sum(const Candidate& node) {
                                       {"table_dims", node.attrs.ints("table_dims")},
                                       {"index_dims", node.attrs.ints("index_dims")},
                                       {"bounds", node.attrs.text("bounds")}});
+  if (is_filled_with(table, 0)) return Vals{convert(sums, table.dtype())};
   return Vals{convert(convert(table, wide) + sums, table.dtype())};
 }
 

@@ -133,10 +133,12 @@ Imported::Imported(std::string module, const std::string& name, const Converter&
     state_->parameters.push_back(
         {types[i], own.contains("tf.aliasing_output") || own.contains("jax.buffer_donor")});
   }
-  if (!state_->own->depends_on_mesh) state_->module = {};
+  if (!is_annotated()) state_->module = {};
 }
 
 const std::vector<Imported::Parameter>& Imported::parameters() const { return state_->parameters; }
+
+bool Imported::is_annotated() const { return state_->own->depends_on_mesh; }
 
 Tensors Imported::operator()(const Tensors& arguments) const {
   if (arguments.size() != parameters().size()) {

@@ -30,6 +30,9 @@ class Imported {
 
   const std::vector<Parameter>& parameters() const;
 
+  // Whether the module has shardings of its own.
+  bool is_annotated() const;
+
  private:
   struct State;
   std::shared_ptr<State> state_;
