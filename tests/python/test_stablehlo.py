@@ -269,6 +269,22 @@ def test_such_a_loop_is_planned_as_one_trip_and_has_no_gradient():
         sw.grad(lambda x: f(x)[0].sum())(x)
 
 
+def test_ctrl_c_ends_the_wait_for_a_loop_that_never_ends(run_script):
+    text = generic_text(until_large, np.zeros((5, 5), np.float32))
+    code = f"""
+        import signal
+        x = sw.shard(np.zeros((5, 5), np.float32), sw.Mesh({{"x": 2}}), ("x", None))
+        y, _ = sw.from_stablehlo({text!r})(x)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        try:
+            y.numpy()
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    assert run_script(code) == "interrupted"
+
+
 @pytest.mark.parametrize(
     "start, holds, step, is_counted",
     [
@@ -413,7 +429,8 @@ def test_the_command_plans_a_module_with_its_own_shardings(plan):
     assert re.search(r"It fits: 128(\.\d)? MiB.*\n.*with its own shardings", said)
     assert "all_reduce" in said
     status, said = plan(step.mlir_module(), "--mesh x=4 --memory 512MiB")
-    assert (status, "It does not fit: 1.0 GiB" in said) == (1, True)
+    assert status == 1
+    assert re.match(r"It does not fit: 1(\.0)? GiB", said)
     assert plan(step.mlir_module(), "--mesh x=3")[0] == 2
 
 

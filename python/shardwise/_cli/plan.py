@@ -16,7 +16,11 @@ DOES_NOT_FIT = 1
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a Hugging Face name, folder or config.json, or a StableHLO file")
+    add(
+        "model",
+        metavar="MODEL",
+        help="a Hugging Face name, folder or config.json, or a StableHLO file",
+    )
     add("--mesh", type=mesh_axes, required=True, help="such as data=8,model=8")
     add("--memory", type=byte_count, help="per device, such as 80GiB; default: the hardware's")
     add(

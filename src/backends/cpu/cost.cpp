@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "ir/ops.h"
+#include "ir/while_loop.h"
 #include "program/work.h"
 
 namespace shardwise::cpu {
@@ -60,6 +61,8 @@ double estimated_nanoseconds(const Program& program, const Instruction& instruct
     case Instruction::Kind::Loop:
       return streaming + kPerLoopOperation * largest * instruction.nodes.size();
     case Instruction::Kind::Repeat:
+      // It may never end, so it must not run on the caller's thread, where Ctrl-C is not seen.
+      if (ir::is_conditional(graph.node(instruction.nodes[0]))) return INFINITY;
       return static_cast<double>(trips_of(graph, instruction)) *
              (kPerStep + device_nanoseconds(*instruction.body));
     case Instruction::Kind::Kernel:

@@ -22,16 +22,21 @@ Module read_module(std::string bytes, const std::string& name, const Imported::C
   const auto parse_text = [&](std::string text) {
     return parse(std::make_unique<Text>(std::move(text), name));
   };
+  const auto parse_converted = [&] {
+    Module module = parse_text(convert(bytes));
+    module.is_converted = true;
+    return module;
+  };
   if (bytes.starts_with(kBytecodeMagic)) {
     if (!convert) Text("", name).reject({}, "bytecode can only be read from Python.");
-    return parse_text(convert(bytes));
+    return parse_converted();
   }
   if (bytes.starts_with(kByteOrderMark)) bytes.erase(0, kByteOrderMark.size());
   if (!convert) return parse_text(std::move(bytes));
   try {
     return parse_text(bytes);
   } catch (const PrettyFormError&) {
-    return parse_text(convert(bytes));  // which is now known to be within the limits
+    return parse_converted();  // which is now known to be within the limits
   }
 }
 

@@ -309,10 +309,10 @@ class Parser {
 
 }  // namespace
 
-Position Module::position_of(const Operation& op) const {
+Position Module::position_of(const Operation& op, const Position& outer) const {
   const auto found = locations.find(op.location);
-  const bool is_known = found != locations.end() && found->second.line > 0;
-  return is_known ? found->second : text->position_of(op.name.data() - 1);
+  if (found != locations.end() && found->second.line > 0) return found->second;
+  return is_converted ? outer : text->position_of(op.name.data() - 1);
 }
 
 Module parse(std::unique_ptr<Text> text) {

@@ -51,11 +51,12 @@ struct Module {
   std::map<std::string_view, Operation> symbols;  // functions and meshes
   Dictionary resources;                           // what `dense_resource` names
   std::map<std::string_view, Position> locations;
+  bool is_converted = false;  // from another form, so the user has never seen this text
 
   Cursor read(std::string_view part) const { return {*text, part}; }
 
-  // Where the user would look for the op.
-  Position position_of(const Operation& op) const;
+  // Where the user would look for the op, or else for the one around it.
+  Position position_of(const Operation& op, const Position& outer = {}) const;
 };
 
 // Thrown for an op in its own, pretty syntax.

@@ -19,21 +19,6 @@ std::string rule_name(const Module& module, const Operation& op) {
   return fmt::format("{} @{}", op.name, module.read(target->second).quoted());
 }
 
-Source source_of(const Module& module, const Operation& op) {
-  const Position position = module.position_of(op);
-  const std::string_view file = position.file.empty() ? module.text->name() : position.file;
-  return {file.empty() ? "<stablehlo>" : file, static_cast<int>(position.line)};
-}
-
-void check_types(const Module& module, const Operation& op) {
-  if (op.foreign_type.empty()) return;
-  const bool is_dynamic = op.foreign_type.find('?') != std::string_view::npos;
-  module.text->reject(
-      module.position_of(op),
-      fmt::format("{} on {} is not supported. {}", excerpt(op.name), excerpt(op.foreign_type),
-                  is_dynamic ? "Export it for fixed shapes." : kWayOut));
-}
-
 void check_match(const Tensors& values, const std::vector<TensorType>& types,
                  const std::optional<Shape>& lanes) {
   if (values.size() != types.size()) {
@@ -95,13 +80,26 @@ std::optional<long double> known_value(const Tensor& x) {
   return known(lazy::value_of(x), kMaxDepth);
 }
 
+Source Translator::source() const {
+  const std::string_view file = position_.file.empty() ? module.text->name() : position_.file;
+  return {file.empty() ? "<stablehlo>" : file, static_cast<int>(position_.line)};
+}
+
+void Translator::check_types(const Operation& op) const {
+  if (op.foreign_type.empty()) return;
+  const bool is_dynamic = op.foreign_type.find('?') != std::string_view::npos;
+  reject(fmt::format("{} on {} is not supported. {}", excerpt(op.name), excerpt(op.foreign_type),
+                     is_dynamic ? "Export it for fixed shapes." : kWayOut));
+}
+
 Tensors Translator::call(const Operation& function, const Tensors& arguments) {
-  check_types(module, function);
+  if (depth_ == 0) position_ = module.position_of(function);
+  check_types(function);
   need(function.name == "func.func" && function.regions.size() == 1, "a function with a body");
   Frame frame(function.regions[0].end);
   const Block& body = function.regions[0];
   if (lanes) return run(body, arguments, frame);
-  const lazy::SourceScope source(source_of(module, function));
+  const lazy::SourceScope scope(source());
   const Tensors results = run(body, meshes.annotated(function, "arg_attrs", arguments), frame);
   return meshes.annotated(function, "res_attrs", results);
 }
@@ -113,7 +111,12 @@ Tensors Translator::run(const Block& block, const Tensors& arguments, Frame& fra
   };
   keep(block.arguments, arguments);
   ++depth_;
-  for (const Operation& op : block.operations) keep(op.results, translate(op, frame));
+  const Position outer = position_;
+  for (const Operation& op : block.operations) {
+    position_ = module.position_of(op, outer);
+    keep(op.results, translate(op, frame));
+  }
+  position_ = outer;
   --depth_;
   Tensors results;
   for (Slot slot : block.results) {
@@ -124,8 +127,6 @@ Tensors Translator::run(const Block& block, const Tensors& arguments, Frame& fra
 }
 
 Tensors Translator::translate(const Operation& op, Frame& frame) {
-  const Position position = module.position_of(op);
-  const auto reject = [&](const std::string& message) { module.text->reject(position, message); };
   if (depth_ > kMaxCallDepth) {
     reject(fmt::format("calls and regions nest deeper than the limit of {}.", kMaxCallDepth));
   }
@@ -136,9 +137,9 @@ Tensors Translator::translate(const Operation& op, Frame& frame) {
   const auto rule = rules().find(name);
   if (rule == rules().end()) reject(fmt::format("{} is not supported. {}", excerpt(name), kWayOut));
   // Inside a call is the op that is to blame.
-  if (op.name != "func.call") check_types(module, op);
+  if (op.name != "func.call") check_types(op);
 
-  const lazy::SourceScope source(source_of(module, op));
+  const lazy::SourceScope scope(source());
   try {
     Site site(*this, op, frame, {});
     for (Slot slot : op.operands) site.operands.push_back(frame[slot].value());
@@ -157,7 +158,6 @@ Tensors Translator::translate(const Operation& op, Frame& frame) {
   } catch (const DTypeError& error) {
     reject(fmt::format("{} is not valid: {}", name, error.what()));
   }
-  return {};
 }
 
 std::string_view Fields::text(std::string_view name) const {
@@ -264,9 +264,8 @@ Tensors Site::map(const Block& block, const Tensors& arguments) const {
 }
 
 void Site::refuse(std::string_view what) const {
-  const Module& module = translator.module;
-  module.text->reject(module.position_of(op), fmt::format("{} {} is not supported. {}",
-                                                          rule_name(module, op), what, kWayOut));
+  translator.reject(
+      fmt::format("{} {} is not supported. {}", rule_name(translator.module, op), what, kWayOut));
 }
 
 }  // namespace shardwise::stablehlo

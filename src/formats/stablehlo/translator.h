@@ -42,9 +42,17 @@ class Translator {
   // Inside a branch: whether that branch is the one taken.
   std::optional<Tensor> is_taken;
 
+  // Throws the FormatError for the op that is being translated.
+  [[noreturn]] void reject(std::string_view message) const {
+    module.text->reject(position_, message);
+  }
+
  private:
   Tensors translate(const Operation& op, Frame& frame);
+  void check_types(const Operation& op) const;
+  Source source() const;
 
+  Position position_;
   int depth_ = 0;
   int64_t op_count_ = 0;
 };
