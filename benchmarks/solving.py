@@ -14,7 +14,7 @@ from pathlib import Path
 from planning import output_of
 
 # By size: the time limits, each with its instances. None stands for all that are there.
-RUNS = {"gpt2": {10: None, 60: "KNS"}, "tiny": {5: "B"}}
+RUNS = {"gpt2": {10: None, 60: "KNS"}, "tiny": {3: "B"}}
 
 
 def instances_folder():

@@ -30,14 +30,15 @@ void bind_solver(nb::module_& module) {
 
   module.def(
       "read_problem",
-      [](const nb::bytes& path, const nb::callable& poll) {
+      [](const nb::bytes& path, const nb::typed<nb::callable, void()>& poll) {
         return solver::read_contest_problem(std::string(path.c_str(), path.size()),
                                             [&] { poll(); });
       },
       nb::arg("path"), nb::arg("poll"));
   module.def(
       "solve_while",
-      [](const Problem& problem, int threads, const nb::callable& goes_on) {
+      [](const Problem& problem, int threads,
+         const nb::typed<nb::callable, bool(double, double)>& goes_on) {
         const auto on_progress = [&](const Solution& best) {
           return nb::cast<bool>(goes_on(best.cost, best.lower_bound));
         };
