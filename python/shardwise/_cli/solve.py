@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 from shardwise import _core
 from shardwise._cli import INTERRUPTED
@@ -38,6 +39,15 @@ def _seconds(text: str) -> float:
     return seconds
 
 
+def _age_of_process() -> float:
+    try:
+        fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return time.process_time()
+    started = int(fields[19]) / os.sysconf("SC_CLK_TCK")  # field 22 of proc(5)
+    return max(0.0, time.clock_gettime(time.CLOCK_BOOTTIME) - started)
+
+
 def _summary(cost: float, lower_bound: float) -> str:
     def number(value: float) -> str:
         return f"{value:.0f}" if value < 2**53 else f"{value:.6e}"  # beyond that it is rounded
@@ -54,7 +64,7 @@ class _Progress:
         self.is_interrupted = False
         self._last_call = time.monotonic()
         # Python's own start counts too, but may not use up a short limit.
-        self._start = self._last_call - min(time.process_time(), 1, seconds / 4)
+        self._start = self._last_call - min(_age_of_process(), 2, seconds / 4)
         self._longest_pause = 0.0
         self._last_line = ""
         self._next_line_at = 0.0
