@@ -20,6 +20,7 @@ import checkpoints
 from contest import Contender, groups_that_fit, run_cold, run_warm
 from job import CHAIN, COMPILE_MESHES, CORES, DEVICES, SIZES
 from planning import llama_costs, output_of, planned_and_measured
+from solving import contest_scores, instances_folder
 
 CONTENDERS = [
     Contender("shardwise", "tp", "Shardwise, tensor-parallel", 4.5),
@@ -59,6 +60,7 @@ WORKLOADS = {
     "reduce-small": Workload("All-reduce, 4 KiB"),
     "add": Workload("An 8 x 8 sharded add, waited for"),
     "add-chain": Workload(f"An 8 x 8 sharded add, in a chain of {CHAIN}"),
+    "solver": Workload("The solver, over the contest's best", ()),
     "plans": Workload("Measured, and planned / measured", (), rounds=5),
     "llama": Workload("Planning a Llama 3 70B step", (), rounds=3),
     "checkpoints": Workload("Saving and loading the parameters", (), rounds=5),
@@ -140,6 +142,15 @@ def new_table(title, *headers):
     )
 
 
+def table_of_solver(title, size, _rounds, announce):
+    if not (folder := instances_folder()):
+        return f"{title}: skipped, since SHARDWISE_TEST_DATA has no iopddl/best_known.csv."
+    table = new_table(title, "cost", "lower bound", "took")
+    for case, seconds, cost, bound in contest_scores(folder, size, announce):
+        table.add_row(case, f"{cost:.4f}", f"{bound:.4f}", duration(seconds))
+    return table
+
+
 def table_of_plans(title, size, rounds, announce):
     def exactness(planned, measured):
         return "=" if planned == measured else f"{planned - measured:+,} B"
@@ -185,6 +196,7 @@ def table_of_checkpoints(title, size, rounds, announce):
 
 # The workloads that run no contest.
 OWN_TABLES = {
+    "solver": table_of_solver,
     "plans": table_of_plans,
     "llama": table_of_llama,
     "checkpoints": table_of_checkpoints,

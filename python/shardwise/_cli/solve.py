@@ -64,7 +64,7 @@ class _Progress:
         self.is_interrupted = False
         self._last_call = time.monotonic()
         # Python's own start counts too, but may not use up a short limit.
-        self._start = self._last_call - min(_age_of_process(), 2, seconds / 4)
+        self._start = self._last_call - min(_age_of_process(), 5, seconds / 2)
         self._longest_pause = 0.0
         self._last_line = ""
         self._next_line_at = 0.0
