@@ -26,6 +26,7 @@ CONTENDERS = [
     Contender("shardwise", "tp", "Shardwise, tensor-parallel", 4.5),
     Contender("shardwise", "one", "Shardwise, one device", 4.5),
     Contender("shardwise", "dp", "Shardwise, data-parallel", 8),
+    Contender("mesh", "tp", 'torch on "mesh", tensor-parallel', 4.5),
     Contender("torch", "eager", "torch eager", 3.3),
     Contender("torch", "compile", "torch.compile", 3.3),
     Contender("torch", "dtensor", "DTensor, tensor-parallel", 4.5, processes=DEVICES),

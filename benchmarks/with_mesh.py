@@ -32,8 +32,7 @@ def prepare(workload, variant, size, rank, scratch):
         sw.sync(swt.unwrap(model(tokens)))
 
     def train():
-        loss = model(tokens, targets)
-        loss.backward()
+        model(tokens, targets).backward()
         optimizer.step()
         optimizer.zero_grad()
         swt.sync(wait=True)

@@ -94,6 +94,16 @@ def test_second_derivatives(name):
     close(with_gradients(slope, *on_mesh), with_gradients(slope, *inputs), 1e-3)
 
 
+def test_forward_mode():
+    def slope(x, weight):
+        with forward_ad.dual_level():
+            y = F.layer_norm(F.linear(forward_ad.make_dual(x, x * x), weight), (3,))
+            return forward_ad.unpack_dual(y).tangent
+
+    forward_ad, x, weight = torch.autograd.forward_ad, normal(5, 4), normal(3, 4)
+    close(slope(x.to("mesh"), weight.to("mesh")), slope(x, weight))
+
+
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_composites_are_recorded_whole(is_compiled, monkeypatch):
     from shardwise import _core

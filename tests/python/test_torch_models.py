@@ -3,7 +3,7 @@
 import pytest
 
 import shardwise as sw
-from torch_probes import by_rows, swt, torch
+from torch_probes import by_rows, close, swt, torch
 
 hf = pytest.importorskip("transformers")
 
@@ -78,6 +78,13 @@ def test_a_model_trains_as_on_the_cpu_and_stops_compiling(name, grid):
         losses, compiles = train(model, {key: by_rows(x, grid) for key, x in batch.items()})
         assert losses == pytest.approx(expected, abs=1e-4)
         assert compiles[1] == compiles[2]
+
+
+def test_save_pretrained_sees_the_ties(grid, tmp_path):
+    model, _ = build("gpt2")
+    split_weights(model.to("mesh"), grid, "y")
+    model.save_pretrained(tmp_path)
+    close(model.state_dict(), type(model).from_pretrained(tmp_path).state_dict(), 0)
 
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2, "repetition_penalty": 1.3}])

@@ -174,6 +174,24 @@ def test_batch_norm_updates_its_statistics_over_the_whole_batch(trio):
     close(model.state_dict(), reference.state_dict())
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LSTM(4, 3, batch_first=True, bidirectional=True),
+        lambda: nn.GRU(4, 3, batch_first=True),
+        lambda: nn.TransformerEncoderLayer(4, 2, 7, batch_first=True).eval(),
+    ],
+)
+def test_layers_that_have_kernels_of_their_own_on_a_gpu(make, trio):
+    reference, x = make(), torch.randn(5, 3, 4)
+    model = copy.deepcopy(reference).to("mesh")
+    with torch.inference_mode():
+        close(model(by_rows(x, trio)), reference(x))
+    model(by_rows(x, trio))[0].sin().sum().backward()
+    reference(x)[0].sin().sum().backward()
+    close([p.grad for p in model.parameters()], [p.grad for p in reference.parameters()])
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_autocast(dtype, trio):
     (model, reference), x = pair_of_models(trio), torch.randn(5, 6)

@@ -1,10 +1,6 @@
 """Runs PyTorch models on a mesh. Importing this registers the "mesh" device.
 
-model.to("mesh")
-swt.mark_sharding(model.fc.weight, mesh, ("model", None))
-...
-optimizer.step()
-swt.sync()
+Move a model there with `model.to("mesh")`, mark a few tensors, and call `sync` after each step.
 """
 
 try:
@@ -25,6 +21,7 @@ from shardwise.torch import (  # noqa: F401
     _pickling,
     _products,
     _reading,
+    _recurrent,
 )
 from shardwise.torch._api import (
     clear_sharding,
@@ -55,6 +52,7 @@ __all__ = [
 
 _device.register()
 _composites.register()
+_recurrent.register()
 _autocast.register()
 _compile.register()
 _pickling.register()

@@ -1,7 +1,7 @@
 """Linear layers, attention, the norms and cross-entropy, caught before autograd takes them apart.
 
 Each is one node of the IR, and so is each gradient. A call that a composite does not cover takes
-PyTorch's own definition, and so does a gradient that is to be differentiated again.
+PyTorch's own definition, and so do forward-mode and second derivatives.
 """
 
 import math
@@ -13,8 +13,7 @@ import torch
 import shardwise as sw
 from shardwise import _core
 from shardwise.torch import _internals
-from shardwise.torch._device import ATEN
-from shardwise.torch._dispatch import handles
+from shardwise.torch._device import define_above_autograd
 from shardwise.torch._geometry import DTYPES, Geometry, Shape
 from shardwise.torch._lowerings.operands import aten, cast, constant, masked, wide
 from shardwise.torch._tensor import MeshTensor, read, splits_of, tensor_of
@@ -74,6 +73,8 @@ class _Whole(torch.autograd.Function):
 
 
 def _whole(composite: Composite, plain: Callable[..., Any], *args: Any) -> torch.Tensor:
+    if _internals.is_in_forward_mode():
+        return plain(*args)  # type: ignore[no-any-return]
     if not torch.is_grad_enabled():
         return composite.forward(*args)[0]
     result: torch.Tensor = _Whole.apply(composite, plain, *args)  # type: ignore[no-untyped-call]
@@ -359,12 +360,8 @@ def cross_entropy(
 
 
 def register() -> None:
-    for op, kernel in (
-        (aten.linear.default, linear),
-        (aten.scaled_dot_product_attention.default, attention),
-        (aten.layer_norm.default, layer_norm),
-        (aten.rms_norm.default, rms_norm),
-        (aten.cross_entropy_loss.default, cross_entropy),
-    ):
-        ATEN.impl(op, _internals.untraced(kernel), "AutogradPrivateUse1")
-        handles(op)(kernel)  # inference mode passes autograd by
+    define_above_autograd(aten.linear.default, linear)
+    define_above_autograd(aten.scaled_dot_product_attention.default, attention)
+    define_above_autograd(aten.layer_norm.default, layer_norm)
+    define_above_autograd(aten.rms_norm.default, rms_norm)
+    define_above_autograd(aten.cross_entropy_loss.default, cross_entropy)

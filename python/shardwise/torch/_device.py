@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import struct
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ import shardwise as sw
 from shardwise import _core
 from shardwise.torch import _internals
 from shardwise.torch._backward import run_backward
-from shardwise.torch._dispatch import dispatch
+from shardwise.torch._dispatch import dispatch, handles
 from shardwise.torch._lowerings.operands import aten
 from shardwise.torch._lowerings.random import GENERATOR
 from shardwise.torch._tensor import DEVICE_TYPE, MeshTensor
@@ -73,7 +74,6 @@ def _kernel(op: _internals.Op, *args: Any, **kwargs: Any) -> Any:
     return dispatch(op, args, kwargs)
 
 
-@_internals.untraced
 def _takes_data_of(tensor: torch.Tensor, other: torch.Tensor) -> bool:
     """Whether `tensor.data = other` works. If so, `Module.to` keeps the Parameter."""
     return isinstance(tensor, MeshTensor) and other.layout == torch.strided
@@ -82,6 +82,12 @@ def _takes_data_of(tensor: torch.Tensor, other: torch.Tensor) -> bool:
 # Registrations last as long as these do.
 ATEN = torch.library.Library("aten", "IMPL")
 FALLBACKS = torch.library.Library("_", "IMPL")
+
+
+def define_above_autograd(op: _internals.Op, kernel: Callable[..., Any]) -> None:
+    """Autograd sees the ops that `kernel` calls, and not `op`."""
+    ATEN.impl(op, _internals.untraced(kernel), "AutogradPrivateUse1")
+    handles(op)(kernel)  # inference mode passes autograd by
 
 
 def register() -> None:
@@ -95,7 +101,9 @@ def register() -> None:
     FALLBACKS.fallback(_kernel, "PrivateUse1")
     copy_from = aten._copy_from.default
     ATEN.impl(copy_from, functools.partial(_kernel, copy_from), "PrivateUse1")
-    ATEN.impl(aten._has_compatible_shallow_copy_type.default, _takes_data_of, "AutogradPrivateUse1")
+    define_above_autograd(aten._has_compatible_shallow_copy_type.default, _takes_data_of)
     # Uploads gain nothing from pinned memory, but data loaders ask the accelerator for it.
     ATEN.impl(aten._pin_memory.default, lambda tensor, device=None: tensor.clone(), "CPU")
+    # nn.Transformer's shortcut for inference needs nested tensors, and has no switch per device.
+    torch.backends.mha.set_fastpath_enabled(False)
     _core.record_sources_outside(os.fsencode(os.path.dirname(torch.__file__) + os.sep))

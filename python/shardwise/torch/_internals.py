@@ -146,6 +146,10 @@ def _kept_error() -> Iterator[None]:
         _pending.error = None
 
 
+def is_in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def recomputation() -> int | None:
     """Identifies the forward work that backward is doing again, as for a checkpoint, if it is."""
     if _C._current_graph_task_id() == -1:

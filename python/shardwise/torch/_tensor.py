@@ -88,6 +88,15 @@ class MeshTensor(torch.Tensor):
             return format(read(self).item(), format_spec)
         return object.__format__(self, format_spec)
 
+    # Libraries find tied tensors by their addresses, as transformers' save_pretrained does.
+    def data_ptr(self) -> int:
+        return _address_of(self) + self._geometry.offset * self.element_size()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        storage, address = super().untyped_storage(), _address_of(self)
+        storage.__dict__["data_ptr"] = lambda: address
+        return storage
+
     def tolist(self) -> Any:
         return read(self).tolist()
 
@@ -117,6 +126,11 @@ class MeshTensor(torch.Tensor):
         if isinstance(self, torch.nn.Parameter):
             return torch.nn.Parameter(host, self.requires_grad).__reduce_ex__(protocol)
         return host.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+
+def _address_of(tensor: MeshTensor) -> int:
+    """Tells storages apart. Like a GPU's, it points at no memory of the process."""
+    return (1 << 62) + (id(tensor._mesh_storage.root) << 12)
 
 
 def _leave_device(tensor: torch.Tensor, other: torch.Tensor) -> None:
