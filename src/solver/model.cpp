@@ -8,11 +8,10 @@ namespace shardwise::solver {
 
 Arcs arcs_of(const Model& model) {
   Arcs arcs(model.count());
-  for (int index = 0; index < model.links.size(); ++index) {
-    const Model::Link& link = model.links[index];
+  for (const Model::Link& link : model.links) {
     const double* costs = model.tables[link.table].data();
-    arcs[link.a].push_back({link.b, index, costs, model.size(link.b), 1});
-    arcs[link.b].push_back({link.a, index, costs, 1, model.size(link.b)});
+    arcs[link.a].push_back({link.b, costs, model.size(link.b), 1});
+    arcs[link.b].push_back({link.a, costs, 1, model.size(link.b)});
   }
   return arcs;
 }

@@ -55,7 +55,6 @@ struct Answer {
 // A link as one of its ends sees it. Valid as long as the model is.
 struct Arc {
   int other = 0;
-  int link = 0;
   const double* costs = nullptr;
   int stride = 0;
   int other_stride = 0;
