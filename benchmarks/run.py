@@ -16,6 +16,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+import auto_sharding
 import checkpoints
 from contest import Contender, groups_that_fit, run_cold, run_warm
 from job import CHAIN, COMPILE_MESHES, CORES, DEVICES, SIZES
@@ -61,6 +62,8 @@ WORKLOADS = {
     "reduce-small": Workload("All-reduce, 4 KiB"),
     "add": Workload("An 8 x 8 sharded add, waited for"),
     "add-chain": Workload(f"An 8 x 8 sharded add, in a chain of {CHAIN}"),
+    "auto-plans": Workload("Estimated, over the search", ()),
+    "auto-step": Workload("A measured step, over the search", (), rounds=10),
     "solver": Workload("The solver, over the contest's best", ()),
     "plans": Workload("Measured, and planned / measured", (), rounds=5),
     "llama": Workload("Planning a Llama 3 70B step", (), rounds=3),
@@ -143,6 +146,27 @@ def new_table(title, *headers):
     )
 
 
+def table_of_auto_plans(title, size, _rounds, announce):
+    table = new_table(title, "auto", "search", *auto_sharding.BY_HAND)
+    for case, plans, seconds in auto_sharding.planned(size, announce):
+        if (found := plans.pop("auto")) is None:
+            raise ChildProcessError(f"{case}: the search found nothing that fits")
+        ratios = [
+            f"{plan.estimated_seconds / found.estimated_seconds:.2f}" if plan else "no fit"
+            for plan in plans.values()
+        ]
+        table.add_row(case, duration(found.estimated_seconds), duration(seconds), *ratios)
+    return table
+
+
+def table_of_auto_step(title, size, rounds, announce):
+    table = new_table(title, "median", "ratio")
+    medians = auto_sharding.measured(size, rounds, announce)
+    for layout, seconds in medians.items():
+        table.add_row(layout, duration(seconds), f"{seconds / medians['auto']:.2f}")
+    return table
+
+
 def table_of_solver(title, size, _rounds, announce):
     if not (folder := instances_folder()):
         return f"{title}: skipped, since SHARDWISE_TEST_DATA has no iopddl/best_known.csv."
@@ -197,6 +221,8 @@ def table_of_checkpoints(title, size, rounds, announce):
 
 # The workloads that run no contest.
 OWN_TABLES = {
+    "auto-plans": table_of_auto_plans,
+    "auto-step": table_of_auto_step,
     "solver": table_of_solver,
     "plans": table_of_plans,
     "llama": table_of_llama,

@@ -123,7 +123,7 @@ def test_a_tensor_may_be_passed_twice_or_captured(pair, normal):
 
 
 def test_bad_meshes_are_refused(pair, trio):
-    with pytest.raises(sw.Error, match="`auto` is a bool. Give the mesh"):
+    with pytest.raises(sw.Error, match="`auto` is a bool"):
         sw.jit(sw.exp, auto=True)
     with pytest.raises(sw.ShardingError, match="whose devices differ"):
         sw.jit(sw.exp, auto=pair)(sw.shard(np.ones(6), trio, ("x",)))

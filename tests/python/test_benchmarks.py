@@ -17,3 +17,5 @@ def test_every_workload_runs():
     assert len(re.findall(r"(?m)^ *(GPT-2|MLP|conv) .* += +[\d.]+ += ", result.stdout)) == 12
     assert len(re.findall(r"(?m)^ *(save|load|start).*: .* \d+ MiB", result.stdout)) == 8
     assert len(re.findall(r"layers, \d+ devices +\d", result.stdout)) == 3
+    assert len(re.findall(r"2 x 2, 1 GiB +\d", result.stdout)) == 4
+    assert re.search(r"(?m)^ *Megatron +\d", result.stdout)

@@ -34,8 +34,9 @@ def plan(tmp_path, capsys):
     def run(flags, config=LLAMA, encoding="utf-8"):
         text = config if isinstance(config, str) else json.dumps(config)
         (tmp_path / "config.json").write_text(text, encoding)
+        mesh = [] if "--devices" in flags else ["--mesh", "data=2,model=3"]
         try:
-            status = main(["plan", str(tmp_path), "--mesh", "data=2,model=3", *flags.split()])
+            status = main(["plan", str(tmp_path), *mesh, *flags.split()])
         except SystemExit as exit:
             status = exit.code
         return status, "".join(capsys.readouterr())
@@ -80,6 +81,26 @@ def test_activations_are_split_and_shrink_with_the_options(plan):
     assert split < whole / 5
     assert peak_of(plan("--batch 6 --checkpointing")) < split * 0.6
     assert peak_of(plan("--batch 6 --autocast")) < split * 0.9
+
+
+def test_the_search_prints_layouts_that_give_its_plan_again(plan, tmp_path):
+    config, flags = LLAMA | {"num_hidden_layers": 2}, "--sequence 64 --batch 6 --memory 12MiB"
+    assert plan(f"{flags} --layout data", config)[0] == 1
+    answer = plan(f"{flags} --layout auto", config)
+    (tmp_path / "layout.json").write_text(re.search(r"^\{$.*?^\}$", answer[1], re.M | re.S)[0])
+    pinned = plan(f"{flags} --layout {tmp_path / 'layout.json'}", config)
+    assert peak_of(pinned) == pytest.approx(peak_of(answer), rel=0.02)
+
+
+def test_a_number_of_devices_gets_a_mesh(plan):
+    status, text = plan("--devices 6 --sequence 8", LLAMA | SMALL)
+    assert status == 0
+    assert "laid out by the search" in text
+    assert "Plan for 6 devices (data=2, model=3)" in text
+    status, text = plan("--devices 7 --sequence 8 --memory 1KiB", LLAMA | SMALL)
+    assert status == 1
+    assert "Plan for 7 devices" in text
+    assert plan("--devices 4 --mesh x=4")[0] == 2
 
 
 def test_patterns_come_from_a_file(plan, tmp_path):

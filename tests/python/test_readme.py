@@ -22,3 +22,10 @@ def test_links_lead_to_files(page):
     prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_search_s_example_splits_its_weights(run_script):
+    code = re.search(
+        r"```python\n(.*?)```", (ROOT / "docs/auto-sharding.md").read_text(), re.DOTALL
+    )
+    assert '"model"' in run_script(code[1]).replace('"model": 2', "")

@@ -1,6 +1,7 @@
 """`shardwise plan`: whether a step fits on a mesh, and what it costs. Exits with 1 if not."""
 
 import argparse
+import math
 import os
 import re
 from pathlib import Path
@@ -10,8 +11,12 @@ from shardwise import _core
 from shardwise._cli import plan_model, plan_stablehlo
 from shardwise._cli.hardware import PRESETS
 from shardwise._demo.display import printable
+from shardwise._demo.inputs import integer
 
 DOES_NOT_FIT = 1
+MAX_DEVICES = 1 << 20
+HOST_DEVICES = 8
+SHAPES_TO_TRY = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="MODEL",
         help="a Hugging Face name, folder or config.json, or a StableHLO file",
     )
-    add("--mesh", type=mesh_axes, required=True, help="such as data=8,model=8")
+    devices = parser.add_mutually_exclusive_group(required=True)
+    devices.add_argument("--mesh", type=mesh_axes, help="such as data=8,model=8")
+    devices.add_argument(
+        "--devices", type=integer(1, MAX_DEVICES), metavar="N", help="choose the mesh's shape too"
+    )
     add("--memory", type=byte_count, help="per device, such as 80GiB; default: the hardware's")
     add(
         "--hardware",
@@ -53,9 +62,12 @@ def byte_count(text: str) -> int:
 def run(flags: argparse.Namespace) -> int:
     if flags.html is not None and not flags.html.absolute().parent.is_dir():
         raise FileNotFoundError(f"cannot write {flags.html}: there is no such folder.")
+    flags.layout = flags.layout or ("auto" if flags.devices else "fsdp")
     flags.memory = flags.memory or _memory_of(flags)
     kind = plan_stablehlo if plan_stablehlo.is_module(Path(flags.model)) else plan_model
-    plan, subject = kind.plan(flags)
+    shapes = [flags.mesh] if flags.mesh else mesh_shapes(flags.devices, flags.layout)
+    answers = (kind.plan(argparse.Namespace(**vars(flags) | {"mesh": axes})) for axes in shapes)
+    plan, subject = min(answers, key=lambda answer: _rank(answer[0], flags.memory))
     fits = plan.peak_bytes <= flags.memory
     peak, limit = map(_core.format_byte_count, (plan.peak_bytes, flags.memory))
     verdict = "It fits" if fits else "It does not fit"
@@ -67,7 +79,25 @@ def run(flags: argparse.Namespace) -> int:
     return 0 if fits else DOES_NOT_FIT
 
 
+def mesh_shapes(devices: int, layout: object) -> list[dict[str, int]]:
+    """Those whose last axis is nearest to a host. A layout may use two axes as if they were one."""
+    if layout in ("fsdp", "data"):
+        return [{"data": devices}]
+    widths = [n for n in range(2, devices + 1) if devices % n == 0]
+    if layout == "auto":
+        # It can swap the axes, which inside one host are alike.
+        widths = [n for n in widths[:-1] if devices > HOST_DEVICES or n * n >= devices]
+    widths.sort(key=lambda n: abs(math.log2(n / HOST_DEVICES)))
+    return [{"data": devices // n, "model": n} for n in widths[:SHAPES_TO_TRY] or [1]]
+
+
+def _rank(plan: sw.Plan, memory: int) -> tuple[int, float]:
+    """What fits comes first, by its time, and then the rest by how nearly it does."""
+    return max(plan.peak_bytes, memory), plan.estimated_seconds
+
+
 def _memory_of(flags: argparse.Namespace) -> int:
     if flags.hardware in PRESETS:
         return byte_count(PRESETS[flags.hardware].memory)
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // sw.Mesh(flags.mesh).size
+    devices: int = flags.devices or sw.Mesh(flags.mesh).size
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // devices

@@ -26,10 +26,9 @@ def add_arguments(group: Any) -> None:
     add(
         "--layout",
         type=layout,
-        default="fsdp",
-        help="auto (the default with --devices): by search; fsdp (the default with --mesh) or data: "
-        "over all axes; tensor: over the last axis, and fully sharded over the others; or a JSON "
-        "file of patterns, with the batch over the first axis unless they say otherwise",
+        help="auto (the default with --devices): by search; fsdp (the default with --mesh) or "
+        "data: over all axes; tensor: over the last axis, and fully sharded over the others; or a "
+        "JSON file of patterns, with the batch over the first axis unless they say otherwise",
     )
     add(
         "--batch",
@@ -107,7 +106,7 @@ def _plan(config: Any, flags: argparse.Namespace) -> tuple[sw.Plan, str]:
     is_auto = flags.layout == "auto"
     leading = [tuple(mesh.shape)] if is_auto else _model_plan.lay_out(model, mesh, flags.layout)
     parts = len(sw.Sharding(mesh, leading[:1] or [None], (1,)).sizes(0))
-    rows = flags.batch or parts
+    rows = flags.batch or flags.devices or parts
     length = _sequence(flags, _pretrained.longest_sequence(config), rows)
     batch = _pretrained.example_batch(model, rows, length, trains)
     autocast = torch.bfloat16 if flags.autocast else None

@@ -25,7 +25,7 @@ def is_module(path: Path) -> bool:
 def plan(flags: argparse.Namespace) -> tuple[sw.Plan, str]:
     """The plan, and a description of the program."""
     given = [name for name in MODEL_FLAGS if getattr(flags, name)]
-    if given or flags.layout != "fsdp":
+    if given or flags.layout not in ("fsdp", "auto"):
         raise sw.ShapeError(
             f"--{given[0] if given else 'layout'} is for a Hugging Face model. A StableHLO program "
             "has its own shapes, dtypes and shardings: leave it out."
@@ -38,13 +38,14 @@ def plan(flags: argparse.Namespace) -> tuple[sw.Plan, str]:
     if program.is_annotated:
         arguments = [sw.mark_sharding(x, mesh, (sw.ANY,) * x.ndim) for x in arguments]
 
+    searches = flags.layout == "auto" or not program.is_annotated
     step = sw.jit(
         lambda *tensors: program(tensors),
         donate=program.donated(),
         memory_limit=flags.memory,
-        auto=None if program.is_annotated else mesh,
+        auto=mesh if searches else None,
     )
-    how = "with its own shardings" if program.is_annotated else "laid out by the search"
+    how = "laid out by the search" if searches else "with its own shardings"
     subject = f"{flags.model} on {flags.hardware}, {how}."
     try:
         return step.compile(*arguments).plan, subject

@@ -1,4 +1,4 @@
-"""Lays a whole model out, by patterns over the names of its parameters, fully sharded, or by search."""
+"""Lays a whole model out, by patterns over its parameters' names, fully sharded, or by search."""
 
 import difflib
 import fnmatch

@@ -27,11 +27,16 @@ def patterns(model: torch.nn.Module) -> dict[str, Any]:
 def patterns_for(
     model: torch.nn.Module, shardings: Mapping[str, sw.Sharding], arguments: Mapping[str, Any]
 ) -> dict[str, Any]:
-    groups: dict[str, dict[str, Any]] = defaultdict(dict)
-    for name, parameter in model.named_parameters():
-        if name in shardings:
-            wildcard = re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
-            groups[wildcard][name] = _spec_of(shardings[name], tuple(parameter.shape))
+    by_name = {
+        name: _spec_of(shardings[name], tuple(parameter.shape))
+        for name, parameter in model.named_parameters()
+        if name in shardings
+    }
+    groups: dict[str, dict[str, Any]] = {}
+    for wildcard, specs in _by_wildcard(by_name).items():
+        # Later numbers may tell apart the parts of a layer.
+        is_uniform = len(set(map(repr, specs.values()))) == 1
+        groups |= {wildcard: specs} if is_uniform else _by_wildcard(specs, numbers=1)
 
     names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
     result = {_arguments.pattern_for(name): spec for name, spec in arguments.items()}
@@ -42,6 +47,14 @@ def patterns_for(
         if can_share:
             result[wildcard] = next(spec for spec in specs.values() if repr(spec) == usual)
     return result
+
+
+def _by_wildcard(specs: Mapping[str, Any], numbers: int = 0) -> dict[str, dict[str, Any]]:
+    """Groups names that differ only in their first few numbers or, by default, in any."""
+    groups: dict[str, dict[str, Any]] = defaultdict(dict)
+    for name, spec in specs.items():
+        groups[re.sub(r"(?<![^.])\d+(?![^.])", "*", name, count=numbers)][name] = spec
+    return groups
 
 
 def _spec_of(sharding: sw.Sharding, shape: tuple[int, ...]) -> tuple[Any, ...]:
