@@ -15,6 +15,12 @@ TUNABLES = ":".join(
     f"glibc.malloc.{setting}"
     for setting in ("mmap_max=0", f"trim_threshold={64 << 30}", "arena_max=1", "hugetlb=1")
 )
+# Over loopback TCP, as gloo is, and as hosts would be.
+MPIRUN = [
+    *("mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"),
+    *("--mca", "oob_tcp_if_include", "lo", "--mca", "pml", "ob1"),
+    *("--mca", "btl", "tcp,self", "--mca", "btl_tcp_if_include", "lo"),
+]
 SETTLE_SECONDS = 0.05  # for the threads of the last contender to stop spinning
 
 
@@ -25,6 +31,7 @@ class Contender:
     title: str
     gib: float  # about what it holds while it trains GPT-2 small
     processes: int = 1
+    is_under_mpirun: bool = False
     is_tuned: bool = False
     python: str = sys.executable
 
@@ -55,13 +62,18 @@ class Team:
                 environment.pop(name, None)
         command = [contender.python, Path(__file__).with_name("worker.py")]
         command += [contender.library, contender.variant, workload, size]
+        self.is_under_mpirun, self.answers_per_worker = contender.is_under_mpirun, 1
+        ranks = [str(rank) for rank in range(contender.processes)]
+        if self.is_under_mpirun:
+            command = [*MPIRUN, "-n", str(contender.processes), *command]
+            for rank in ranks[1:]:
+                os.mkfifo(Path(scratch, f"turns{rank}"))
+            ranks, self.answers_per_worker = ["mpirun"], contender.processes
         with self.log.open("ab") as log:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
             self.workers = [
-                subprocess.Popen(
-                    [*command, str(rank), scratch], env=environment, bufsize=0, **pipes
-                )
-                for rank in range(contender.processes)
+                subprocess.Popen([*command, rank, scratch], env=environment, bufsize=0, **pipes)
+                for rank in ranks
             ]
 
     def turn(self, result):
@@ -70,7 +82,11 @@ class Team:
         try:
             for worker in self.workers:
                 worker.stdin.write(b"\n")
-            answers = [json.loads(worker.stdout.readline()) for worker in self.workers]
+            answers = [
+                json.loads(worker.stdout.readline())
+                for worker in self.workers
+                for _ in range(self.answers_per_worker)
+            ]
         except (BrokenPipeError, json.JSONDecodeError):
             last_words = self.log.read_text(errors="replace").strip().splitlines()
             result.failure = last_words[-1] if last_words else "it was killed"
@@ -84,7 +100,7 @@ class Team:
 
     def close(self):
         for worker in self.workers:
-            worker.kill()
+            worker.terminate() if self.is_under_mpirun else worker.kill()  # it ends its processes
             worker.stdin.close()
             worker.stdout.close()
             worker.wait()

@@ -23,7 +23,11 @@ from job import CHAIN, COMPILE_MESHES, CORES, DEVICES, SIZES
 from planning import llama_costs, output_of, planned_and_measured
 from solving import contest_scores, instances_folder
 
+ON_MPI = {"processes": DEVICES, "is_under_mpirun": True}
 CONTENDERS = [
+    Contender("shardwise", "mpi-tp", "Shardwise on MPI, tensor-parallel", 4.5, **ON_MPI),
+    Contender("shardwise", "mpi-dp", "Shardwise on MPI, data-parallel", 8, **ON_MPI),
+    Contender("mpi", "bare", "MPI_Allreduce", 1, **ON_MPI),
     Contender("shardwise", "tp", "Shardwise, tensor-parallel", 4.5),
     Contender("shardwise", "one", "Shardwise, one device", 4.5),
     Contender("shardwise", "dp", "Shardwise, data-parallel", 8),
@@ -37,9 +41,12 @@ CONTENDERS = [
     Contender("jax", "tp", "JAX, tensor-parallel", 4),
     Contender("floor", "fma", "the FMA floor", 0),
 ]
-EVERYONE = tuple(contender.key for contender in CONTENDERS)
+KEYS = tuple(contender.key for contender in CONTENDERS)
+WITHOUT_MPI = tuple(contender.key for contender in CONTENDERS if not contender.is_under_mpirun)
 SHARDED = ("shardwise-tp", "torch-dtensor", "jax-tp")
 COMPILERS = ("shardwise-tp", "jax-tp")
+MPI_TRAINERS = ("shardwise-mpi-tp", "shardwise-mpi-dp", "torch-dtensor", "torch-fsdp")
+MPI_REDUCERS = ("shardwise-mpi-tp", "mpi-bare", "torch-dtensor")
 PEERS = ("torch", "jax")
 
 
@@ -49,11 +56,12 @@ class Workload:
     entrants: tuple[str, ...] = SHARDED
     rounds: int = 9
     memory_share: float = 0.2  # of what the contender holds while it trains
+    work: str | None = None  # what its workers do, if that is another workload's
 
 
 WORKLOADS = {
-    "forward": Workload("Forward pass", EVERYONE, rounds=3, memory_share=0.45),
-    "step": Workload("AdamW training step", EVERYONE, rounds=3, memory_share=1),
+    "forward": Workload("Forward pass", WITHOUT_MPI, rounds=3, memory_share=0.45),
+    "step": Workload("AdamW training step", WITHOUT_MPI, rounds=3, memory_share=1),
     "compile-8": Workload("Trace and compile the step, 8 devices", COMPILERS, rounds=2),
     "compile-64": Workload("Trace and compile the step, 64 devices", COMPILERS, rounds=2),
     "columns": Workload("Rows to columns, {n} x {n}"),
@@ -65,6 +73,8 @@ WORKLOADS = {
     "auto-plans": Workload("Estimated, over the search", ()),
     "auto-step": Workload("A measured step, over the search", (), rounds=10),
     "solver": Workload("The solver, over the contest's best", ()),
+    "hosts-step": Workload("AdamW training step, 2 processes", MPI_TRAINERS, 3, 1, "step"),
+    "hosts-reduce": Workload("All-reduce, {n} x {n}, 2 processes", MPI_REDUCERS, work="reduce"),
     "plans": Workload("Measured, and planned / measured", (), rounds=5),
     "llama": Workload("Planning a Llama 3 70B step", (), rounds=3),
     "checkpoints": Workload("Saving and loading the parameters", (), rounds=5),
@@ -77,9 +87,9 @@ def parse_flags():
     parser.add_argument(
         "--contenders",
         nargs="+",
-        choices=EVERYONE,
-        default=EVERYONE,
-        help=f"{EVERYONE[0]} always runs, since ratios are to it",
+        choices=KEYS,
+        default=KEYS,
+        help="a workload's first always runs, since ratios are to it",
     )
     parser.add_argument("--untuned", action="store_true", help="add the peers as they come")
     parser.add_argument(
@@ -102,7 +112,7 @@ def entrants(workload, flags):
     for contender in CONTENDERS:
         if contender.key not in workload.entrants:
             continue
-        if contender.key not in (EVERYONE[0], *flags.contenders):
+        if contender.key not in (workload.entrants[0], *flags.contenders):
             continue
         contender = dataclasses.replace(contender, gib=contender.gib * workload.memory_share)
         if contender.library not in PEERS:
@@ -294,7 +304,7 @@ def main():
         else:
             free_gib = int(system_value("/proc/meminfo", "MemAvailable").split()[0]) / 2**20
             groups = groups_that_fit(contenders, 0.9 * free_gib)
-            results = run_warm(groups, name, flags.size, rounds, announce)
+            results = run_warm(groups, workload.work or name, flags.size, rounds, announce)
         announce("")
         console.print(table_of(workload.title.format(n=size.matrix), contenders, results))
         for contender, result in results.items():

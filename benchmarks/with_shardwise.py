@@ -49,7 +49,11 @@ def counted(call, **options):
     def note():
         return f"{sw.metrics()['allocations']} allocations"
 
-    return Job(call, before=sw.reset_metrics, note=note, **options)
+    def before():
+        sw.reset_metrics()
+        sw.barrier()
+
+    return Job(call, before=before, note=note, **options)
 
 
 def gpt_loss(size, params, tokens, targets):
@@ -166,6 +170,6 @@ def prepare(workload, variant, size, rank, scratch):
     if workload in COMPILE_MESHES:
         return compile_job(COMPILE_MESHES[workload], size)
     if workload in ("forward", "step"):
-        _, run = staged_model(workload, variant, size)
+        _, run = staged_model(workload, variant.removeprefix("mpi-"), size)
         return counted(run)
     return exchange_job(workload, size)

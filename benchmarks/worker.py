@@ -1,7 +1,7 @@
 """One process of one contender. It takes a turn for each line of input, and sleeps between them.
 
 Arguments: library, variant, workload, size, rank, and a scratch folder that the ranks share.
-It answers each turn with a line of JSON.
+Under mpirun, the rank is the word "mpirun". It answers each turn with a line of JSON.
 """
 
 import importlib
@@ -10,8 +10,24 @@ import os
 import resource
 import sys
 import time
+from pathlib import Path
 
 from job import SIZES
+
+
+def turns_under_mpirun(rank, scratch):
+    """Only rank 0 has the input. It passes it on through pipes, on which the others can sleep."""
+    if rank > 0:
+        with open(f"{scratch}/turns{rank}") as pipe:
+            yield from pipe
+        return
+    pipes = [os.open(path, os.O_WRONLY) for path in Path(scratch).glob("turns*")]
+    for line in sys.stdin:
+        for pipe in pipes:
+            os.write(pipe, line.encode())
+        yield line
+    for pipe in pipes:
+        os.close(pipe)
 
 
 def main(library, variant, workload, size, rank, scratch):
@@ -19,10 +35,14 @@ def main(library, variant, workload, size, rank, scratch):
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
 
+    turns = sys.stdin
+    if rank == "mpirun":
+        rank = int(os.environ["OMPI_COMM_WORLD_RANK"])
+        turns = turns_under_mpirun(rank, scratch)
     module = importlib.import_module(f"with_{library}")
     job = module.prepare(workload, variant, SIZES[size], int(rank), scratch)
     first_seconds = None
-    for _ in sys.stdin:
+    for _ in turns:
         job.before()
         start = time.perf_counter()
         for _ in range(job.calls):
@@ -34,7 +54,7 @@ def main(library, variant, workload, size, rank, scratch):
             "rss": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10,
             "note": job.note(),
         }
-        print(json.dumps(answer), file=answers)
+        answers.write(json.dumps(answer) + "\n")
 
 
 if __name__ == "__main__":

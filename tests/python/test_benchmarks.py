@@ -9,10 +9,11 @@ DRIVER = Path(__file__).parents[2] / "benchmarks" / "run.py"
 
 
 def test_every_workload_runs():
-    flags = ["--size", "tiny", "--rounds", "1", "--contenders", "shardwise-dp"]
+    flags = ["--size", "tiny", "--rounds", "1", "--contenders", "shardwise-dp", "mpi-bare"]
     result = subprocess.run([sys.executable, DRIVER, *flags], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert len(re.findall(r"Shardwise, tensor-parallel +\d", result.stdout)) == 10
+    assert len(re.findall(r"(on MPI, tensor-parallel|MPI_Allreduce) +\d", result.stdout)) == 3
     assert len(re.findall(r"Shardwise, data-parallel +\d", result.stdout)) == 2
     assert len(re.findall(r"(?m)^ *(GPT-2|MLP|conv) .* += +[\d.]+ += ", result.stdout)) == 12
     assert len(re.findall(r"(?m)^ *(save|load|start).*: .* \d+ MiB", result.stdout)) == 8

@@ -73,3 +73,10 @@ def test_the_trainer_refreshes_the_server():
     ]
     assert errors[1] == pytest.approx(errors[0], rel=1e-2)
     assert errors[0][-1] < errors[0][0] / 10
+
+
+def test_the_manual_s_example_runs():
+    page = (Path(__file__).parents[2] / "docs" / "clusters.md").read_text()
+    code = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    losses = [float(loss) for loss in run_python(["-c", code], 2).split()]
+    assert losses == pytest.approx([64] * 3, rel=0.3)

@@ -169,17 +169,20 @@ class CopyJob : public ArrayJob {
         is_brief_(is_brief) {}
 
  protected:
-  // Only the processes that hold a shard know whether the source has failed.
-  std::exception_ptr failure_of_source() const {
-    std::vector<std::exception_ptr> failure = {as_cpu(inputs_[0]).failure()};
+  // Returns the source's failure, which only the processes that hold a shard know beforehand. So
+  // they send all the same. The meeting also sees to it that none leaves a message in its buffers.
+  std::exception_ptr copy(const Shards& to, const Frame& frame) {
+    CpuArray& source = as_cpu(inputs_[0]);
+    std::vector<std::exception_ptr> failure = {source.failure()};
+    if (failure.front() && partners_.empty()) return failure.front();
+    if (failure.front()) source.allocate();
+    bytes_received_ = move_shards(exchange_, Shards(source, Storage::Kind::Input), to, frame,
+                                  engine_.workers(is_brief_), source_);
     if (!partners_.empty()) share_failures(partners_, failure, source_);
     return failure.front();
   }
 
-  int64_t move(const Shards& to, const Frame& frame) const {
-    const Shards from(as_cpu(inputs_[0]), Storage::Kind::Input);
-    return move_shards(exchange_, from, to, frame, engine_.workers(is_brief_), source_);
-  }
+  int64_t bytes_received_ = 0;
 
  private:
   Exchange exchange_;
@@ -194,10 +197,8 @@ class TransferJob final : public CopyJob {
  private:
   void execute() override {
     CpuArray& destination = as_cpu(outputs_[0]);
-    destination.set_failure(failure_of_source());
-    if (destination.failure()) return;
-    counters().bytes_exchanged +=
-        move(Shards(destination, Storage::Kind::Output), Frame{inputs_, outputs_});
+    destination.set_failure(copy(Shards(destination, Storage::Kind::Output), {inputs_, outputs_}));
+    counters().bytes_exchanged += bytes_received_;
   }
 };
 
@@ -212,10 +213,7 @@ class GatherJob final : public CopyJob {
         failure_(failure) {}
 
  private:
-  void execute() override {
-    failure_ = failure_of_source();
-    if (!failure_) move(to_, Frame{.inputs = inputs_, .packed = out_});
-  }
+  void execute() override { failure_ = copy(to_, {.inputs = inputs_, .packed = out_}); }
 
   Shards to_;
   std::byte* out_;

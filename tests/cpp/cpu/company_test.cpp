@@ -1,0 +1,41 @@
+#include "backends/cpu/company.h"
+
+#include <gtest/gtest.h>
+
+#include "backends/cpu/division.h"
+
+namespace shardwise::cpu {
+namespace {
+
+std::vector<Core> numbered(int count) {
+  std::vector<Core> cores(count);
+  for (int cpu = 0; cpu < count; ++cpu) cores[cpu].cpus = {cpu};
+  return cores;
+}
+
+std::vector<int> cpus_of(const std::vector<Claimant>& claimants, int own) {
+  std::vector<int> cpus;
+  for (const Core& core : share_of(numbered(claimants[own].cores), claimants, own)) {
+    cpus.push_back(core.cpus.empty() ? -1 : core.cpus.front());
+  }
+  return cpus;
+}
+
+TEST(Company, ProcessesDivideAMachineAndGetEqualShares) {
+  const std::vector<Claimant> claimants = {{7, 8}, {9, 6}, {7, 8}};
+  EXPECT_EQ(cpus_of(claimants, 0), (std::vector{0, 1, 2, 3}));
+  EXPECT_EQ(cpus_of(claimants, 1), (std::vector{0, 1, 2, 3}));
+  EXPECT_EQ(cpus_of(claimants, 2), (std::vector{4, 5, 6, 7}));
+}
+
+TEST(Company, MoreProcessesThanCoresAreNotPinned) {
+  EXPECT_EQ(cpus_of({{7, 2}, {7, 2}, {7, 2}}, 2), std::vector{-1});
+}
+
+TEST(Company, CrewsAreAsSmallAsThoseOfTheBusiestProcess) {
+  EXPECT_EQ(divide_cores(numbered(8), 1, 2).crew_size, 4);
+  EXPECT_EQ(divide_cores(numbered(8), 3, 20).crew_size, 1);
+}
+
+}  // namespace
+}  // namespace shardwise::cpu
