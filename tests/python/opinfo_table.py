@@ -24,6 +24,7 @@ CHECKED_CALLS = {torch.float32: 2, torch.bfloat16: 1, torch.int64: 1}
 CHECKED_FUNCTIONS = 70
 
 DIFFERENCES = {
+    "upsample_bilinear2d.vec": "In `uint8` it may be off by 1; the CPU uses fixed point.",
     "logcumsumexp": "at inputs of 10,000, the gradient is off by 1e-3 here and on the CPU alike",
     "native_batch_norm": "in inference it returns the saved statistics, as CUDA does",
 }
@@ -42,8 +43,8 @@ def quoted(names):
     return ", ".join(f"`{name}`" for name in names)
 
 
-def first_failure(outcome):
-    return outcome.failures[0][:160].replace("|", "/")
+def reason(name, outcome):
+    return DIFFERENCES.get(name) or outcome.failures[0][:160].replace("|", "/")
 
 
 def core_row(name, outcome):
@@ -53,7 +54,7 @@ def core_row(name, outcome):
     if looser := LOOSER.get(name.partition(".")[0]):
         notes.append(f"Checks {looser[1]}.")
     if not outcome.passes:
-        notes.append(first_failure(outcome) if outcome.failures else "No sample reaches it.")
+        notes.append(reason(name, outcome) if outcome.failures else "No sample reaches it.")
     return f"`{name}`", "passes" if outcome.passes else "fails", outcome.calls, " ".join(notes)
 
 
@@ -91,9 +92,7 @@ def functions_section():
     def those(wanted):
         return [name for name, outcome in outcomes.items() if verdict(outcome) == wanted]
 
-    reasons = [
-        (f"`{n}`", DIFFERENCES.get(n) or first_failure(outcomes[n])) for n in those("differ")
-    ]
+    reasons = [(f"`{n}`", reason(n, outcomes[n])) for n in those("differ")]
     return [
         "## Public functions",
         paragraph(

@@ -27,7 +27,7 @@ from shardwise.torch._lowerings.operands import (
     widened,
 )
 from shardwise.torch._lowerings.primitives import Lookup, narrow, pad_axis, pulled_back, record
-from shardwise.torch._lowerings.registry import Result, lowers
+from shardwise.torch._lowerings.registry import Lowering, Result, lowers
 
 Pair = tuple[Tensor, Tensor]
 Results = tuple[Result, Result]
@@ -251,15 +251,15 @@ def _adaptive_max_pool(rank: int, results: Results, x: Tensor, size: Ints) -> Pa
     return x, places
 
 
-for _rank in 2, 3:
-    for _name, _lowering in {
-        "max_pool{}d_with_indices": _max_pool,
-        "max_pool{}d_with_indices_backward": _max_pool_backward,
-        "adaptive_max_pool{}d": _adaptive_max_pool,
-        "adaptive_max_pool{}d_backward": _sent_to_places,
-        "avg_pool{}d": _avg_pool,
-        "avg_pool{}d_backward": _avg_pool_backward,
-        "_adaptive_avg_pool{}d": _adaptive_avg_pool,
-        "_adaptive_avg_pool{}d_backward": _adaptive_avg_pool_backward,
-    }.items():
-        lowers(getattr(aten, _name.format(_rank)).default)(functools.partial(_lowering, _rank))
+_BY_RANK: dict[str, Lowering] = {
+    "max_pool{}d_with_indices": _max_pool,
+    "max_pool{}d_with_indices_backward": _max_pool_backward,
+    "adaptive_max_pool{}d": _adaptive_max_pool,
+    "adaptive_max_pool{}d_backward": _sent_to_places,
+    "avg_pool{}d": _avg_pool,
+    "avg_pool{}d_backward": _avg_pool_backward,
+    "_adaptive_avg_pool{}d": _adaptive_avg_pool,
+    "_adaptive_avg_pool{}d_backward": _adaptive_avg_pool_backward,
+}
+for _rank, (_name, _lowering) in itertools.product((2, 3), _BY_RANK.items()):
+    lowers(getattr(aten, _name.format(_rank)).default)(functools.partial(_lowering, _rank))

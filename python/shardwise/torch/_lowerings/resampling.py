@@ -42,7 +42,8 @@ def _cubic_near(distance: Real, a: float) -> Real:
 
 
 def _cubic_far(distance: Real, a: float) -> Real:
-    return (((distance - 5) * distance + 8) * distance - 4) * a
+    weight: Real = (((distance - 5) * distance + 8) * distance - 4) * a
+    return weight
 
 
 def _cubic_weights(t: Real) -> list[Real]:
