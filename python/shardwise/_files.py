@@ -31,6 +31,10 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     What was there is replaced atomically, and other files are left alone. Leaves are tensors, NumPy
     or PyTorch arrays and, in a checkpoint, ints, floats and strings. Every process calls it.
     """
+    if not isinstance(path, (str, bytes, os.PathLike)):
+        raise DTypeError(
+            f"save: the path has the type {type(path).__name__}. Give the path, and then the tree."
+        )
     target = os.fsencode(path)
     arrays, nodes = encode(tree)
     if target.endswith((b".safetensors", b".npy")):
@@ -38,7 +42,7 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
             if is_plain(leaf):
                 raise DTypeError(
                     f"save: {os.fsdecode(target)!r} can hold only tensors, and {name_of(keys)!r} "
-                    f"is a {type(leaf).__name__}. Save to a folder, or make it a tensor."
+                    f"has the type {type(leaf).__name__}. Save to a folder, or make it a tensor."
                 )
     _core.save(target, list(arrays), _foreign.to_save(arrays), nodes)
 
@@ -110,7 +114,7 @@ def _reject_kind(stored: Stored, path: Path, found: Any, wanted: str) -> None:
     place = repr(name_of(path)) if path else "the top"
     reject(
         stored,
-        f"it has a {kind} at {place}, but `like` has a {wanted}",
+        f"its {kind} at {place} does not fit the {wanted} that `like` has there",
         "Give `like` the saved structure, which loading without it shows",
     )
 
@@ -119,7 +123,7 @@ def _integer(op: str, what: str, value: Any) -> int:
     try:
         number = operator.index(value)
     except TypeError:
-        raise DTypeError(f"{op}: {what} is a {type(value).__name__}. Give an int.") from None
+        raise DTypeError(f"{op}: {what} has the type {type(value).__name__}. Give an int.") from None
     if abs(number) >= 2**63:
         raise ShapeError(f"{op}: {what} does not fit in 64 bits. Give a smaller one.")
     return number

@@ -59,8 +59,8 @@ def model_of(name: str, leaf: Any) -> Tensor:
     device = _torch_device(leaf)
     if device is None:
         raise DTypeError(
-            f"load: `like` has a {type(leaf).__name__} at {name!r}. Give placeholders, tensors, "
-            "arrays, ints, floats and strings, in dicts, lists and tuples."
+            f"load: in `like`, {name!r} has the type {type(leaf).__name__}. Give placeholders, "
+            "tensors, arrays, ints, floats and strings, in dicts, lists and tuples."
         )
     if device == "mesh":
         unwrapped: Tensor = _front_end().unwrap(leaf)

@@ -9,6 +9,7 @@ import numpy as np
 
 from shardwise._core import Stored
 from shardwise._errors import DTypeError, FormatError, ShapeError
+from shardwise._specs import is_array
 from shardwise._trees import MAX_DEPTH, flatten, tree_map
 
 Path = tuple[Any, ...]
@@ -68,16 +69,17 @@ def encode(tree: Any) -> tuple[dict[str, Any], list[Node]]:
             nodes.append(_plain_node(node, path))
         elif is_key and isinstance(node, np.integer):
             add(int(node), path)
-        elif not is_key and (isinstance(node, np.generic) or hasattr(node, "__dlpack__")):
+        elif not is_key and is_array(np.asarray(node) if isinstance(node, np.generic) else node):
             name, number = name_of(path), 1
             while name in arrays:
                 name = f"{name_of(path)}#{(number := number + 1)}"
             arrays[name] = node
             nodes.append(("tensor", name))
         else:
+            kind = type(node).__name__ + (f" of {node.dtype}" if hasattr(node, "dtype") else "")
             raise DTypeError(
-                f"save: {'the key ' * is_key}{name_of(path)!r} is a {type(node).__name__}, and "
-                "nothing is pickled. Give tensors, arrays, ints, floats and strings, in dicts, "
+                f"save: {'the key ' * is_key}{name_of(path)!r} has the type {kind}, and nothing "
+                "is pickled. Give tensors, arrays of numbers, ints, floats and strings, in dicts, "
                 "lists and tuples."
             )
 

@@ -24,7 +24,7 @@ std::string name_of_step(int64_t step) { return fmt::format("step-{:08}", step);
 // Whether they are complete or not, in order.
 Ints steps_begun(const fs::path& folder) {
   Ints steps;
-  if (!fs::exists(folder)) return steps;
+  if (!fs::is_directory(folder)) return steps;
   for (const std::string& name : names_in(folder)) {
     int64_t step = -1;
     std::from_chars(name.data() + name.find('-') + 1, name.data() + name.size(), step);

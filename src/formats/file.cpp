@@ -65,6 +65,8 @@ File::File(std::string path) : path_(std::move(path)) {
   }
   size_ = status.st_size;
   modified_ = status.st_mtim;
+  // Reads are small enough to stay in cache, so it is up to the kernel to keep the disk busy.
+  ::posix_fadvise(descriptor_, 0, 0, POSIX_FADV_SEQUENTIAL);
 }
 
 File::~File() { ::close(descriptor_); }

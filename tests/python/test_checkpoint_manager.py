@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import shardwise as sw
+from plugins import mesh_of
 from probes import ROWS, same, uploaded
 
 
@@ -174,3 +175,15 @@ def test_kills(trial, tmp_path):
     command = [sys.executable, Path(__file__).with_name("kills.py"), trial, tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_saving_from_a_plugin_and_loading_into_one(tmp_path):
+    mesh, array = mesh_of(x=3), np.arange(1100 * 1001, dtype=np.float32).reshape(1100, -1)
+    manager, w = sw.CheckpointManager(tmp_path), uploaded(array, mesh, ROWS)
+    manager.save(1, w)
+    w = sw.jit(lambda w: w + 1, donate=(0,))(w)
+    restored = manager.restore(like=sw.placeholder(w.shape, w.dtype, mesh, (None, "x")))
+    same(restored, array)
+    assert restored.sharding.mesh == mesh
+    sw.save(tmp_path / "w.npy", sw.shard_like(w, restored))
+    np.testing.assert_array_equal(np.load(tmp_path / "w.npy"), array + 1)

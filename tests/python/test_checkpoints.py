@@ -164,8 +164,8 @@ def test_tied_tensors_are_written_once_and_tied_only_by_like(pair, folder):
         ({"h": [{"w": sw.zeros((3,))}]}, r'"h.0.w" has shape \(2,\).*\(3,\)'),
         ({"h": [None, {"w": sw.zeros((2,))}]}, 'no tensor "h.1.w"'),
         ({"epoch": 0}, "no value 'epoch'"),
-        ({"step": sw.zeros(())}, "int at 'step', but `like` has a tensor"),
-        ({"h": 0}, "list at 'h', but `like` has a number"),
+        ({"step": sw.zeros(())}, "int at 'step' does not fit the tensor"),
+        ({"h": 0}, "list at 'h' does not fit the number"),
         (sw.zeros((2,)), "dict at the top"),
     ],
 )
@@ -220,9 +220,9 @@ def donated():
 @pytest.mark.parametrize(
     "make, error, words",
     [
-        (object, sw.DTypeError, "'a.0' is a object"),
+        (object, sw.DTypeError, "'a.0' has the type object"),
         (lambda: {Path("x"): 1}, sw.DTypeError, "the key"),
-        (lambda: np.array(["text"]), sw.DTypeError, "dtype"),
+        (lambda: np.array(["text"]), sw.DTypeError, "'a.0'.*ndarray of <U4"),
         (lambda: "\udcff", sw.ShapeError, "surrogates"),
         (lambda: sw.placeholder((1,), sw.float32), sw.StateError, '"a.0".*placeholder'),
         (donated, sw.StateError, '"a.0".*donated'),
@@ -246,6 +246,8 @@ def test_a_path_that_cannot_be_a_checkpoint(folder):
             sw.save(path, {})
     with pytest.raises(FileNotFoundError):
         sw.save("", {})
+    with pytest.raises(sw.DTypeError, match="the path, and then the tree"):
+        sw.save({}, folder)  # as torch.save has them
     assert folder.read_text() == "mine"
 
 

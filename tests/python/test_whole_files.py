@@ -87,7 +87,7 @@ def test_a_bad_npy(name, tmp_path):
     [
         ("a.npy", [numbers(1), numbers(2)], sw.ShapeError, "one tensor"),
         ("a.npy", numbers(1).astype(ml_dtypes.bfloat16), sw.DTypeError, "bfloat16"),
-        ("a.safetensors", {"w": numbers(1), "step": 1}, sw.DTypeError, "'step' is a int"),
+        ("a.safetensors", {"w": numbers(1), "step": 1}, sw.DTypeError, "'step' has the type int"),
         ("a.safetensors", {"__metadata__": numbers(1)}, sw.ShapeError, "__metadata__"),
     ],
 )
