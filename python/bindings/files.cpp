@@ -24,6 +24,7 @@ namespace {
 
 using formats::CheckpointSeries;
 using formats::Stored;
+using Leaves = nb::typed<nb::list, nb::any>;  // tensors and host arrays
 using Names = std::vector<std::string>;
 
 // To the OSError that Python's own open() would raise, such as FileNotFoundError.
@@ -39,7 +40,7 @@ void translate_filesystem_error(const std::exception_ptr& thrown, void*) {
 std::string path_in(const nb::bytes& encoded) { return {encoded.c_str(), encoded.size()}; }
 
 // For a save that ends before `held` does: arrays are read where they lie, and not copied.
-std::vector<Tensor> borrow_tensors(const nb::list& leaves, std::deque<HostArray>& held) {
+std::vector<Tensor> borrow_tensors(const Leaves& leaves, std::deque<HostArray>& held) {
   std::vector<Tensor> tensors;
   std::map<PyObject*, Tensor> borrowed;
   for (const nb::handle leaf : leaves) {
@@ -55,7 +56,7 @@ std::vector<Tensor> borrow_tensors(const nb::list& leaves, std::deque<HostArray>
   return tensors;
 }
 
-void save_leaves(const nb::bytes& path, Names names, const nb::list& leaves, formats::Tree tree) {
+void save_leaves(const nb::bytes& path, Names names, const Leaves& leaves, formats::Tree tree) {
   std::deque<HostArray> held;
   formats::Contents contents{std::move(names), borrow_tensors(leaves, held), std::move(tree)};
   const std::string target = path_in(path);
@@ -63,7 +64,7 @@ void save_leaves(const nb::bytes& path, Names names, const nb::list& leaves, for
   formats::save_contents(target, std::move(contents));
 }
 
-void save_weights(const nb::bytes& folder, const Names& names, nb::list leaves,
+void save_weights(const nb::bytes& folder, const Names& names, Leaves leaves,
                   int64_t max_file_bytes, const std::map<std::string, std::string>& extra_files) {
   std::deque<HostArray> held;
   std::vector<Tensor> tensors = borrow_tensors(leaves, held);

@@ -123,7 +123,9 @@ def _integer(op: str, what: str, value: Any) -> int:
     try:
         number = operator.index(value)
     except TypeError:
-        raise DTypeError(f"{op}: {what} has the type {type(value).__name__}. Give an int.") from None
+        raise DTypeError(
+            f"{op}: {what} has the type {type(value).__name__}. Give an int."
+        ) from None
     if abs(number) >= 2**63:
         raise ShapeError(f"{op}: {what} does not fit in 64 bits. Give a smaller one.")
     return number

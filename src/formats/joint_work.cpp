@@ -65,7 +65,7 @@ void JointWork::attempt_in_first(const std::function<void()>& step) {
 }
 
 std::vector<std::string> JointWork::meet(std::string_view purpose, std::string mine) {
-  mine += kSuccess;
+  mine.push_back(kSuccess);
   std::vector<std::string> all =
       shardwise::meet(room_, purpose, failure_ ? report_ : std::move(mine));
   if (failure_) std::rethrow_exception(failure_);

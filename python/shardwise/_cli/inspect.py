@@ -63,9 +63,9 @@ def run(flags: argparse.Namespace) -> int:
         )
 
     distinct = [tensor for name, tensor in tensors.items() if name not in same_as]
-    elements, size = sum(t.size for t in distinct), sum(t.nbytes for t in distinct)
+    elements, total = sum(t.size for t in distinct), sum(t.nbytes for t in distinct)
     totals = _count(len(tensors), "tensor"), _count(elements, "element")
-    print(*totals, _core.format_byte_count(size), sep=", ", flush=True)
+    print(*totals, _core.format_byte_count(total), sep=", ", flush=True)
     if flags.verify:
         stored.read_everything()
         print("Every checksum matches." if cuts else "It can all be read, but has no checksums.")
