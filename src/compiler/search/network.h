@@ -12,6 +12,7 @@ struct Network {
     Weight,  // comes from inputs alone, so it can be fetched ahead
     Batch,   // is looked up or otherwise prepared, before any heavy step
     Activation,
+    Logits,    // of a loss, which propagation would decompose rather than move them
     Gradient,  // no heavy step waits for it, so it can be delivered late
   };
 

@@ -69,7 +69,7 @@ constexpr double kDetour = 10;
 
 // Propagation gathers weights and scatters their gradients, and otherwise leaves things be.
 bool is_detour(Cargo cargo, Change change) {
-  return change != Change::None && change != Change::Reduce &&
+  return cargo != Cargo::Logits && change != Change::None && change != Change::Reduce &&
          !(cargo == Cargo::Weight && change == Change::Gather) &&
          !(cargo == Cargo::Gradient && change == Change::Scatter);
 }

@@ -104,6 +104,8 @@ class Wirer {
         follows_heavy[y] = is_later;
         if (!is_later && lives_[y].cargo == Cargo::Activation) lives_[y].cargo = Cargo::Batch;
       }
+      if (node.is(ops::cross_entropy)) lives_[node.operands[0]].cargo = Cargo::Logits;
+      if (node.is(ops::cross_entropy_grad)) lives_[node.results[0]].cargo = Cargo::Logits;
     }
   }
 
