@@ -20,7 +20,7 @@ void bind_stablehlo(nb::module_& module) {
           },
           nb::arg("module"), nb::arg("name"), nb::arg("convert"))
       .def("__call__", &Imported::operator(), nb::arg("arguments"), nb::call_guard<WithoutGil>())
-      .def_prop_ro("is_annotated", &Imported::is_annotated)
+      .def("mesh_for", &Imported::mesh_for, nb::arg("given"))
       .def(
           "placeholders",
           [](const Imported& self) {

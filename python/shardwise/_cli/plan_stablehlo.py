@@ -35,15 +35,16 @@ def plan(flags: argparse.Namespace) -> tuple[sw.Plan, str]:
     is_half = any(x.dtype in (sw.bfloat16, sw.float16) for x in arguments)
     hardware = PRESETS[flags.hardware].hardware(is_half) if flags.hardware in PRESETS else None
     mesh = sw.Mesh(flags.mesh, backend=hardware)
-    if program.is_annotated:
-        arguments = [sw.mark_sharding(x, mesh, (sw.ANY,) * x.ndim) for x in arguments]
+    own = program.mesh_for(mesh)
+    if own is not None:
+        arguments = [sw.mark_sharding(x, own, (sw.ANY,) * x.ndim) for x in arguments]
 
-    searches = flags.layout == "auto" or not program.is_annotated
+    searches = flags.layout == "auto" or own is None
     step = sw.jit(
         lambda *tensors: program(tensors),
         donate=program.donated(),
         memory_limit=flags.memory,
-        auto=mesh if searches else None,
+        auto=(own or mesh) if searches else None,
     )
     how = "laid out by the search" if searches else "with its own shardings"
     subject = f"{flags.model} on {flags.hardware}, {how}."

@@ -57,7 +57,7 @@ const Operation& entry_of(const Module& module) {
 
 struct Translation {
   std::optional<Mesh> given;
-  bool depends_on_mesh = false;
+  std::optional<Mesh> mesh;  // of its annotations
   lazy::TracedBody body;
 };
 
@@ -78,7 +78,7 @@ std::shared_ptr<const Translation> translate(const Module& module,
       return Translator(module, meshes).call(entry, arguments);
     };
     lazy::TracedBody body = lazy::trace_body(kName, run, stand_ins);
-    return std::make_shared<Translation>(Translation{given, meshes.are_used(), std::move(body)});
+    return std::make_shared<Translation>(Translation{given, meshes.first_used(), std::move(body)});
   } catch (const ShapeError& error) {
     reject(error);
   } catch (const ShardingError& error) {
@@ -112,7 +112,7 @@ Tensor checked_argument(const Tensor& argument, const TensorType& type, size_t i
 struct Imported::State {
   // The mesh of the arguments matters only to a module with annotations.
   std::shared_ptr<const Translation> translation_for(const std::optional<Mesh>& given) {
-    if (!given || !own->depends_on_mesh) return own;
+    if (!given || !own->mesh) return own;
     const std::lock_guard lock(mutex);
     if (!latest || latest->given != given) latest = translate(module, given);
     return latest;
@@ -138,12 +138,14 @@ Imported::Imported(std::string module, const std::string& name, const Converter&
     state_->parameters.push_back(
         {types[i], own.contains("tf.aliasing_output") || own.contains("jax.buffer_donor")});
   }
-  if (!is_annotated()) state_->module = {};
+  if (!state_->own->mesh) state_->module = {};
 }
 
 const std::vector<Imported::Parameter>& Imported::parameters() const { return state_->parameters; }
 
-bool Imported::is_annotated() const { return state_->own->depends_on_mesh; }
+std::optional<Mesh> Imported::mesh_for(const Mesh& given) const {
+  return state_->translation_for(given)->mesh;
+}
 
 Tensors Imported::operator()(const Tensors& arguments) const {
   if (arguments.size() != parameters().size()) {

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -30,8 +31,8 @@ class Imported {
 
   const std::vector<Parameter>& parameters() const;
 
-  // Whether the module has shardings of its own.
-  bool is_annotated() const;
+  // The mesh that its shardings are on if the arguments are on `given`; nothing if it has none.
+  std::optional<Mesh> mesh_for(const Mesh& given) const;
 
  private:
   struct State;

@@ -75,8 +75,12 @@ void Meshes::collect_tilings(const Operation& op) {
   }
 }
 
-Mesh Meshes::placed(const std::vector<Mesh::Axis>& axes) {
-  are_used_ = true;
+Sharding Meshes::used(Sharding sharding) {
+  if (!first_used_) first_used_ = sharding.mesh();
+  return sharding;
+}
+
+Mesh Meshes::placed(const std::vector<Mesh::Axis>& axes) const {
   Mesh own(axes);
   if (!given_) return own;
   const auto is_named = [&](const Mesh::Axis& axis) {
@@ -110,7 +114,7 @@ std::optional<Sharding> Meshes::read_sdy(Cursor in, const Shape& shape) {
     if (in.accept("unreduced")) in.reject("an unreduced sharding is not supported. Reduce it.");
     in.value();
   }
-  return Sharding(placed(axes), spec, shape, "sdy.sharding");
+  return used({placed(axes), spec, shape, "sdy.sharding"});
 }
 
 std::optional<Sharding> Meshes::read_hlo(Cursor in, const Shape& shape, const Ints& open_dims) {
@@ -118,14 +122,12 @@ std::optional<Sharding> Meshes::read_hlo(Cursor in, const Shape& shape, const In
   Spec spec(shape.size());
   std::optional<Mesh> mesh;
   if (text.starts_with("{replicated") && !common_axes_.empty()) {
-    are_used_ = true;
     mesh = given_ ? *given_ : placed(common_axes_);
   } else if (text.starts_with(kTiled) && text.find("manual") == std::string_view::npos) {
     const auto found = tilings_.find(text.substr(0, text.find('}')));
     need(found != tilings_.end() && found->second.dims.size() >= shape.size(),
          "a sharding with a count for each dimension");
     const Tiling& tiling = found->second;
-    are_used_ = true;
     mesh = given_;
     if (!mesh || !spec_on(*mesh, tiling)) mesh = placed(common_axes_);
     if (!spec_on(*mesh, tiling)) mesh = mesh->reshape(common_axes({tiling}, 1));
@@ -137,7 +139,7 @@ std::optional<Sharding> Meshes::read_hlo(Cursor in, const Shape& shape, const In
   for (size_t dim = 0; dim < spec.size(); ++dim) {
     if (contains(open_dims, dim)) spec[dim] = {.any = true};
   }
-  return Sharding(*mesh, spec, shape, "mhlo.sharding");
+  return used({*mesh, spec, shape, "mhlo.sharding"});
 }
 
 void Meshes::annotate(const Dictionary& attributes, Tensor* tensors, size_t count) {

@@ -19,8 +19,8 @@ class Meshes {
   // its devices to any other of its size.
   Meshes(const Module& module, std::optional<Mesh> given);
 
-  // Whether any annotation has asked for a mesh.
-  bool are_used() const { return are_used_; }
+  // The mesh of the first annotation that was read, if any.
+  const std::optional<Mesh>& first_used() const { return first_used_; }
 
   // `<@mesh, [{"a", "b"}, {?}]>`; nothing if that mesh has no axes.
   std::optional<Sharding> read_sdy(Cursor in, const Shape& shape);
@@ -34,13 +34,14 @@ class Meshes {
 
  private:
   void collect_tilings(const Operation& op);
-  Mesh placed(const std::vector<Mesh::Axis>& axes);
+  Mesh placed(const std::vector<Mesh::Axis>& axes) const;
+  Sharding used(Sharding sharding);
   std::optional<Sharding> read_hlo(Cursor in, const Shape& shape, const Ints& open_dims);
   void annotate(const Dictionary& attributes, Tensor* tensors, size_t count);
 
   const Module& module_;
   std::optional<Mesh> given_;
-  bool are_used_ = false;
+  std::optional<Mesh> first_used_;
 
   // For `mhlo.sharding`, which names no mesh: by text, and the axes that serve them all.
   std::map<std::string_view, Tiling> tilings_;
