@@ -32,6 +32,8 @@ CONTENDERS = [
     Contender("shardwise", "one", "Shardwise, one device", 4.5),
     Contender("shardwise", "dp", "Shardwise, data-parallel", 8),
     Contender("mesh", "tp", 'torch on "mesh", tensor-parallel', 4.5),
+    Contender("stablehlo", "tp", "Imported, tensor-parallel", 4.5),
+    Contender("stablehlo", "one", "Imported, one device", 4.5),
     Contender("torch", "eager", "torch eager", 3.3),
     Contender("torch", "compile", "torch.compile", 3.3),
     Contender("torch", "dtensor", "DTensor, tensor-parallel", 4.5, processes=DEVICES),
@@ -42,7 +44,8 @@ CONTENDERS = [
     Contender("floor", "fma", "the FMA floor", 0),
 ]
 KEYS = tuple(contender.key for contender in CONTENDERS)
-WITHOUT_MPI = tuple(contender.key for contender in CONTENDERS if not contender.is_under_mpirun)
+IMPORTERS = ("stablehlo-tp", "stablehlo-one")
+WITHOUT_MPI = tuple(c.key for c in CONTENDERS if not c.is_under_mpirun and c.key not in IMPORTERS)
 SHARDED = ("shardwise-tp", "torch-dtensor", "jax-tp")
 COMPILERS = ("shardwise-tp", "jax-tp")
 MPI_TRAINERS = ("shardwise-mpi-tp", "shardwise-mpi-dp", "torch-dtensor", "torch-fsdp")
@@ -62,6 +65,7 @@ class Workload:
 WORKLOADS = {
     "forward": Workload("Forward pass", WITHOUT_MPI, rounds=3, memory_share=0.45),
     "step": Workload("AdamW training step", WITHOUT_MPI, rounds=3, memory_share=1),
+    "stablehlo": Workload("JAX's step, as StableHLO", (*IMPORTERS, "jax-one", "jax-tp"), 5, 1),
     "compile-8": Workload("Trace and compile the step, 8 devices", COMPILERS, rounds=2),
     "compile-64": Workload("Trace and compile the step, 64 devices", COMPILERS, rounds=2),
     "columns": Workload("Rows to columns, {n} x {n}"),

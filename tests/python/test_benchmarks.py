@@ -17,6 +17,8 @@ def test_every_workload_runs():
     assert len(re.findall(r"Shardwise, data-parallel +\d", result.stdout)) == 2
     assert len(re.findall(r"(?m)^ *(GPT-2|MLP|conv) .* += +[\d.]+ += ", result.stdout)) == 12
     assert len(re.findall(r"(?m)^ *(save|load|start).*: .* \d+ MiB", result.stdout)) == 8
+    losses = re.findall(r"Imported, .*first losses ([\d.]+), ([\d.]+)", result.stdout)
+    assert [float(first) > float(second) for first, second in losses] == [True]
     assert len(re.findall(r"layers, \d+ devices +\d", result.stdout)) == 3
     assert len(re.findall(r"2 x 2, 1 GiB +\d", result.stdout)) == 4
     assert re.search(r"(?m)^ *Megatron +\d", result.stdout)
