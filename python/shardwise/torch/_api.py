@@ -9,7 +9,7 @@ import torch
 
 import shardwise as sw
 from shardwise.torch._geometry import numpy_dtype
-from shardwise.torch._internals import untraced
+from shardwise.torch._internals import constant_in_graphs, outside_graphs, untraced, whole_in_graphs
 from shardwise.torch._storage import MarkedView
 from shardwise.torch._tensor import DEVICE_TYPE, MeshTensor, read, tensor_of
 
@@ -25,7 +25,7 @@ def _on_device(name: str, tensor: object) -> MeshTensor:
     raise sw.DTypeError(f"{name}: got a {type(tensor).__name__}. Give a torch.Tensor.")
 
 
-@torch.compiler.disable
+@outside_graphs
 def wrap(tensor: sw.Tensor) -> torch.Tensor:
     """A PyTorch tensor with this value and annotation. Nothing is computed, copied or moved."""
     if not isinstance(tensor, sw.Tensor):
@@ -33,13 +33,13 @@ def wrap(tensor: sw.Tensor) -> torch.Tensor:
     return tensor_of(copy.copy(tensor))
 
 
-@torch.compiler.disable
+@outside_graphs
 def unwrap(tensor: torch.Tensor) -> sw.Tensor:
     """The value and annotation that `tensor` has now. Later writes to either leave the other."""
     return copy.copy(read(_on_device("unwrap", tensor)))
 
 
-@torch.compiler.disable
+@outside_graphs
 def placeholder(
     shape: Sequence[int],
     dtype: torch.dtype,
@@ -50,7 +50,7 @@ def placeholder(
     return tensor_of(sw.placeholder(shape, numpy_dtype(dtype), mesh, spec))
 
 
-@torch.compiler.disable
+@outside_graphs
 def sharding(tensor: torch.Tensor) -> sw.Sharding | None:
     """The layout once it is known, else the annotation, else None."""
     return read(_on_device("sharding", tensor)).sharding
@@ -77,13 +77,13 @@ def mark_sharding(
 _captured: list[tuple[Any, Any]] = []
 
 
-@torch.compiler.assume_constant_result
+@constant_in_graphs
 def _captured_layout(mesh: Any, spec: Any, identities: list[int]) -> int:
     _captured.append((mesh, spec))
     return len(_captured) - 1
 
 
-@torch.compiler.allow_in_graph
+@whole_in_graphs
 @torch.fx.node.has_side_effect
 def _mark_in_graph(tensor: torch.Tensor, layout: int) -> None:
     if isinstance(tensor, MeshTensor) or tensor.device.type != DEVICE_TYPE:  # not a fake
@@ -99,7 +99,7 @@ def with_default_layout(tensor: torch.Tensor, mesh: sw.Mesh, spec: Any) -> torch
     return mark_sharding(tensor.clone(), mesh, spec)
 
 
-@torch.compiler.allow_in_graph
+@whole_in_graphs
 def _default_in_graph(tensor: torch.Tensor, layout: int) -> torch.Tensor:
     if isinstance(tensor, MeshTensor):
         return with_default_layout(tensor, *_captured[layout])
@@ -130,7 +130,7 @@ def _marked_gradient(annotation: sw.Sharding, grad: torch.Tensor | None) -> torc
     return tensor_of(sw.shard(read(grad), annotation))
 
 
-@torch.compiler.disable
+@outside_graphs
 def clear_sharding(tensor: torch.Tensor) -> torch.Tensor:
     """Removes the annotation of `tensor` in place, and returns it."""
     target = _on_device("clear_sharding", tensor)
@@ -143,7 +143,7 @@ def clear_sharding(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-@torch.compiler.disable
+@outside_graphs
 def sync(wait: bool = False) -> None:
     """Ends a step: launches all that has been recorded, as one program, and waits if asked."""
     sw.sync(wait=wait)

@@ -13,8 +13,10 @@ from shardwise.torch._tensor import MeshTensor, become, read, tensor_of
 def _leaves(outputs: Sequence[Any]) -> list[MeshTensor]:
     """The tensors on the device into which a backward pass from `outputs` accumulates."""
     leaves = [out for out in outputs if isinstance(out, torch.Tensor) and out.grad_fn is None]
-    work = [out.grad_fn if isinstance(out, torch.Tensor) else out.node for out in outputs]
-    seen = {None}
+    work: list[Any] = [
+        out.grad_fn if isinstance(out, torch.Tensor) else out.node for out in outputs
+    ]
+    seen: set[Any] = {None}
     while work:
         node = work.pop()
         if node in seen:

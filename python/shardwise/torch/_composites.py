@@ -77,7 +77,7 @@ def _whole(composite: Composite, plain: Callable[..., Any], *args: Any) -> torch
         return plain(*args)  # type: ignore[no-any-return]
     if not torch.is_grad_enabled():
         return composite.forward(*args)[0]
-    result: torch.Tensor = _Whole.apply(composite, plain, *args)  # type: ignore[no-untyped-call]
+    result: torch.Tensor = _Whole.apply(composite, plain, *args)
     return result
 
 

@@ -154,7 +154,10 @@ class Lookup(NamedTuple):
 
     order: Shape | None
     view: Geometry
-    is_whole = False
+
+    @property
+    def is_whole(self) -> bool:
+        return False
 
     @property
     def splits(self) -> tuple[Shape, ...]:

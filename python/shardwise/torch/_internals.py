@@ -8,7 +8,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 import torch._dynamo
@@ -162,6 +162,16 @@ def recomputation() -> int | None:
 
 
 # ---- torch.compile
+
+
+# PyTorch's decorators, with the types that they lack.
+class _Decorator(Protocol):
+    def __call__(self, function: F, /) -> F: ...
+
+
+outside_graphs: _Decorator = torch.compiler.disable
+constant_in_graphs: _Decorator = torch.compiler.assume_constant_result
+whole_in_graphs: _Decorator = torch.compiler.allow_in_graph
 
 
 def register_compile_backend(name: str, backend: Callable[..., Any]) -> None:

@@ -72,7 +72,7 @@ def _copy_from(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = 
 
 @handles(aten._to_copy.default)
 def _to_copy(x: MeshTensor, *, device: Any = None, non_blocking: bool = False, **rest: Any) -> Any:
-    options = {name: rest[name] for name in ("dtype", "memory_format") if name in rest}
+    options = {name: value for name, value in rest.items() if name in ("dtype", "memory_format")}
     if device is not None and device.type != DEVICE_TYPE:
         blank = torch.empty_like(on_meta(x), device=device, **options)
         if blank.is_meta:

@@ -1,5 +1,7 @@
 """`torch.load(..., map_location="mesh")`, which moves each storage and points tensors at it."""
 
+from typing import Any
+
 import torch
 
 from shardwise.torch._dispatch import handles, unsupported
@@ -9,7 +11,7 @@ from shardwise.torch._tensor import DEVICE_TYPE, MeshTensor, become
 _PRIORITY = 5  # before PyTorch's own, which would allocate memory on the device
 
 
-def _moved(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
+def _moved(storage: Any, location: str) -> torch.UntypedStorage | None:
     if location.partition(":")[0] != DEVICE_TYPE:
         return None
     empty = torch.empty(storage.nbytes(), dtype=torch.uint8, device=location).untyped_storage()

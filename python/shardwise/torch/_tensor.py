@@ -68,7 +68,7 @@ class MeshTensor(torch.Tensor):
                 other._mesh_storage.root.replace(marked, other._geometry)
         become(self, other._mesh_storage, other._geometry)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         value = read(self)
         notes = [f"device='{self.device}'"]
         if value.annotation is not None:
