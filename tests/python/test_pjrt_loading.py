@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import shardwise as sw
+from jobs import run_job
 from probes import COLUMNS, ROWS, same, uploaded
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -188,42 +189,20 @@ def test_saving_reads_each_byte_once(spy, tmp_path):
     assert spy["bytes_read"] == array.nbytes
 
 
-JOB = """
-import sys
-import numpy as np
-import shardwise as sw
-
-try:
-    sw.PjrtBackend("cpu")
-except sw.ShardingError as error:
-    assert "has no device in process 1" in str(error)
-else:
-    sys.exit("the CPU plugin spans processes")
-
-backend, array = sw.PjrtBackend(sys.argv[1]), np.arange(35.0).reshape(5, 7)
-x = sw.shard(array, sw.Mesh({"x": 4}, backend=backend), (None, "x"))
-assert [shard.coordinate[0] // 2 for shard in x.shards()] == [sw.process_index()] * 2
-assert np.array_equal(x.numpy(), array)
-y = sw.shard(array, sw.Mesh({"x": 2}, [1, 3], backend), ("x", None))
-assert np.array_equal((y.T @ y).numpy(), array.T @ array)
-try:
-    y[np.array([5])].numpy()
-except IndexError:
-    print("done")
-"""
+def span_two_processes(spy_path):
+    with pytest.raises(sw.ShardingError, match="has no device in process 1"):
+        sw.PjrtBackend("cpu")
+    backend = sw.PjrtBackend(spy_path)
+    x = sw.shard(ARRAY, sw.Mesh({"x": 4}, backend=backend), COLUMNS)
+    assert [shard.coordinate[0] // 2 for shard in x.shards()] == [sw.process_index()] * 2
+    same(x, ARRAY)
+    y = sw.shard(ARRAY, sw.Mesh({"x": 2}, [1, 3], backend), ROWS)
+    same(y.T @ y, ARRAY.T @ ARRAY)
+    with pytest.raises(IndexError, match="index 5"):
+        y[np.array([5])].numpy()
 
 
-@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
 def test_processes_share_a_store_and_hold_their_own_shards(spy_path):
-    allowed = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
-    done = subprocess.run(
-        ["mpirun", "--oversubscribe", "-n", "2", sys.executable, "-c", JOB, spy_path],
-        env=os.environ | allowed | {"SHARDWISE_TIMEOUT": "60"},
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "0 got 1, again, error 4, error 5" in done.stdout
-    assert "1 got 0, again, error 4, error 5" in done.stdout
-    assert done.stdout.count("done") == 2
+    output = run_job(span_two_processes, spy_path, processes=2, SHARDWISE_TIMEOUT="60")
+    assert "0 got 1, again, error 4, error 5" in output  # DEADLINE_EXCEEDED, then NOT_FOUND
+    assert "1 got 0, again, error 4, error 5" in output

@@ -77,6 +77,11 @@ std::string field(uint64_t number, const std::string& bytes) {
   return varint(number << 3 | 2) + varint(bytes.size()) + bytes;
 }
 
+// The field of the options below that sets one of XLA's flags.
+std::string flag(const std::string& name, bool is_on) {
+  return field(7, field(1, name) + field(2, field(2, int64_t{is_on})));
+}
+
 // XLA's CompileOptionsProto, for one partition with a replica on each of these devices.
 std::string compile_options(const Ints& ids) {
   std::string replicas;
@@ -85,12 +90,19 @@ std::string compile_options(const Ints& ids) {
       field(1, std::ssize(ids)) + field(2, 1) + field(3, field(1, replicas));
   const std::string build = field(1, -1) /* no device ordinal */ + field(4, std::ssize(ids)) +
                             field(5, 1) + field(9, assignment);
-  std::string options = field(3, build);
-  // With these, XLA skips a rounding to 16 bits before a widening, and drops NaN from extremes.
-  for (const char* flag : {"xla_allow_excess_precision", "xla_cpu_enable_fast_min_max"}) {
-    options += field(7, field(1, flag) + field(2, field(2, int64_t{0})));
-  }
-  return options;
+  // With these two, XLA skips a rounding to 16 bits before a widening, and drops NaN from extremes.
+  return field(3, build) + flag("xla_allow_excess_precision", false) +
+         flag("xla_cpu_enable_fast_min_max", false);
+}
+
+// Further fields, which only add speed. On x86, XNNPACK is the slower of XLA's libraries for a
+// transposed operand; and without that analysis, XLA copies every donated weight at each step.
+std::string cpu_tuning() {
+  std::string fields = flag("xla_cpu_copy_insertion_use_region_analysis", true);
+#if defined(__x86_64__)
+  fields += flag("xla_cpu_use_xnnpack", false);
+#endif
+  return fields;
 }
 
 }  // namespace
@@ -143,10 +155,18 @@ Loaded Client::compile(std::string_view op, const Module& module) const {
   constexpr std::string_view kFormat = "mlir";
   const Roomy<abi::Source> source(
       {{}, module.text.data(), module.text.size(), kFormat.data(), kFormat.size()});
-  const std::string options = compile_options(ids);
-  const abi::Compile request{{}, client_.get(), &source.value, options.data(), options.size()};
-  loaded.executable = {api_.call(op, request).executable, {&api_}};
-  return loaded;
+  const auto compile_with = [&](const std::string& options) {
+    const abi::Compile request{{}, client_.get(), &source.value, options.data(), options.size()};
+    loaded.executable = {api_.call(op, request).executable, {&api_}};
+    return std::move(loaded);
+  };
+  try {
+    return compile_with(compile_options(ids) + (platform_ == "cpu" ? cpu_tuning() : ""));
+  } catch (const Error& error) {
+    // Flags come and go with XLA's versions.
+    if (std::string_view(error.what()).find("compile option") == std::string_view::npos) throw;
+  }
+  return compile_with(compile_options(ids));
 }
 
 Run Client::execute(std::string_view op, const Loaded& loaded,
