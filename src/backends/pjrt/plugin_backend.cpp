@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/job.h"
+#include "mesh/residence.h"
 #include "mesh/slabs.h"
 #include "program/traffic.h"
 #include "runtime/counters.h"
@@ -62,6 +63,26 @@ class Launchable final : public Executable {
 void count_upload(int64_t bytes) {
   ++counters().uploads;
   counters().bytes_uploaded += bytes;
+}
+
+// Waits, and throws in every process if the array has failed in any, as one outside its mesh cannot
+// know.
+void wait_together(const Array& array) {
+  constexpr char kBadIndex = 'i';
+  std::string mine;
+  try {
+    array.wait();
+  } catch (const IndexError& error) {
+    mine = kBadIndex + std::string(error.what());
+  } catch (const Error& error) {
+    mine = " " + std::string(error.what());
+  }
+  for (const std::string& failure : meet(Room::Main, "read", std::move(mine))) {
+    if (failure.empty()) continue;
+    array.wait();
+    if (failure[0] == kBadIndex) throw IndexError(failure.substr(1));
+    throw Error(failure.substr(1));
+  }
 }
 
 }  // namespace
@@ -181,8 +202,10 @@ void PluginBackend::download(const ArrayPtr& array, const Box& box, std::byte* o
 void PluginBackend::gather(const ArrayPtr& array, std::byte* out, const Ints& byte_strides) {
   const Layout& layout = array->layout();
   const Box whole = whole_box(array->type().shape);
-  if (!is_in_job()) return download(array, whole, out, byte_strides);
-  array->wait();
+  if (is_whole_in_every_process(layout, array->type().shape)) {
+    return download(array, whole, out, byte_strides);
+  }
+  wait_together(*array);
   const int64_t size = size_of(array->type().dtype);
   for (const std::vector<int>& holders : holders_of(layout)) {
     const int owner = process_of(layout.mesh.devices()[holders[0]]);
