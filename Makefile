@@ -3,7 +3,7 @@ export BUILD ?= build/package
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell scripts/job_count.sh)
 BIN := .venv/bin
 
-.PHONY: setup demo test lint format bench clean
+.PHONY: setup demo test lint format bench gpu clean
 .NOTPARALLEL:
 
 setup:
@@ -42,6 +42,14 @@ format:
 bench:
 	@scripts/setup.sh bench
 	@$(BIN)/python benchmarks/run.py $(FLAGS)
+
+# The PJRT backend's tests, and the GPT-2 step beside JAX and PyTorch, on an NVIDIA GPU.
+gpu:
+	@nvidia-smi -L || { echo "make gpu: this machine has no NVIDIA GPU, or no driver" >&2; exit 1; }
+	@scripts/setup.sh test bench gpu
+	SHARDWISE_TEST_PLUGIN=cuda SHARDWISE_VERIFY=1 $(BIN)/python -m pytest \
+		tests/python/test_pjrt.py tests/python/test_pjrt_ops.py
+	@$(BIN)/python benchmarks/run.py --workloads gpu $(FLAGS)
 
 clean:
 	rm -rf build dist .venv .*_cache .hypothesis python/shardwise/_core.*

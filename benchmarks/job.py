@@ -7,6 +7,7 @@ from dataclasses import dataclass
 CORES = len(os.sched_getaffinity(0))
 DEVICES = 2
 CHAIN = 200  # adds between waits, in the add-chain workload
+GPU_CALLS = 20  # steps in one turn on a GPU
 SMALL_ELEMENTS = 1024  # of the small all-reduce
 LEARNING_RATE, WEIGHT_DECAY = 1e-4, 0.01
 

@@ -1,6 +1,8 @@
-"""The workloads in JAX, on host devices."""
+"""The workloads in JAX, on host devices or a GPU."""
 
+import dataclasses
 import math
+import os
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,7 @@ from job import (
     CHAIN,
     COMPILE_MESHES,
     DEVICES,
+    GPU_CALLS,
     LEARNING_RATE,
     MESHES,
     SMALL_ELEMENTS,
@@ -49,7 +52,9 @@ def forward(size, p, tokens):
 
 def mesh_of(axes):
     jax.config.update("jax_num_cpu_devices", math.prod(axes.values()))
-    return Mesh(np.reshape(jax.devices("cpu"), list(axes.values())), tuple(axes))
+    return Mesh(
+        np.reshape(jax.devices()[: math.prod(axes.values())], list(axes.values())), tuple(axes)
+    )
 
 
 def placed(mesh, spec):
@@ -159,6 +164,11 @@ def exchange_job(workload, size):
 
 
 def prepare(workload, variant, size, rank, scratch):
+    if variant == "gpu":
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the others need the GPU too
+        jax.config.update("jax_platforms", "cuda")
+        jax.config.update("jax_default_matmul_precision", "highest")  # as they have it
+        return dataclasses.replace(model_job(workload, "one", size), calls=GPU_CALLS)
     if workload in ("forward", "step", "stablehlo", *COMPILE_MESHES):
         return model_job(workload, variant, size)
     return exchange_job(workload, size)

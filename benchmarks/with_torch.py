@@ -14,6 +14,7 @@ from job import (
     CHAIN,
     CORES,
     DEVICES,
+    GPU_CALLS,
     LEARNING_RATE,
     SMALL_ELEMENTS,
     WEIGHT_DECAY,
@@ -128,7 +129,15 @@ def exchange_job(workload, size, mesh):
     return Job(add, units=adds, **options)
 
 
+def gpu_job(workload, variant, size):
+    torch.set_default_device("cuda")
+    call = model_call(workload, variant, size, None)
+    return Job(lambda: (call(), torch.cuda.synchronize()), calls=GPU_CALLS)
+
+
 def prepare(workload, variant, size, rank, scratch):
+    if variant.startswith("gpu-"):
+        return gpu_job(workload, variant.removeprefix("gpu-"), size)
     if variant in ("eager", "compile"):
         return Job(model_call(workload, variant, size, None))
 

@@ -2,11 +2,8 @@
 
 import ctypes
 import gc
-import os
 import pickle
-import shutil
 import subprocess
-import sys
 from importlib import metadata
 from pathlib import Path
 
