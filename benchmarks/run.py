@@ -43,9 +43,17 @@ CONTENDERS = [
     Contender("jax", "tp", "JAX, tensor-parallel", 4),
     Contender("floor", "fma", "the FMA floor", 0),
 ]
-KEYS = tuple(contender.key for contender in CONTENDERS)
 IMPORTERS = ("stablehlo-tp", "stablehlo-one")
 WITHOUT_MPI = tuple(c.key for c in CONTENDERS if not c.is_under_mpirun and c.key not in IMPORTERS)
+ON_THE_CPU_PLUGIN = Contender("plugin", "cpu", "Shardwise on the CPU plugin", 3.3)
+ON_A_GPU = [
+    Contender("plugin", "cuda", "Shardwise on the CUDA plugin", 2),
+    Contender("jax", "gpu", "JAX", 2),
+    Contender("torch", "gpu-eager", "torch eager", 2),
+    Contender("torch", "gpu-compile", "torch.compile", 2),
+]
+CONTENDERS = [ON_THE_CPU_PLUGIN, *CONTENDERS, *ON_A_GPU]
+KEYS = tuple(contender.key for contender in CONTENDERS)
 SHARDED = ("shardwise-tp", "torch-dtensor", "jax-tp")
 COMPILERS = ("shardwise-tp", "jax-tp")
 MPI_TRAINERS = ("shardwise-mpi-tp", "shardwise-mpi-dp", "torch-dtensor", "torch-fsdp")
@@ -79,6 +87,8 @@ WORKLOADS = {
     "solver": Workload("The solver, over the contest's best", ()),
     "hosts-step": Workload("AdamW training step, 2 processes", MPI_TRAINERS, 3, 1, "step"),
     "hosts-reduce": Workload("All-reduce, {n} x {n}, 2 processes", MPI_REDUCERS, work="reduce"),
+    "plugin": Workload("AdamW training step, on XLA", ("plugin-cpu", "jax-one"), 5, 1, "step"),
+    "gpu": Workload("AdamW training step, on a GPU", tuple(c.key for c in ON_A_GPU), 9, 1, "step"),
     "plans": Workload("Measured, and planned / measured", (), rounds=5),
     "llama": Workload("Planning a Llama 3 70B step", (), rounds=3),
     "checkpoints": Workload("Saving and loading the parameters", (), rounds=5),
@@ -87,7 +97,13 @@ WORKLOADS = {
 
 def parse_flags():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument(
+        "--workloads",
+        nargs="+",
+        choices=WORKLOADS,
+        default=[name for name in WORKLOADS if name != "gpu"],
+        help="default: all but gpu",
+    )
     parser.add_argument(
         "--contenders",
         nargs="+",

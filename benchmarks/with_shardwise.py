@@ -101,9 +101,9 @@ def training_step(loss_of, size):
     return sw.jit(step, donate=(0, 1))
 
 
-def staged_model(name, variant, size):
+def staged_model(name, variant, size, backend=None):
     """A function that compiles the model's Program, and one that runs it and waits."""
-    mesh, rng = sw.Mesh(MESHES[variant]), np.random.default_rng(0)
+    mesh, rng = sw.Mesh(MESHES[variant], backend=backend), np.random.default_rng(0)
     loss_of, table, arrays = model_of(name, size, rng)
     params = {}
     for key, (shape, spec) in table.items():

@@ -14,6 +14,7 @@ def test_every_workload_runs():
     assert result.returncode == 0, result.stdout + result.stderr
     assert len(re.findall(r"Shardwise, tensor-parallel +\d", result.stdout)) == 10
     assert len(re.findall(r"(on MPI, tensor-parallel|MPI_Allreduce) +\d", result.stdout)) == 3
+    assert re.search(r"on the CPU plugin +\d", result.stdout)
     assert len(re.findall(r"Shardwise, data-parallel +\d", result.stdout)) == 2
     assert len(re.findall(r"(?m)^ *(GPT-2|MLP|conv) .* += +[\d.]+ += ", result.stdout)) == 12
     assert len(re.findall(r"(?m)^ *(save|load|start).*: .* \d+ MiB", result.stdout)) == 8

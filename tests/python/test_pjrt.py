@@ -157,6 +157,13 @@ def test_causal_attention_with_shared_keys_and_uneven_shards(normal, spec):
         close(result, expected.numpy())
 
 
+def test_an_all_to_all_with_a_block_that_is_all_padding():
+    array, mesh = np.arange(84, dtype=np.float32).reshape(2, 6, 1, 7), mesh_of(x=2)
+    x = uploaded(array, mesh, (None, None, None, "x"))
+    turned = sw.permute_dims(x, (0, 2, 3, 1))
+    same(sw.shard(turned, mesh, (None, "x", None, None)), array.transpose(0, 2, 3, 1))
+
+
 def test_manual_collectives():
     def ring(x):
         return sw.collective_permute(x, "x", [(0, 1), (1, 2)]) + sw.all_reduce(x, "x")

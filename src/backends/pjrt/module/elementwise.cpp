@@ -113,8 +113,8 @@ Val integer_pow(const Val& base, const Val& exponent) {
   for (int bit = 0; bit < 8 * size_of(base.dtype()); ++bit) {
     const Val is_set = compare(shifted_right(exponent, bit) & one, "NE", 0);
     power = power * select(is_set, square, one);
-    // A chain of squares that each use the last twice takes XLA's fusion exponential time.
-    square = base.writer->emit("optimization_barrier", {square * square}, base.type);
+    // Fused, each square would compute the one before it twice.
+    square = apply("optimization_barrier", square * square);
   }
   if (!is_signed(base.dtype())) return power;
   const Val is_fraction = compare(exponent, "LT", 0) & compare(apply("abs", base), "NE", 1);

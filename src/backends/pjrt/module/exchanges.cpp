@@ -100,10 +100,12 @@ Val all_gather(const Val& x, const Mesh& mesh, const Blocks& joined) {
 }
 
 Val all_to_all(const Val& x, const Mesh& mesh, const Blocks& joined, const Blocks& split) {
+  // XLA would simplify each block on its own, and then refuse blocks that have come to differ.
+  const Val whole = apply("optimization_barrier", in_whole_blocks(x, split));
   const TensorType type = with_length(with_length(x.type, split.dim, split.length), joined.dim,
                                       joined.count * joined.length);
   return x.writer->emit(
-      "all_to_all", {in_whole_blocks(x, split)}, type,
+      "all_to_all", {whole}, type,
       fmt::format(
           "split_dimension = {} : i64, concat_dimension = {} : i64, split_count = {} : i64, {}",
           split.dim, joined.dim, split.count, groups_text(mesh, split.axes)));
