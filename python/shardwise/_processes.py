@@ -25,7 +25,8 @@ def join_job() -> None:
         kind: type[BaseException], error: BaseException, traceback: TracebackType | None
     ) -> None:
         if os.getpid() != member:
-            return report(kind, error, traceback)
+            report(kind, error, traceback)
+            return
         try:
             # In one piece, or the launcher would mix it with those of other processes.
             with contextlib.redirect_stderr(io.StringIO()) as text:

@@ -15,10 +15,9 @@ namespace shardwise {
 class Transport {
  public:
   static constexpr int kTags = 32768;
-  static constexpr int64_t kMaxMessageBytes = INT32_MAX;
 
   // Elements of `element_size` bytes, in row-major order. The two ends of a message need agree only
-  // on its number of bytes.
+  // on its number of bytes, which is below 2 GiB.
   struct Region {
     std::byte* data = nullptr;
     int64_t element_size = 1;
