@@ -1,6 +1,6 @@
 """Fine-tunes a published language model on a text file, fully sharded, in a plain PyTorch loop.
 
-    .venv/bin/pip install torch transformers
+    .venv/bin/pip install 'torch==2.16.*' transformers
     .venv/bin/python examples/finetune_torch.py book.txt --devices 2 --out tuned
 
 The lines that differ from training on one device end in a comment that says so.
