@@ -13,7 +13,7 @@ void bind_stablehlo(nb::module_& module) {
       .def(
           "__init__",
           [](Imported* self, const nb::bytes& bytes, const std::string& name,
-             const nb::callable& convert) {
+             const nb::typed<nb::callable, nb::str(nb::bytes)>& convert) {
             new (self) Imported({bytes.c_str(), bytes.size()}, name, [&](std::string_view given) {
               return nb::cast<std::string>(convert(nb::bytes(given.data(), given.size())));
             });
