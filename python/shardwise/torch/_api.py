@@ -93,7 +93,8 @@ def _mark_in_graph(tensor: torch.Tensor, layout: int) -> None:
 def with_default_layout(tensor: torch.Tensor, mesh: sw.Mesh, spec: Any) -> torch.Tensor:
     """A marked clone of a tensor on the mesh device that has no annotation; any other as it is."""
     if torch.compiler.is_dynamo_compiling():
-        return _default_in_graph(tensor, _captured_layout(mesh, spec, [id(mesh)]))
+        result: torch.Tensor = _default_in_graph(tensor, _captured_layout(mesh, spec, [id(mesh)]))
+        return result
     if not isinstance(tensor, MeshTensor) or read(tensor).annotation is not None:
         return tensor
     return mark_sharding(tensor.clone(), mesh, spec)

@@ -65,6 +65,7 @@ Options Catalogue::describe(const Graph& graph, const FactorRule& rule, const Va
   placements.reserve(divisions.size());
   for (const Layout& division : divisions) placements.emplace_back(rule, division);
   std::vector<AxisSet> busy;
+  busy.reserve(placements.size());
   for (const Placement& placement : placements) busy.push_back(placement.axes());
   const auto column_of = [&](const TensorRule& tensor, ValueId value, bool may_be_terms) {
     std::vector<Layout> layouts;
