@@ -37,14 +37,18 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
         )
     target = os.fsencode(path)
     arrays, nodes = encode(tree)
+    names = list(arrays)
     if target.endswith((b".safetensors", b".npy")):
+        # These keep no tree, which alone could tell apart two paths that give one name.
+        names = []
         for keys, leaf in leaves_of(tree):
             if is_plain(leaf):
                 raise DTypeError(
                     f"save: {os.fsdecode(target)!r} can hold only tensors, and {name_of(keys)!r} "
                     f"has the type {type(leaf).__name__}. Save to a folder, or make it a tensor."
                 )
-    _core.save(target, list(arrays), _foreign.to_save(arrays), nodes)
+            names.append(name_of(keys))
+    _core.save(target, names, _foreign.to_save(arrays), nodes)
 
 
 def load(path: str | os.PathLike[str], like: Any = None) -> Any:

@@ -34,8 +34,19 @@ Ints steps_begun(const fs::path& folder) {
   return steps;
 }
 
-// Removes incomplete checkpoints, and complete ones past `keep`. What cannot be removed now is no
-// reason to fail the save of `newest`.
+bool opens(const fs::path& path) {
+  try {
+    open_checkpoint(path);
+    return true;
+  } catch (const FormatError&) {
+    return false;
+  } catch (const fs::filesystem_error&) {
+    return false;
+  }
+}
+
+// Removes unfinished checkpoints, and those past `keep`, for which a damaged one does not count.
+// What cannot be removed now is no reason to fail the save of `newest`.
 void rotate(const fs::path& folder, int64_t newest, std::optional<int64_t> keep) {
   const auto try_to = [](const auto& action) {
     try {
@@ -49,9 +60,15 @@ void rotate(const fs::path& folder, int64_t newest, std::optional<int64_t> keep)
   int64_t kept = 1;
   for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
     const fs::path path = folder / name_of_step(*step);
-    if (*step == newest || (is_checkpoint(path) && (!keep || ++kept <= *keep))) continue;
+    if (*step == newest) continue;
     try_to([&] {
-      if (fs::is_directory(fs::symlink_status(path))) remove_checkpoint(path);
+      // Unlike is_checkpoint, this does not take a failure of the disk for a missing index.
+      const bool is_finished = fs::exists(fs::symlink_status(path / kCheckpointIndex));
+      if (is_finished && (!keep || kept < *keep)) {
+        if (keep && opens(path)) ++kept;
+      } else if (fs::is_directory(fs::symlink_status(path))) {
+        remove_checkpoint(path);
+      }
     });
   }
 }

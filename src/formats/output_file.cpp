@@ -137,6 +137,11 @@ bool Replacement::is_taken(const fs::path& path) {
 
 fs::path path_to_write(const std::string& path) {
   if (path.empty() || contains(path, '\0')) fail_on(path, path.empty() ? ENOENT : EINVAL);
+  // By its first part, since a path library may have made one slash of the two.
+  const std::string first = path.substr(0, path.find('/'));
+  if (first != path && first.ends_with(':') && !fs::is_directory(first)) {
+    fail<ShapeError>("save: {} is a URL. Give a path on a mounted file system.", in_quotes(path));
+  }
   const fs::path whole = fs::absolute(path);
   return whole.has_filename() ? whole : whole.parent_path();
 }

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <filesystem>
+
 #include "formats/checkpoint_reader.h"
 #include "formats/grid.h"
 #include "formats/json.h"
@@ -59,7 +61,8 @@ Tensor laid_out_as(const Tensor& tensor, const lazy::Binding& model,
 Stored open_stored(const std::string& path) {
   if (contains(path, '\0')) reject(path, "no file has a NUL in its name", "Check the path");
   if (is_checkpoint(path)) return open_checkpoint(path);
-  if (!path.ends_with(".npy")) return {path, open_weights(path)};
+  if (!path.ends_with(".npy") || std::filesystem::is_directory(path))
+    return {path, open_weights(path)};
   const std::string name(kNpyTensor);
   return {path, {{name, open_npy(path)}}, {{"tensor", name}}};
 }

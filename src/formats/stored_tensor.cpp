@@ -128,7 +128,7 @@ class StoredTensor final : public HostSource {
     const int64_t count = element_count(box);
     if (count == 0) return;
     read_runs(box, out);
-    file_->check_unchanged();
+    if (checksums_.sums.empty()) file_->check_unchanged();  // checksums tell better than times
     if (type_.dtype == DType::Bool) {
       for (int64_t i = 0; i < count; ++i) out[i] = static_cast<std::byte>(out[i] != std::byte{0});
     }

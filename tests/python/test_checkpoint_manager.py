@@ -108,6 +108,19 @@ def test_keep_counts_complete_checkpoints_and_the_one_just_saved(tmp_path):
     assert len(os.listdir(tmp_path)) == 2
 
 
+def test_a_damaged_checkpoint_does_not_displace_a_good_one(tmp_path):
+    manager = sw.CheckpointManager(tmp_path, keep=2)
+    for number in (1, 2):
+        manager.save(number, filled(number))
+    manager.wait()
+    next(tmp_path.glob("step-00000002/*.safetensors")).unlink()
+    manager.save(3, filled(3))
+    same(manager.restore(step=1), filled(1))
+    manager.save(4, filled(4))
+    manager.wait()
+    assert manager.steps() == [3, 4]
+
+
 def test_what_a_kill_left_is_removed_before_the_next_save_needs_the_space(tmp_path):
     manager = sw.CheckpointManager(tmp_path)
     sw.save(tmp_path / "step-00000007", [filled(7)])

@@ -239,6 +239,21 @@ def test_what_cannot_be_saved_changes_nothing(make, error, words, folder, tmp_pa
     assert os.listdir(tmp_path) == [folder.name]
 
 
+@pytest.mark.parametrize("url", ["s3://bucket/run", Path("gs://bucket/w.safetensors")], ids=str)
+def test_a_url_does_not_become_a_local_folder(url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(sw.ShapeError, match="URL"):
+        sw.save(url, [numbers(2)])
+    with pytest.raises(sw.ShapeError, match="URL"):
+        sw.CheckpointManager(url)
+    assert not os.listdir()
+
+
+def test_a_file_refuses_paths_with_the_same_name(tmp_path):
+    with pytest.raises(sw.ShapeError, match=r'two tensors are named "a\.b"'):
+        sw.save(tmp_path / "w.safetensors", {"a.b": numbers(2), "a": {"b": numbers(2) + 1}})
+
+
 def test_a_path_that_cannot_be_a_checkpoint(folder):
     folder.write_text("mine")
     for path in (folder, folder / "inner"):
@@ -314,7 +329,7 @@ def test_there_is_a_checksum_for_each_block(folder):
     assert json.loads((folder / INDEX).read_text())["block_bytes"] == BLOCK
     with safe_open(shard_file(folder), "numpy") as opened:
         digits = opened.metadata()["tensor@0"]
-    assert digits[:16] == digits[16:32]
+    assert digits[:16] == digits[16:32] == "33b202d302b65caa"  # as libxxhash gives it
     assert digits[32:] == "c44bdff4074eecdb"  # XXH3 of one zero byte
 
 
@@ -331,6 +346,21 @@ def test_a_flipped_bit_in_any_block_is_noticed(spec, trio, folder):
         with pytest.raises(sw.FormatError, match=f"{file.name}.*checksum"):
             sw.sync(sw.shard(sw.load(folder), trio, spec))
         flip(file, -from_end)
+
+
+def test_only_a_change_of_its_bytes_harms_an_open_checkpoint(folder):
+    sw.save(folder, numbers(3))
+    touched, changed, file = sw.load(folder), sw.load(folder), shard_file(folder)
+    os.utime(file, (1, 1))
+    same(touched, numbers(3))
+    file.write_bytes(file.read_bytes()[:-1] + b"?")
+    with pytest.raises(sw.FormatError, match="checksum"):
+        changed.numpy()
+
+
+def test_a_weights_folder_may_be_named_like_a_npy_file(tmp_path):
+    sw.save(tmp_path / "a.npy/model.safetensors", {"w": numbers(2)})
+    same(sw.load(tmp_path / "a.npy")["w"], numbers(2))
 
 
 def test_damage_spares_other_tensors(folder):
