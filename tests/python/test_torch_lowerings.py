@@ -1,5 +1,6 @@
 """What OpInfo's samples do not show of the lowerings: special values, traffic and bad indices."""
 
+import functools
 import itertools
 
 import pytest
@@ -294,3 +295,16 @@ def test_writing_under_a_mask_and_another_index():
 def test_an_op_with_no_lowering_is_named():
     with pytest.raises(NotImplementedError, match="linalg_qr"):
         torch.linalg.qr(split(torch.randn(4, 4)))
+
+
+@pytest.mark.parametrize("size", [1, 11])
+def test_solve_triangular_reads_only_its_triangle(size):
+    for upper, left, unit in itertools.product([False, True], repeat=3):
+        a = torch.randn(4, size, size) / size + torch.eye(size) * 2
+        unread = torch.ones(size, size, dtype=torch.bool).triu(0 if unit else 1)
+        a = a.masked_fill(unread.T if upper else unread, NAN).requires_grad_()
+        b = leaf(size, 5) if left else leaf(5, size)
+        solve = functools.partial(
+            torch.linalg.solve_triangular, upper=upper, left=left, unitriangular=unit
+        )
+        check(with_gradients(solve), a, b, dim=1)

@@ -49,6 +49,28 @@ lowers(aten.addmv.default)(_adding(sw.matmul))
 lowers(aten.addbmm.default)(_adding(lambda a, b: sw.einsum("bik,bkj->ij", a, b)))
 
 
+@lowers(aten.linalg_solve_triangular.default)
+def solve_triangular(
+    result: Result,
+    a: Tensor,
+    b: Tensor,
+    *,
+    upper: bool,
+    left: bool = True,
+    unitriangular: bool = False,
+) -> Tensor:
+    """Inverts the diagonal's blocks, and doubles their size with two products at a time."""
+    size = a.shape[-1]
+    a, b = cast(a.mT if upper else a, wide(result.dtype)), cast(b, wide(result.dtype))
+    row, column = sw.arange(size)[:, None], sw.arange(size)
+    inverse = cast(row == column, a.dtype) if unitriangular else masked(row == column, 1 / a)
+    for bit in range((size - 1).bit_length()):
+        joins = (row > column) & ((row ^ column) >> bit == 1)
+        inverse = inverse - inverse @ masked(joins, a) @ inverse
+    inverse = inverse.mT if upper else inverse
+    return sw.broadcast_to(inverse @ b if left else b @ inverse, result.shape)
+
+
 def _starts(ends: Tensor) -> Tensor:
     return sw.pad(ends, (1, 0))[:-1]
 
