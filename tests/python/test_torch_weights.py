@@ -124,6 +124,30 @@ def test_weights_of_another_model_are_refused_and_change_nothing(saved, message,
     assert all(p.is_meta for p in model.parameters())
 
 
+def test_a_t5_with_a_head_of_its_own_is_untied(trio, tmp_path):
+    reference = MODELS["t5"]()
+    reference.lm_head.weight = nn.Parameter(torch.randn(53, 16))
+    reference.save_pretrained(tmp_path / "first")
+    model = swt.load(swt.shard_module(empty(MODELS["t5"]), trio, "fsdp"), tmp_path / "first")
+    assert_same(model, reference)
+    assert swt.sharding(model.lm_head.weight).spec == ("x", None)
+    swt.save(model, tmp_path / "second")
+    assert_same(type(model).from_pretrained(tmp_path / "second"), reference)
+
+
+def test_a_new_head_goes_on_a_loaded_base(trio, tmp_path):
+    reference = gpt2()
+    reference.save_pretrained(tmp_path)
+    model = swt.shard_module(empty(gpt2, kind=hf.GPT2ForSequenceClassification), trio, "fsdp")
+    with pytest.raises(sw.FormatError, match=r"lacks score\.weight.*load into model\.transformer"):
+        swt.load(model, tmp_path)
+    swt.load(model.transformer, tmp_path)
+    model.score = nn.Linear(16, 2, bias=False)
+    swt.shard_module(model, trio, "fsdp")
+    assert_same(model.transformer, reference.transformer)
+    assert model(torch.tensor([[1, 2]]).to("mesh")).logits.isfinite().all()
+
+
 def test_a_missing_expert_is_refused(tmp_path):
     MODELS["mixtral"]().save_pretrained(tmp_path)
     stored = load_file(tmp_path / "model.safetensors")

@@ -118,6 +118,35 @@ def may_be_absent(model: Any, name: str) -> bool:
     return is_buffer and _matches_any(optional, name)
 
 
+def are_in_head(model: Any, names: Iterable[str]) -> bool:
+    """Whether the model has a base model, and these are all outside it."""
+    if not is_pretrained(model) or model.base_model is model:
+        return False
+    return not any(name.startswith(f"{model.base_model_prefix}.") for name in names)
+
+
+def always_tied_head(model: Any) -> str | None:
+    """The name of the output weight, if no configuration of this class can untie it.
+
+    So it is with T5, whose later versions have a head of their own. transformers unties that when
+    it finds it in the file.
+    """
+    head = model.get_output_embeddings() if is_pretrained(model) else None
+    if head is None or not getattr(model.config, "tie_word_embeddings", False):
+        return None
+    name = next((f"{n}.weight" for n, m in model.named_modules() if m is head), None)
+    if name not in model.all_tied_weights_keys:
+        return None
+    untied = type(model.config).from_dict(model.config.to_dict() | {"tie_word_embeddings": False})
+    return name if untied.tie_word_embeddings else None
+
+
+def untie_head(model: Any, weight: torch.Tensor) -> None:
+    del model.all_tied_weights_keys[always_tied_head(model)]
+    head = model.get_output_embeddings()
+    head.weight = _members.of_same_kind(head.weight, weight)
+
+
 def rebuild(model: torch.nn.Module, wanted: Iterable[str]) -> dict[str, torch.Tensor]:
     """Those of these members that the model's own initialisers set, on the CPU."""
     own = _members.members(model)

@@ -11,13 +11,17 @@ import torch
 import shardwise as sw
 from shardwise import _core
 from shardwise.torch import _members, _stored_names
-from shardwise.torch._api import placeholder, unwrap
+from shardwise.torch._api import placeholder, unwrap, wrap
 from shardwise.torch._layouts import annotation_of
 
 M = TypeVar("M", bound=torch.nn.Module)
 Values = dict[torch.Tensor, sw.Tensor]
 
 NAMES_SHOWN = 3
+
+
+class _NoHeadError(sw.FormatError):
+    """The file has a transformers model's base, but not what is on top of it."""
 
 
 def load(model: M, path: str | os.PathLike[str]) -> M:
@@ -37,11 +41,18 @@ def load(model: M, path: str | os.PathLike[str]) -> M:
         ):
             raise sw.FormatError("it is not a flat set of tensors by name")
         converted = _stored_names.to_model_names(module, stored, _state_of(module))
+        head = _untied_head(module, converted)
         values = _match(module, converted)
     except sw.FormatError as error:
+        way_out = "Build the model from the configuration that the weights were saved with."
+        if isinstance(error, _NoHeadError):
+            way_out = (
+                f"For a new head, load into model.{module.base_model_prefix}, and replace the "
+                "head with a new module."
+            )
         raise sw.FormatError(
             f"load: {os.fspath(path)!r} does not fit this {type(module).__name__}: {error}. "
-            "Build the model from the configuration that the weights were saved with."
+            f"{way_out}"
         ) from None
     if converted.unused:
         warnings.warn(
@@ -51,10 +62,13 @@ def load(model: M, path: str | os.PathLike[str]) -> M:
 
     for tensor, value in values.items():
         _members.assign(tensor, value)
+    if head is not None:
+        _stored_names.untie_head(module, wrap(head))
     _members.move_to_mesh(module)
     if converted.conversions is not None:
         module._weight_conversions = converted.conversions  # type: ignore[assignment]
-    sw.sync([unwrap(tensor) for tensor in values if annotation_of(tensor) is not None])
+    filled = [unwrap(tensor) for tensor in values] + ([] if head is None else [head])
+    sw.sync([value for value in filled if value.annotation is not None])
     return model
 
 
@@ -85,6 +99,22 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(names[:NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
 
 
+def _untied_head(model: torch.nn.Module, converted: _stored_names.Converted) -> sw.Tensor | None:
+    """Takes the head out of `converted`, if the file's is its own and the model had to tie it."""
+    state = _state_of(model)
+    name = _stored_names.always_tied_head(model)
+    if name is None or name not in converted.values:
+        return None
+    tied = [n for n in converted.values if n != name and state.get(n) is state[name]]
+    if not tied:
+        return None
+    head, table = (_fitted(n, converted.values[n], state[name]) for n in (name, tied[0]))
+    if _are_equal(head, table):
+        return None
+    del converted.values[name]
+    return head
+
+
 def _match(model: torch.nn.Module, converted: _stored_names.Converted) -> Values:
     """A value for each tensor that is in the file, or has none yet."""
     state = _state_of(model)
@@ -100,7 +130,8 @@ def _match(model: torch.nn.Module, converted: _stored_names.Converted) -> Values
         elif _members.has_no_value(tensor):
             unset[names[0]] = tensor
     if missing:
-        raise sw.FormatError(f"it lacks {_listed(missing)}")
+        kind = _NoHeadError if _stored_names.are_in_head(model, missing) else sw.FormatError
+        raise kind(f"it lacks {_listed(missing)}")
 
     rebuilt = _stored_names.rebuild(model, unset)
     if lost := [name for name in unset if name not in rebuilt]:
@@ -140,10 +171,14 @@ def _fitted(name: str, value: sw.Tensor, tensor: torch.Tensor) -> sw.Tensor:
     return value if annotation is None else sw.shard(value, annotation)
 
 
+def _are_equal(a: sw.Tensor, b: sw.Tensor) -> bool:
+    return bool(sw.all((a == b) | (sw.isnan(a) & sw.isnan(b))).item())
+
+
 def _the_one_of(found: dict[str, sw.Tensor]) -> sw.Tensor:
     """The value of a tied weight that a file may hold several times."""
     (name, value), *others = found.items()
     for other_name, other in others:
-        if not sw.all((value == other) | (sw.isnan(value) & sw.isnan(other))).item():
+        if not _are_equal(value, other):
             raise sw.FormatError(f"{name} and {other_name} differ there, and are tied in the model")
     return value
