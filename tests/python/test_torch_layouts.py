@@ -100,3 +100,14 @@ def test_a_fully_sharded_model_has_the_same_gradients(trio):
     for p, q in zip(model.parameters(), reference.parameters(), strict=True):
         torch.testing.assert_close(p.grad.cpu(), q.grad)
         assert swt.sharding(p.grad) == swt.sharding(p)
+
+
+def test_to_empty_gives_placeholders_memory_and_keeps_their_layouts(trio):
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8))
+    swt.shard_module(model, trio, "fsdp").to_empty(device="mesh")
+    for layer in model:
+        layer.reset_parameters()
+    assert swt.unwrap(model[0].weight).annotation.spec == ("x", None)
+    assert 0 < model[0].weight.abs().max().item() <= 0.5
+    assert model[1].running_var.tolist() == [1] * 8

@@ -43,6 +43,20 @@ def _empty_strided(size: list[int], stride: list[int], *, dtype: Any = None, **_
     return _blank(torch.empty_strided(size, stride, dtype=dtype, device="meta"))
 
 
+@handles(aten.empty_like.default)
+def _empty_like(x: torch.Tensor, *, device: Any = None, **options: Any) -> Any:
+    """Naming the device, as `Module.to_empty` does, asks for memory in place of a placeholder."""
+    if not isinstance(x, MeshTensor) or device is None or device.type != DEVICE_TYPE:
+        return NotImplemented
+    model = read(x)
+    if model.state != "placeholder":
+        return NotImplemented
+    blank = _blank(torch.empty_like(on_meta(x), **options))
+    if model.annotation is None:
+        return blank
+    return tensor_of(sw.shard(read(blank), model.annotation), blank._geometry)
+
+
 @handles(aten.new_empty_strided.default)
 def _new_empty_strided(
     x: MeshTensor, size: Any, stride: Any, *, dtype: Any = None, device: Any = None, **_: Any
