@@ -4,6 +4,7 @@
 #include <cstring>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "bindings.h"
@@ -66,12 +67,50 @@ bool is_users(std::string_view file) {
   });
 }
 
+// A backward pass runs after the frames of its forward pass have gone. So a front end notes their
+// lines by the numbers of its autograd nodes, which count up. Only the latest are kept.
+struct NotedLine {
+  uint64_t number = UINT64_MAX;
+  Source source;
+};
+
+NotedLine& place_for_line(uint64_t number) {
+  constexpr size_t kKept = 1 << 16;
+  thread_local std::vector<NotedLine> lines(kKept);
+  return lines[number % kKept];
+}
+
+// The frames from `caller` outwards give way to the line that is noted under `number()`.
+struct Recall {
+  const PyFrameObject* caller = nullptr;
+  nb::handle number;
+};
+
+thread_local Recall recall;
+
+Source recalled_line() {
+  const auto number = nb::cast<uint64_t>(recall.number());
+  const NotedLine& noted = place_for_line(number);
+  return noted.number == number ? noted.source : Source();
+}
+
+nb::object call_at_noted_lines(nb::handle function, nb::handle number) {
+  const Recall outer = std::exchange(recall, {PyEval_GetFrame(), number});
+  auto result = nb::steal(PyObject_CallNoArgs(function.ptr()));
+  recall = outer;
+  if (!result.is_valid()) throw nb::python_error();
+  return result;
+}
+
 // The innermost frame that is in no library folder.
 Source users_line() {
   const nb::gil_scoped_acquire gil;
   nb::object frame = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
   while (frame.is_valid()) {
     auto* raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
+    if (raw == recall.caller) {
+      if (const Source noted = recalled_line(); noted.is_known()) return noted;
+    }
     PyCodeObject* code = PyFrame_GetCode(raw);
     const nb::object owner = nb::steal(reinterpret_cast<PyObject*>(code));
     const char* file = PyUnicode_AsUTF8(code->co_filename);
@@ -85,6 +124,11 @@ Source users_line() {
     frame = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetBack(raw)));
   }
   return {};
+}
+
+void note_line(uint64_t number) {
+  NotedLine& noted = place_for_line(number);
+  if (noted.number != number) noted = {number, users_line()};
 }
 
 nb::typed<nb::dict, nb::str, int64_t> metrics_by_name() {
@@ -117,6 +161,10 @@ void bind_process(nb::module_& module) {
       },
       nb::arg("folder"),
       "Gives each op the innermost calling line that is in no folder given here.");
+  module.def("note_line", note_line, nb::arg("number"),
+             "Keeps the calling line under this number, unless the number has one.");
+  module.def("call_at_noted_lines", call_at_noted_lines, nb::arg("function"), nb::arg("number"),
+             "Calls `function`. Its ops get the line under `number()`, and not the caller's.");
   module.def("metrics", metrics_by_name, "Counters for this process, since `reset_metrics`.");
   module.def("reset_metrics", reset_metrics, "Zeroes the counters of `metrics`.");
   module.def("device_count", device_count,

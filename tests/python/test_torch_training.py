@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import shardwise as sw
-from torch_probes import by_rows, close, plan_of, shard_shapes, swt, torch
+from torch_probes import by_rows, close, plan_of, shard_shapes, swt, torch, with_gradients
 
 nn, F, optim = torch.nn, torch.nn.functional, torch.optim
 checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
@@ -166,6 +166,33 @@ def test_a_whole_step_is_traced_by_jit(trio):
     assert all(__file__ in collective.source for collective in collectives)
 
 
+def test_a_gradients_collectives_name_the_line_of_its_forward_op(trio):
+    def step(first, second, x):
+        first, second = nn.Parameter(first), nn.Parameter(second)
+        hidden = F.linear(x, first)
+        loss = (hidden @ second).square().sum()
+        loss.backward()
+        return first.grad, second.grad
+
+    shapes = (90, 60), (90, 30), (3000, 60)
+    plan = plan_of(step, *(swt.placeholder(s, torch.float32, trio, ("x", None)) for s in shapes))
+    start = step.__code__.co_firstlineno
+    lines = {(c.kind, int(c.source.rpartition(":")[2]) - start) for c in plan.collectives}
+    assert lines == {(kind, line) for kind in ("all_gather", "reduce_scatter") for line in (2, 3)}
+
+
+def test_losses_are_collected_with_torch_tensor(trio):
+    x = by_rows(torch.arange(5.0), trio)
+    for device in "cpu", "mesh":
+        assert torch.tensor([x.sum(), x.mean()], device=device).tolist() == [10, 2]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # of Inductor's own imports
+def test_the_default_compile_backend_names_ours():
+    with pytest.raises(RuntimeError, match='Give backend="shardwise"'):
+        torch.compile(lambda x: x.sin() + 1)(torch.ones(3, device="mesh"))
+
+
 def test_batch_norm_updates_its_statistics_over_the_whole_batch(trio):
     reference, x = nn.BatchNorm2d(3), torch.randn(5, 3, 2, 2) * 2 + 1
     model = copy.deepcopy(reference).to("mesh")
@@ -190,6 +217,15 @@ def test_layers_that_have_kernels_of_their_own_on_a_gpu(make, trio):
     model(by_rows(x, trio))[0].sin().sum().backward()
     reference(x)[0].sin().sum().backward()
     close([p.grad for p in model.parameters()], [p.grad for p in reference.parameters()])
+
+
+def test_packed_sequences(trio):
+    def unpacked(x):
+        packed = nn.utils.rnn.pack_padded_sequence(x, [2, 3, 1, 3, 1], True, enforce_sorted=False)
+        return nn.utils.rnn.pad_packed_sequence(layer.to(x.device)(packed)[0])[0]
+
+    layer, x = nn.GRU(4, 3, bidirectional=True), torch.randn(5, 3, 4)
+    close(with_gradients(unpacked, x), with_gradients(unpacked, by_rows(x, trio)))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

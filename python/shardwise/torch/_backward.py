@@ -1,31 +1,49 @@
-"""Runs around each backward pass, so that gradients follow their parameters."""
+"""Runs around each backward pass, so that gradients follow their parameters.
 
+The ops of a gradient get the line of their forward op, which is what a plan should name.
+"""
+
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 import shardwise as sw
+from shardwise import _core
+from shardwise.torch import _internals
 from shardwise.torch._storage import Storage
 from shardwise.torch._tensor import MeshTensor, become, read, tensor_of
 
 
-def _leaves(outputs: Sequence[Any]) -> list[MeshTensor]:
-    """The tensors on the device into which a backward pass from `outputs` accumulates."""
-    leaves = [out for out in outputs if isinstance(out, torch.Tensor) and out.grad_fn is None]
-    work: list[Any] = [
-        out.grad_fn if isinstance(out, torch.Tensor) else out.node for out in outputs
+def note_line() -> None:
+    """For an op that is being recorded. Autograd has made its node by now, if it needs one."""
+    if number := _internals.next_node_number():
+        _core.note_line(number)
+
+
+def _key_of_line(node: Any) -> int:
+    """What `note_line` used for the op of this node, or else 0."""
+    # Nodes of no op, such as those that accumulate, have the largest number.
+    return 0 if node is None else (_internals.number_of(node) + 1) % 2**64
+
+
+def _leaves(outputs: Sequence[Any]) -> list[tuple[MeshTensor, Any]]:
+    """Where on the device a backward pass from `outputs` accumulates, and a node that uses each."""
+    leaves = [(o, None) for o in outputs if isinstance(o, torch.Tensor) and o.grad_fn is None]
+    work: list[tuple[Any, Any]] = [
+        (out.grad_fn if isinstance(out, torch.Tensor) else out.node, None) for out in outputs
     ]
     seen: set[Any] = {None}
     while work:
-        node = work.pop()
+        node, user = work.pop()
         if node in seen:
             continue
         seen.add(node)
         if hasattr(node, "variable"):
-            leaves.append(node.variable)
-        work.extend(following for following, _ in node.next_functions)
-    return [leaf for leaf in leaves if isinstance(leaf, MeshTensor)]
+            leaves.append((node.variable, user))
+        work.extend((following, node) for following, _ in node.next_functions)
+    return [(leaf, user) for leaf, user in leaves if isinstance(leaf, MeshTensor)]
 
 
 def _laid_out_like(grad: MeshTensor, parameter: MeshTensor) -> sw.Tensor:
@@ -57,10 +75,14 @@ def run_backward(
         return engine()
     # Recording gains nothing from a thread of its own, and `sw.jit` traces the thread that calls.
     with torch.autograd.set_multithreading_enabled(False):
-        grads = engine()
+        grads: Any = _core.call_at_noted_lines(
+            engine, lambda: _key_of_line(_internals.running_node())
+        )
     if accumulates:
-        for leaf in leaves:
-            _follow(leaf)
+        for leaf, user in leaves:
+            _core.call_at_noted_lines(
+                functools.partial(_follow, leaf), functools.partial(_key_of_line, user)
+            )
         return grads
     return tuple(
         tensor_of(_laid_out_like(grad, given))

@@ -13,6 +13,7 @@ import torch
 import shardwise as sw
 from shardwise import _core
 from shardwise.torch import _internals
+from shardwise.torch._backward import note_line
 from shardwise.torch._device import define_above_autograd
 from shardwise.torch._geometry import DTYPES, Geometry, Shape
 from shardwise.torch._lowerings.operands import aten, cast, constant, masked, wide
@@ -51,6 +52,7 @@ class Composite(NamedTuple):
 class _Whole(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, composite: Composite, plain: Callable[..., Any], *args: Any) -> Any:
+        note_line()
         result, *kept = composite.forward(*args)
         ctx.composite, ctx.plain = composite, plain
         ctx.others = [None if isinstance(a, torch.Tensor) else a for a in args]

@@ -51,6 +51,9 @@ class DeviceModule:
     def get_amp_supported_dtype(self) -> list[torch.dtype]:
         return [torch.bfloat16, torch.float16]
 
+    def _inductor_backend_init(self) -> None:
+        _internals.refuse_inductor(DEVICE_TYPE, _refuse_inductor)
+
     def manual_seed(self, seed: int) -> None:
         GENERATOR.restore(seed, 0)
 
@@ -67,6 +70,13 @@ class DeviceModule:
                 "torch.mesh.get_rng_state returned."
             )
         GENERATOR.restore(*_RNG_STATE.unpack(bytes(state.tolist())))
+
+
+def _refuse_inductor(*_: Any, **__: Any) -> None:
+    raise sw.StateError(
+        'torch.compile: its default backend has no code for the "mesh" device. Give '
+        'backend="shardwise".'
+    )
 
 
 @_internals.untraced
@@ -97,10 +107,11 @@ def register() -> None:
     _internals.wrap_backward(run_backward)
     _internals.prefer_list_ops(MeshTensor)
 
-    # Factories have no tensor to dispatch on, and `torch.tensor` copies with subclasses turned off.
+    # Factories have no tensor to dispatch on, and `torch.tensor` turns subclasses off while it
+    # copies and reads. The fallback fails then.
     FALLBACKS.fallback(_kernel, "PrivateUse1")
-    copy_from = aten._copy_from.default
-    ATEN.impl(copy_from, functools.partial(_kernel, copy_from), "PrivateUse1")
+    for op in (aten._copy_from.default, aten._local_scalar_dense.default):
+        ATEN.impl(op, functools.partial(_kernel, op), "PrivateUse1")
     define_above_autograd(aten._has_compatible_shallow_copy_type.default, _takes_data_of)
     # Uploads gain nothing from pinned memory, but data loaders ask the accelerator for it.
     ATEN.impl(aten._pin_memory.default, lambda tensor, device=None: tensor.clone(), "CPU")

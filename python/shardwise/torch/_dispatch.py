@@ -13,6 +13,7 @@ import torch
 
 import shardwise as sw
 from shardwise.torch import _internals, _lowerings
+from shardwise.torch._backward import note_line
 from shardwise.torch._forms import pure_form, written_arguments
 from shardwise.torch._geometry import DTYPES, Geometry
 from shardwise.torch._inference import Inferred, infer, on_meta, takes, wrong_device
@@ -56,6 +57,7 @@ def handles(*ops: Op) -> Callable[[H], H]:
 
 
 def dispatch(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+    note_line()
     handler = _handlers.get(id(op))
     if handler is not None:
         outputs = handler(*args, **kwargs)

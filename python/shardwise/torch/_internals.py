@@ -6,6 +6,7 @@ import functools
 import importlib
 import os
 import threading
+import types
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeVar
@@ -146,6 +147,19 @@ def _kept_error() -> Iterator[None]:
         _pending.error = None
 
 
+# Autograd numbers the nodes of each thread in the order that it makes them.
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+
+
+def number_of(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def running_node() -> Any:
+    """The node whose backward is running, or None."""
+    return _C._current_autograd_node()
+
+
 def is_in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
@@ -157,8 +171,8 @@ def recomputation() -> int | None:
     # The forward of an autograd.Function turns both kinds of gradient off, and backward only one.
     if not torch.is_grad_enabled() and _C._is_fwd_grad_enabled():
         return None
-    node = _C._current_autograd_node()
-    return None if node is None else int(node._sequence_nr())
+    node = running_node()
+    return None if node is None else number_of(node)
 
 
 # ---- torch.compile
@@ -178,6 +192,14 @@ def register_compile_backend(name: str, backend: Callable[..., Any]) -> None:
     torch._dynamo.register_backend(backend, name)
     # Or `torch.tensor(..., device="mesh")` would make a real tensor among the fake ones.
     torch._subclasses.fake_tensor._avoid_device_init = lambda: True
+
+
+def refuse_inductor(device: str, refuse: Callable[..., Any]) -> None:
+    """Has Inductor call `refuse` where it would start to write code for the device."""
+    codegen: Any = importlib.import_module("torch._inductor.codegen.common")
+    wrapper = types.SimpleNamespace(create=refuse, supports_caching=False)
+    codegen.register_backend_for_device(device, refuse, wrapper)
+    codegen.register_device_op_overrides(device, codegen.DeviceOpOverrides())
 
 
 def mode_of_fake(fake: torch.Tensor) -> Any:

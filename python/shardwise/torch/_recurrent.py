@@ -6,7 +6,9 @@ They are defined above autograd, which then needs no workspace and derives their
 import torch
 from torch import Tensor
 
+from shardwise.torch import _internals
 from shardwise.torch._device import define_above_autograd
+from shardwise.torch._dispatch import handles
 from shardwise.torch._lowerings.operands import aten
 
 
@@ -41,5 +43,9 @@ def gru_cell(
 
 
 def register() -> None:
+    # Its lengths belong on the CPU, which the check of devices would refuse.
+    pack = _internals.generic_kernel(aten._pack_padded_sequence.default)
+    assert pack is not None
+    handles(aten._pack_padded_sequence.default)(pack)
     define_above_autograd(aten._thnn_fused_lstm_cell.default, lstm_cell)
     define_above_autograd(aten._thnn_fused_gru_cell.default, gru_cell)
