@@ -1,5 +1,7 @@
 #include "tensor/launch.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "base/job.h"
 #include "mesh/residence.h"
@@ -34,18 +36,18 @@ ArrayPtr array_to_consume(const Contents& contents, const Sharding& port, bool i
   return is_free ? contents.resident->array : copy_to(contents, port);
 }
 
-}  // namespace
-
-std::vector<ResidentPtr> launch_on(const Compiled& compiled, const Values& inputs,
-                                   const std::vector<bool>& is_spent) {
-  const Program& program = *compiled.program;
-  const std::vector<Contents> contents = contents_of(inputs);
+std::vector<Contents> contents_to_launch(const Values& inputs) {
+  std::vector<Contents> contents = contents_of(inputs);
   for (const Contents& input : contents) {
     ensure(input.source || input.resident, "an input is launched before it is computed");
   }
-  const Turn turn;
-  if (is_in_job()) agree_on("launch", compiled.hash, contents);
+  return contents;
+}
 
+std::vector<ResidentPtr> launch_as_agreed(const Compiled& compiled, const Values& inputs,
+                                          const std::vector<Contents>& contents,
+                                          const std::vector<bool>& is_spent) {
+  const Program& program = *compiled.program;
   std::vector<ArrayPtr> arrays(inputs.size());
   std::vector<std::byte> packed(program.packed_bytes);
   const auto bring_inputs = [&] {
@@ -95,6 +97,28 @@ std::vector<ResidentPtr> launch_on(const Compiled& compiled, const Values& input
         Resident{std::move(arrays[i]), compiled.outputs[i], new_mark(i)}));
   }
   return outputs;
+}
+
+}  // namespace
+
+std::vector<ResidentPtr> launch_on(const Compiled& compiled, const Values& inputs,
+                                   const std::vector<bool>& is_spent) {
+  const std::vector<Contents> contents = contents_to_launch(inputs);
+  const Turn turn;
+  if (is_in_job()) agree_on("launch", compiled.hash, contents);
+  return launch_as_agreed(compiled, inputs, contents, is_spent);
+}
+
+std::optional<std::vector<ResidentPtr>> launch_if_common(uint64_t work, const Compiled& compiled,
+                                                         const Values& inputs,
+                                                         const std::vector<bool>& is_spent) {
+  const std::vector<Contents> contents = contents_to_launch(inputs);
+  const Turn turn;
+  if (is_in_job()) {
+    const std::vector<Words> hashes = agree_on("launch", work, contents, {compiled.hash});
+    if (std::count(hashes.begin(), hashes.end(), hashes[0]) != std::ssize(hashes)) return {};
+  }
+  return launch_as_agreed(compiled, inputs, contents, is_spent);
 }
 
 ResidentPtr resident_copy(const Contents& contents, const Sharding& sharding) {

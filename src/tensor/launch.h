@@ -14,6 +14,12 @@ namespace shardwise::lazy {
 std::vector<ResidentPtr> launch_on(const Compiled& compiled, const Values& inputs,
                                    const std::vector<bool>& is_spent);
 
+// The same, where the processes of a job may each have another Program for the work that has this
+// hash. If they do, nothing is launched in any of them.
+std::optional<std::vector<ResidentPtr>> launch_if_common(uint64_t work, const Compiled& compiled,
+                                                         const Values& inputs,
+                                                         const std::vector<bool>& is_spent);
+
 // New memory in `sharding`, for what is virtual or resident.
 ResidentPtr resident_copy(const Contents& contents, const Sharding& sharding);
 

@@ -132,10 +132,19 @@ std::vector<Tensor> Trace::launch(const lazy::Compiled* compiled,
     is_spent[*arguments_[*result.donor].input] =
         is_unchanged && !donor.value->original && donor.value.use_count() == kOwnHolders;
   }
-  std::vector<lazy::ResidentPtr> outputs;
-  if (compiled != nullptr) outputs = lazy::launch_on(*compiled, call.inputs, is_spent);
+  std::optional<std::vector<lazy::ResidentPtr>> outputs(std::in_place);
+  if (compiled != nullptr) {
+    outputs = lazy::launch_if_common(computation_->key().low, *compiled, call.inputs, is_spent);
+  }
+  if (!outputs) {
+    // Only some processes have compiled ahead, to print a plan, say. All do without that Program.
+    const lazy::CompiledPtr own =
+        computation_->own_program_for(call.inputs, lazy::contents_of(call.inputs));
+    if (own->is_over_limit) refuse_over_limit(*own);
+    outputs = lazy::launch_on(*own, call.inputs, is_spent);
+  }
   handover.confirm();
-  return results_of(call, outputs);
+  return results_of(call, *outputs);
 }
 
 std::vector<Tensor> Trace::results_of(const Call& call,
