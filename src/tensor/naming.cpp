@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <string>
 #include <unordered_map>
 
 #include "base/hash.h"
@@ -62,7 +63,13 @@ uint64_t name_node(const Node& node, const Lineage& lineage) {
   return recipe.hash() | 1;
 }
 
-uint64_t name_result(const Node& node) { return node.name != 0 ? name_from(node.name) : 0; }
+uint64_t name_result(const Node& node) {
+  if (node.name == 0) return 0;
+  // The script may lie in another folder on each host.
+  const std::string place = node.source.to_string();
+  const std::string_view line = std::string_view(place).substr(place.rfind(':') + 1);
+  return name_from(Hasher().add(node.name).add(line).hash());
+}
 
 uint64_t name_upload(const TensorType& type, const Sharding& placement) {
   if (!is_in_step()) return 0;

@@ -7,10 +7,10 @@
 // Names by which the processes of a job tell each other about pending values. Serial numbers would
 // not do: one process may record ops that the others do not, for a log, say.
 //
-// A node's name is a hash of its op and of all that is upstream. A value's adds the number of
-// agreements so far (the *epoch*), and how many values of nodes with that name came before it in
-// this epoch. Only the thread that held the last agreement names what it records; a loader's thread
-// is not in step with anything. Zero is no name.
+// A node's name is a hash of its op and of all that is upstream. A value's adds its line, the
+// number of agreements so far (the *epoch*), and how many values that are alike in all of these
+// came before it. Only the thread that held the last agreement names what it records; a loader's
+// thread is not in step with anything. Zero is no name.
 namespace shardwise::lazy {
 
 // These need the lock. Outside a job they give zero.
