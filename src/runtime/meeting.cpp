@@ -142,7 +142,7 @@ void check_purposes(const std::vector<int>& processes, const std::vector<Note>& 
   while (std::binary_search(odd.begin(), odd.end(), usual)) ++usual;
   break_job(fmt::format(
       "process {} is at {}, but process {} is at {}. Computing, reading and saving are collective: "
-      "every process must do the same, in the same order and with the same seeds.",
+      "every process must do the same, in the same order (sort any set) and with the same seeds.",
       processes[odd.front()], notes[odd.front()].place(), processes[usual], notes[usual].place()));
 }
 

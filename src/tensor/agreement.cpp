@@ -59,10 +59,13 @@ std::vector<int> odd_processes(const std::vector<Words>& answers, size_t place) 
   if (std::all_of(answers.begin(), answers.end(), is_host_array)) {
     break_job(start +
               " Host arrays and numbers are global, so seed the weights and the loader alike in "
-              "all processes. If each is meant to bring its own rows, use prefetch(local=True) or "
+              "all processes, and sort any set. If each is meant to bring its own rows, use "
+              "prefetch(local=True) or "
               "from_shards.");
   }
-  break_job(start + " Every process must do the same to the same tensors, in the same order.");
+  break_job(
+      start +
+      " Every process must do the same to the same tensors, in the same order (sort any set).");
 }
 
 void add_program(const Program& program, Hasher& hasher) {

@@ -133,6 +133,51 @@ def loops_and_manual_collectives_cross_processes():
     same(shift(normal(mesh.size, 3)), np.roll(normal(mesh.size, 3), 1, axis=0))
 
 
+DOUBLES_UNTIL_100 = """
+"func.func"() <{sym_name = "main"}> ({
+^bb0(%x: tensor<5xf32>):
+  %r = "stablehlo.while"(%x) ({
+  ^bb0(%a: tensor<5xf32>):
+    %end = "stablehlo.constant"() <{value = dense<1.0e4> : tensor<f32>}> : () -> tensor<f32>
+    %square = "stablehlo.dot_general"(%a, %a) <{dot_dimension_numbers = #stablehlo.dot<
+      lhs_contracting_dimensions = [0], rhs_contracting_dimensions = [0]>
+    }> : (tensor<5xf32>, tensor<5xf32>) -> tensor<f32>
+    %on = "stablehlo.compare"(%square, %end) <{
+      comparison_direction = #stablehlo<comparison_direction LT>
+    }> : (tensor<f32>, tensor<f32>) -> tensor<i1>
+    "stablehlo.return"(%on) : (tensor<i1>) -> ()
+  }, {
+  ^bb0(%b: tensor<5xf32>):
+    %twice = "stablehlo.add"(%b, %b) : (tensor<5xf32>, tensor<5xf32>) -> tensor<5xf32>
+    "stablehlo.return"(%twice) : (tensor<5xf32>) -> ()
+  }) : (tensor<5xf32>) -> tensor<5xf32>
+  "func.return"(%r) : (tensor<5xf32>) -> ()
+}) : () -> ()
+"""
+
+
+@check
+def all_processes_leave_a_loop_on_the_same_trip():
+    double = sw.from_stablehlo(DOUBLES_UNTIL_100)
+    for mesh in (line(), line(1), in_process(COUNT - 1, 2)):
+        for start, end in (1, 64), (50, 50):
+            (result,) = double(sw.shard(np.full(5, start, np.float32), mesh, ("x",)))
+            same(result, np.full(5, end, np.float32))
+
+
+@check
+def all_processes_find_the_same_layouts():
+    def step(w, x):
+        return w - 0.1 * sw.grad(lambda w: sw.mean(sw.tanh(x @ w) ** 2))(w)
+
+    x, results = normal(256, 256), []
+    for mesh in (None, sw.Mesh({"data": COUNT, "model": 2})):
+        w, jitted = sw.asarray(normal(256, 512) / 16), sw.jit(step, donate=0, auto=mesh)
+        results.append(jitted(jitted(w, x), x))
+    assert results[1].sharding.mesh == mesh
+    np.testing.assert_allclose(*results, atol=1e-5)
+
+
 def losses_of_training(mesh, is_jitted):
     model, optimizer = GPT(1, 2, 16, 37, 8), sw.optim.AdamW(1e-2, eps=1e-5)
     params = model.random_params(mesh, seed=0)
@@ -176,6 +221,19 @@ def one_process_may_read_what_it_holds():
 
 
 @check
+def one_process_may_compile_ahead():
+    w = uploaded(normal(64, 64) / 8, line(), COLUMNS)
+    for example in (normal(64, 64), sw.placeholder((64, 64), sw.float32, line(), ROWS)):
+        step = sw.jit(lambda h, w: sw.tanh(h @ w))
+        if INDEX == 0:
+            step.compile(example, w)
+        h = expected = normal(64, 64)
+        for _ in range(3):
+            h, expected = step(h, w), np.tanh(expected @ normal(64, 64) / 8)
+        np.testing.assert_allclose(h, expected, atol=1e-4)
+
+
+@check
 def processes_may_keep_different_tensors():
     x, kept = uploaded(np.zeros((4 * COUNT, 1024), np.float32), line(), ROWS), []
     add = sw.jit(lambda x: x + 1, donate=0)
@@ -204,12 +262,14 @@ def a_bare_sync_launches_what_is_pending_everywhere():
     a, b = (uploaded(normal(6, 2, seed=seed), line(), ROWS) * 1 for seed in range(2))
     sw.sync(a, b)
     own = b * 2 if INDEX == COUNT - 1 else None
+    for_a_log = a * 100 if INDEX == 0 else None
     first, second = a * 2, a * 2
     if INDEX == 0:
         del first
     sw.sync()
     assert second.state == "ready"
-    assert own is None or own.state == ("pending" if COUNT > 1 else "ready")
+    for tensor in (own, for_a_log):
+        assert tensor is None or tensor.state == ("pending" if COUNT > 1 else "ready")
     same(second + 1, normal(6, 2) * 2 + 1)
 
 

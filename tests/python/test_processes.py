@@ -14,7 +14,9 @@ from jobs import run_job, run_python
 
 @pytest.mark.parametrize("processes", [2, 3, 4])
 def test_a_healthy_job(processes):
-    output = run_job(job_checks.run_all, processes=processes)
+    # Two cores each, however few there are, so that a process's devices run side by side.
+    machine = {"HWLOC_SYNTHETIC": "core:4 pu:1"} if processes == 2 else {}
+    output = run_job(job_checks.run_all, processes=processes, **machine)
     assert re.findall(r"passed (\w+)", output) == [check.__name__ for check in job_checks.CHECKS]
 
 
@@ -25,7 +27,7 @@ def line_of(text):
 
 READ = line_of('print("finished",')
 FAULTS = {
-    "stalls": ["PeerError", "waited for process 2 for 5 s", READ],
+    "stalls": ["PeerError", "waited for process 2 for 10 s", READ],
     "freezes": ["PeerError: all_reduce", "waited for process 1", line_of("sw.mean(")],
     "diverges": ["PeerError: process 2 is at computation", READ],
     "takes another tensor": ["PeerError", "not the same in process 1", "the same tensors", READ],
@@ -43,7 +45,8 @@ FAULTS = {
 def test_a_bad_process_ends_the_job(how):
     words = FAULTS[how]
     processes = 3 if any("process 2" in word for word in words) else 2
-    limit = "5" if how in ("stalls", "freezes") else "600"
+    # The limit also bounds the start of the job, which is slow on a busy machine.
+    limit = "10" if how in ("stalls", "freezes") else "600"
     output = run_job(
         job_faults.go_wrong, how, processes=processes, fails=True, SHARDWISE_TIMEOUT=limit
     )
@@ -78,5 +81,5 @@ def test_the_trainer_refreshes_the_server():
 def test_the_manual_s_example_runs():
     page = (Path(__file__).parents[2] / "docs" / "clusters.md").read_text()
     code = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
-    losses = [float(loss) for loss in run_python(["-c", code], 2).split()]
+    losses = [float(loss) for loss in re.findall(r"(?m)^[\d.]+$", run_python(["-c", code], 2))]
     assert losses == pytest.approx([64] * 3, rel=0.3)
