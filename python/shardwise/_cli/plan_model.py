@@ -72,7 +72,7 @@ def plan(flags: argparse.Namespace) -> tuple[sw.Plan, str]:
     except ImportError as error:
         raise sw.StateError(f"{error}. Run: pip install 'shardwise[torch]'") from None
 
-    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    transformers.logging.set_verbosity_error()
     config = _pretrained.read_config(flags.model)
     try:
         with warnings.catch_warnings():

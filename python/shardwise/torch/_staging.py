@@ -55,7 +55,7 @@ class Step:
                 adamw.state[held[name]] = {key: wrap(copy.copy(m)) for key, m in moments.items()}
                 adamw.state[held[name]]["step"] = torch.tensor(1.0, device="cpu")
             loss = _loss_of(self._forward())
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
             adamw.step()
             now = _members.members(self._model)
         return (
