@@ -5,10 +5,10 @@ import re
 
 import pytest
 import transformers as hf
-from shardwise._core import parse_byte_count
 
 import shardwise as sw
 from shardwise._cli import main
+from shardwise._core import parse_byte_count
 
 LLAMA = {
     "model_type": "llama",
@@ -136,7 +136,7 @@ def test_other_architectures(plan, architecture, settings):
         ("--mesh data=0", LLAMA, "is not a mesh"),
         ("--mesh x=2,x=2", LLAMA, "is not a mesh"),
         ("--memory lots", LLAMA, "no amount of memory"),
-        ("--layout ring", LLAMA, "neither one of fsdp"),
+        ("--layout ring", LLAMA, "neither one of auto, fsdp"),
         ("--html no/such/plan.html", LLAMA, "no such folder"),
         ("--batch 1000000", LLAMA, "Lower --batch"),
         ("--sequence 1025", {"model_type": "gpt2"}, "has 1024 positions"),
