@@ -268,3 +268,21 @@ def test_every_process_finds_the_same(run_script):
         print(plan.input_shardings, plan.peak_bytes, plan.bytes_exchanged)
     """
     assert run_script(script) == run_script(script)
+
+
+@pytest.mark.parametrize("axes", [{"x": 3}, {"a": 2, "b": 3}], ids=str)
+@pytest.mark.parametrize(
+    "f, shapes",
+    [
+        (lambda a, b: sw.nn.softmax(a @ b, axis=-1), [(1, 64), (64, 3001)]),
+        (lambda a: a @ a.T + (a @ a.T).T, [(130, 50)]),
+    ],
+    ids=["softmax", "gram"],
+)
+def test_no_limit_under_the_smallest_is_met(f, shapes, axes):
+    mesh, arguments = sw.Mesh(axes), [sw.placeholder(shape, sw.float32) for shape in shapes]
+    least = leanest(f, mesh, *arguments).compile(*arguments).plan.peak_bytes
+    assert least <= sw.jit(f, auto=mesh).compile(*arguments).plan.peak_bytes
+    for limit in (least * 9 // 10, least - 1):
+        with pytest.raises(sw.MemoryLimitError):
+            sw.jit(f, auto=mesh, memory_limit=limit).compile(*arguments)

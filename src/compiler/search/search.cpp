@@ -25,7 +25,7 @@ constexpr int kTrialsPerApproach = 4;
 
 // Multiples of the least memory that the solver could be given.
 constexpr double kLeanest = 1.02;
-constexpr double kLeanLimits[] = {kLeanest, 1.1, 1.4};
+constexpr double kLeanLimits[] = {kLeanest, 1.1, 1.4, HUGE_VAL};
 
 constexpr double kRoomToOverlap = 0.98;  // the share of the limit to aim for
 constexpr double kStride = 1.1;          // from a usage limit that was met to the next one
@@ -45,7 +45,7 @@ bool has_annotations(const Request& request) {
 // takes whole.
 bool is_for_propagation(const Weights& weights) { return weights.shun != Weights::Shun::None; }
 
-// The likeliest to win come first.
+// The likeliest to win come first. They never all shun the same.
 std::vector<Weights> approaches_for(const Request& request, const Target& target) {
   using enum Weights::Shun;
   const bool overlaps = target.rates.cores.count == 0;
@@ -125,13 +125,19 @@ class Searcher {
     }
   }
 
+  // The solver's count of memory is rough, so its leanest answer need not have the lowest peak.
+  // What is tried here does not depend on the limit: hence the lowest peak can be asked for.
   void try_lean_layouts() {
-    const Weights& weights = approaches_.front();
-    solver::Problem problem = tied_.problem(weights);
-    hints_.clear();
-    for (double slack : kLeanLimits) {
-      const auto usage = to_bytes(slack * static_cast<double>(tied_.least_usage()));
-      judge(program_for(weights, solve(problem, usage).choices), true);
+    const Weights& first = approaches_.front();
+    const Weights& other = *std::find_if(approaches_.begin(), approaches_.end(),
+                                         [&](const Weights& w) { return w.shun != first.shun; });
+    for (const Weights& weights : {first, other}) {
+      solver::Problem problem = tied_.problem(weights);
+      hints_.clear();
+      for (double slack : kLeanLimits) {
+        const int64_t usage = to_bytes(slack * static_cast<double>(tied_.least_usage()));
+        attempt(weights, solve(problem, usage).choices, true);
+      }
     }
   }
 
@@ -147,9 +153,11 @@ class Searcher {
     return solution;
   }
 
-  Outcome attempt(const Weights& weights, const std::vector<int>& choices) {
+  Outcome attempt(const Weights& weights, const std::vector<int>& choices,
+                  bool is_fallback = false) {
     const auto [entry, is_new] = outcomes_.try_emplace({is_for_propagation(weights), choices});
-    if (is_new) entry->second = judge(program_for(weights, choices));
+    if (is_new || (is_fallback && is_leanest(entry->second.peak)))
+      entry->second = judge(program_for(weights, choices), is_fallback);
     return entry->second;
   }
 
@@ -174,6 +182,8 @@ class Searcher {
                    target_);
   }
 
+  bool is_leanest(int64_t peak) const { return !leanest_ || peak < peak_bytes(*leanest_); }
+
   // A fallback would be tried under any other limit too.
   Outcome judge(Program program, bool is_fallback = false) {
     --trials_left_;
@@ -184,7 +194,7 @@ class Searcher {
                    static_cast<double>(limit_), seconds);
     }
     if (peak > limit_) {
-      if (is_fallback && (!leanest_ || peak < peak_bytes(*leanest_))) leanest_ = std::move(program);
+      if (is_fallback && is_leanest(peak)) leanest_ = std::move(program);
     } else if (!fastest_ || seconds < least_seconds_) {
       fastest_ = std::move(program);
       least_seconds_ = seconds;
