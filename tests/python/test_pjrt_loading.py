@@ -124,6 +124,37 @@ def test_versions_and_sizes_are_checked(tmp_path, table, message):
         sw.PjrtBackend(library_of(tmp_path / "odd.cpp", tmp_path / "odd.so"))
 
 
+LIMIT = "xla_cpu_collective_call_terminate_timeout_seconds"
+
+
+@pytest.mark.parametrize(
+    "known, own, seen",
+    [
+        (LIMIT, None, f"--{LIMIT}=2000000000 "),
+        (LIMIT, "--mine", f"--{LIMIT}=2000000000 --mine"),
+        (LIMIT, "flags.txt", "flags.txt"),
+        ("other", "--mine", "--mine"),
+    ],
+)
+def test_the_cpu_plugin_is_told_to_wait_for_a_busy_device(tmp_path, monkeypatch, known, own, seen):
+    (tmp_path / "cpu.cpp").write_text(f"""
+        extern "C" {{
+        char* getenv(const char*);
+        char* strdup(const char*);
+        char known[] = "{known}", *seen;
+        void* GetPjrtApi() {{ seen = strdup(getenv("XLA_FLAGS")); return nullptr; }}
+        }}""")
+    path = library_of(tmp_path / "cpu.cpp", tmp_path / "xla_cpu_toy.so")
+    monkeypatch.setenv("XLA_FLAGS", own or "")
+    if own is None:
+        monkeypatch.delenv("XLA_FLAGS")
+    with pytest.raises(sw.FormatError, match="it has no version"):
+        sw.PjrtBackend(path)
+    assert ctypes.c_char_p.in_dll(ctypes.CDLL(path), "seen").value.decode() == seen
+    left = subprocess.run(["printenv", "XLA_FLAGS"], capture_output=True, text=True).stdout
+    assert left == ("" if own is None else own + "\n")
+
+
 def test_too_few_devices():
     backend = sw.PjrtBackend("cpu", {"cpu_device_count": 2})
     assert backend.device_count == 2

@@ -18,14 +18,6 @@ namespace fs = std::filesystem;
 constexpr int64_t kCpuDevices = 8;
 constexpr int64_t kMaxCpuDevices = 2048;  // each takes a few threads
 
-// Whether a file's name starts as those of XLA's plugin for that platform do.
-bool is_for(const fs::path& file, const std::string& platform) {
-  const std::string name = file.filename();
-  const std::string start = "xla_" + platform;
-  return name.starts_with(start) &&
-         std::isalpha(static_cast<unsigned char>(name[start.size()])) == 0;
-}
-
 // The latest version first.
 std::vector<fs::path> entries_for(const fs::path& folder, const std::string& platform) {
   std::vector<fs::path> entries;
@@ -71,6 +63,13 @@ const char* local_index() {
 }
 
 }  // namespace
+
+bool is_for(const std::string& file, const std::string& platform) {
+  const std::string name = fs::path(file).filename();
+  const std::string start = "xla_" + platform;
+  return name.starts_with(start) &&
+         std::isalpha(static_cast<unsigned char>(name[start.size()])) == 0;
+}
 
 std::string find_plugin(const std::string& path_or_name, std::vector<std::string> folders) {
   folders.push_back(folder_of_own_package());

@@ -7,6 +7,9 @@
 
 namespace shardwise::pjrt {
 
+// Whether a file's name starts as those of XLA's plugin for that platform do.
+bool is_for(const std::string& file, const std::string& platform);
+
 // The absolute path of a plugin's library. A name, which has no slash or dot, is looked for among
 // the Python packages in `folders`, and then among those beside Shardwise itself.
 //

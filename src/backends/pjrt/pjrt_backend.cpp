@@ -2,6 +2,7 @@
 
 #include "backends/pjrt/discovery.h"
 #include "backends/pjrt/plugin_backend.h"
+#include "backends/pjrt/start_flags.h"
 #include "base/error.h"
 #include "base/job.h"
 #include "mesh/plugin.h"
@@ -61,6 +62,7 @@ std::shared_ptr<Plugin> open(const std::string& path, const PjrtBackend::Options
   for (const std::shared_ptr<Plugin>& plugin : all) {
     if (plugin->path == path && plugin->options == options) return plugin;
   }
+  const StartFlags flags(path);
   const auto plugin = std::make_shared<Plugin>(path, options, static_cast<int>(all.size()));
   plugin->description = describe(*plugin);
   const auto has_twin = [&](const auto& other) {
