@@ -15,7 +15,7 @@ from shardwise._errors import DTypeError, ShardingError, StateError
 from shardwise._execution import sync
 from shardwise._foreign import for_device
 from shardwise._specs import is_array, specs_of_leaves
-from shardwise._trees import flatten, unflatten
+from shardwise._trees import flatten, paths_of, unflatten
 
 BATCHES_AHEAD = 2
 
@@ -65,7 +65,15 @@ class _Uploader:
         if _core.process_count() == 1:
             ready = unflatten(structure, _finished(rests))
             return lambda: ready
-        return lambda: unflatten(structure, _finished(rests))
+        # By name, since a loader that goes through a set has another order in each process.
+        paths = paths_of(structure, "")
+        order = sorted(range(len(rests)), key=paths.__getitem__)
+
+        def finish() -> Any:
+            values = dict(zip(order, _finished([rests[i] for i in order]), strict=True))
+            return unflatten(structure, [values[i] for i in range(len(rests))])
+
+        return finish
 
     def _start_leaf(self, leaf: Any, spec: Any) -> _Rest:
         if not is_array(leaf):

@@ -340,6 +340,16 @@ def each_process_brings_its_own_rows():
 
 
 @check
+def rows_are_joined_by_name():
+    names = ("ab", "ba")[INDEX % 2]
+    own = {name: np.full(2, ord(name) + INDEX) for name in names}
+    batch = next(sw.prefetch([own], line(), ("x",), local=True))
+    assert list(batch) == list(names)
+    for name in "ab":
+        same(batch[name], ord(name) + np.arange(COUNT).repeat(2))
+
+
+@check
 def a_loader_may_yield_tensors():
     x = uploaded(normal(8, 2), in_process(0, 1), ())
     for number, batch in enumerate(sw.prefetch((x + i for i in range(3)), line(), ROWS)):
