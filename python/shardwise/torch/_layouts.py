@@ -17,6 +17,11 @@ Layouts = dict[torch.Tensor, sw.Sharding]
 # Rows are contiguous in memory and in files, so another dimension must be this much better.
 GAIN_TO_LEAVE_ROWS = 1.25
 
+WAY_TO_FIT = (
+    "Use more devices or fewer annotations, turn on gradient checkpointing, use a smaller batch, "
+    "or raise the limit. The error's plan has the details."
+)
+
 
 def shard_module(
     model: M,
@@ -70,7 +75,14 @@ def _mark_by_search(
             f"{type(example).__name__}. Give forward's keyword arguments, as a dict."
         )
     trains = torch.is_grad_enabled() and any(p.requires_grad for p in model.parameters())
-    choice = _auto.search(model, mesh, example, memory_limit, trains, autocast=None)
+    try:
+        choice = _auto.search(model, mesh, example, memory_limit, trains, autocast=None)
+    except sw.MemoryLimitError as error:
+        if error.plan is not None:
+            # The last line is the way out for a caller of jit.
+            cause = str(error).removeprefix("jit: ").rpartition("\n")[0]
+            error.args = (f"shard_module: {cause}\n{WAY_TO_FIT}",)
+        raise
     members = _members.members(model)
     for name, sharding in choice.members.items():
         if annotation_of(members[name]) != sharding:  # it has none, or leaves dimensions open
