@@ -434,6 +434,18 @@ def test_the_command_plans_a_module_with_its_own_shardings(plan):
     assert plan(step.mlir_module(), "--mesh x=3")[0] == 2
 
 
+def test_the_command_searches_around_a_modules_shardings(plan):
+    def f(x):
+        return jnp.tanh(x.T @ x) @ x.T
+
+    text = exported(f, ((64, 8192), on("a", None))).mlir_module()
+    assert plan(text, "--mesh a=2,b=4 --memory 100MiB")[0] == 1
+    for flags in ("--mesh a=2,b=4 --layout auto", "--devices 4"):
+        status, said = plan(text, f"{flags} --memory 100MiB")
+        assert status == 0, said
+        assert "laid out by the search" in said
+
+
 def test_the_command_lays_out_a_module_that_has_none(plan):
     shape = jax.ShapeDtypeStruct((4099, 4099), np.float32)
     text = text_of(lambda x, w: jnp.tanh(x @ w), shape, shape)

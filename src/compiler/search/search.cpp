@@ -138,6 +138,7 @@ class Searcher {
         const int64_t usage = to_bytes(slack * static_cast<double>(tied_.least_usage()));
         attempt(weights, solve(problem, usage).choices, true);
       }
+      if (fastest_) return;
     }
   }
 
