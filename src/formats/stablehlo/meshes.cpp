@@ -54,14 +54,15 @@ Ints open_dims_of(const Module& module, const Dictionary& attributes) {
 
 Meshes::Meshes(const Module& module, std::optional<Mesh> given)
     : module_(module), given_(std::move(given)) {
-  for (const auto& symbol : module.symbols) collect_tilings(symbol.second);
+  for (const auto& symbol : module.symbols) survey(symbol.second);
   std::vector<Tiling> tilings;
   for (const auto& entry : tilings_) tilings.push_back(entry.second);
   const Fields fields(module, module.attributes);
   common_axes_ = common_axes(tilings, fields.integer("mhlo.num_partitions", 1));
 }
 
-void Meshes::collect_tilings(const Operation& op) {
+void Meshes::survey(const Operation& op) {
+  if (op.name == "sdy.manual_computation") has_manual_region_ = true;
   for (const char* name : {"mhlo.sharding", "arg_attrs", "res_attrs"}) {
     const auto found = op.attributes.find(name);
     const std::string_view text = found == op.attributes.end() ? "" : found->second;
@@ -71,7 +72,7 @@ void Meshes::collect_tilings(const Operation& op) {
     }
   }
   for (const Block& block : op.regions) {
-    for (const Operation& inner : block.operations) collect_tilings(inner);
+    for (const Operation& inner : block.operations) survey(inner);
   }
 }
 
@@ -87,12 +88,14 @@ Mesh Meshes::placed(const std::vector<Mesh::Axis>& axes) const {
     return std::any_of(given_->shape().begin(), given_->shape().end(),
                        [&](const Mesh::Axis& other) { return other.name == axis.name; });
   };
-  if (std::all_of(axes.begin(), axes.end(), is_named)) return *given_;
+  if (!has_manual_region_ && std::all_of(axes.begin(), axes.end(), is_named)) return *given_;
   if (given_->size() == own.size()) return given_->reshape(axes);
   fail<ShardingError>(
       "from_stablehlo: the program is annotated for {}, but the arguments are on {}. Put them on "
-      "a mesh with those axis names, or with {} devices.",
-      own.to_string(), given_->to_string(), own.size());
+      "a mesh with {} devices{}.",
+      own.to_string(), given_->to_string(), own.size(),
+      has_manual_region_ ? ", for its shard_map is written for that many"
+                         : ", or with those axis names");
 }
 
 std::optional<Sharding> Meshes::read_sdy(Cursor in, const Shape& shape) {

@@ -16,7 +16,8 @@ namespace shardwise::stablehlo {
 class Meshes {
  public:
   // `given` is the mesh of the arguments. It stands for each mesh whose axes it names, and lends
-  // its devices to any other of its size.
+  // its devices to any other of its size. It only lends them to a module with a manual region,
+  // whose shapes and device numbers hold for its own mesh alone.
   Meshes(const Module& module, std::optional<Mesh> given);
 
   // The mesh of the first annotation that was read, if any.
@@ -33,7 +34,7 @@ class Meshes {
                                 std::vector<Tensor> tensors);
 
  private:
-  void collect_tilings(const Operation& op);
+  void survey(const Operation& op);
   Mesh placed(const std::vector<Mesh::Axis>& axes) const;
   Sharding used(Sharding sharding);
   std::optional<Sharding> read_hlo(Cursor in, const Shape& shape, const Ints& open_dims);
@@ -42,6 +43,7 @@ class Meshes {
   const Module& module_;
   std::optional<Mesh> given_;
   std::optional<Mesh> first_used_;
+  bool has_manual_region_ = false;
 
   // For `mhlo.sharding`, which names no mesh: by text, and the axes that serve them all.
   std::map<std::string_view, Tiling> tilings_;
