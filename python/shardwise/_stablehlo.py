@@ -1,52 +1,61 @@
 """StableHLO programs as functions of tensors."""
 
 import functools
-import importlib
+import importlib.util
 import os
 import re
+import subprocess
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from shardwise import _core
+from shardwise import _core, _mlir
 from shardwise._core import Tensor
 from shardwise._errors import DTypeError, FormatError
 from shardwise._leaves import FLOAT64, printable
 
-BYTECODE_MAGIC = b"ML\xefR"
+RUN_SCRIPT = (
+    "import sys; sys.path[:] = sys.argv[2:]; import runpy; "
+    "runpy.run_path(sys.argv[1], None, '__main__')"
+)
 DIAGNOSTIC = re.compile(r'error: (?:.*?"-":(\d+):(\d+)\W*: |unknown: )?(.*)')
 
 
-def _context() -> Any:
-    """An MLIR context with the dialects that JAX and torch_xla write."""
+def _from_bytecode(module: bytes) -> str:
+    """In a process of its own, for MLIR's reader can crash on damaged bytecode."""
+    if importlib.util.find_spec("jax") is None:
+        raise ModuleNotFoundError("jax")
+    child = subprocess.run(
+        [sys.executable, "-c", RUN_SCRIPT, _mlir.__file__, *map(str, sys.path)],
+        input=module,
+        capture_output=True,
+        check=False,
+    )
+    if child.returncode == 0:
+        return child.stdout.decode()
+    said = child.stderr.decode(errors="replace").strip()
+    found = DIAGNOSTIC.search(said)
+    cause = found[3] if found else said.rpartition("\n")[2] or "MLIR's reader crashed"
+    raise ValueError(f"the bytecode cannot be read: {printable(cause)}")
+
+
+def _generic_text(name: str, module: bytes) -> str:
+    """Pretty text or bytecode in the generic form."""
     try:
-        mlir = importlib.import_module("jax.interpreters.mlir")
+        is_bytecode = module.startswith(_mlir.BYTECODE_MAGIC)
+        return _from_bytecode(module) if is_bytecode else _mlir.generic_text(module)
     except ImportError:
         raise FormatError(
             "from_stablehlo: pretty text and bytecode are read through JAX. Run `pip install jax`, "
             "or give the module in MLIR's generic form."
         ) from None
-    return mlir.make_ir_context()
-
-
-def _generic_text(name: str, module: bytes) -> str:
-    """Pretty text or bytecode in the generic form, with each op's place in the original."""
-    context = _context()
-    ir = importlib.import_module("jaxlib.mlir.ir")
-    try:
-        with context:
-            if module.startswith(BYTECODE_MAGIC):
-                dialect = importlib.import_module("jaxlib.mlir.dialects.stablehlo")
-                parsed = dialect.deserialize_portable_artifact(context, module)
-            else:
-                parsed = ir.Module.parse(module)
-            return str(parsed.operation.get_asm(print_generic_op_form=True, enable_debug_info=True))
-    except (ir.MLIRError, ValueError) as error:
+    except ValueError as error:
         found = DIAGNOSTIC.search(str(error))
         line, column, cause = found.groups() if found else (None, None, str(error))
         place = ", ".join(filter(None, [name, line and f"line {line}, column {column}"]))
         raise FormatError(
-            f"from_stablehlo: {place and place + ': '}{cause[:300]}. "
+            f"from_stablehlo: {place and place + ': '}{cause[:300].strip()}. "
             "Export the program again, or upgrade JAX if a newer one wrote it."
         ) from None
 
@@ -56,6 +65,11 @@ def read_module(module: str | bytes | os.PathLike[str]) -> _core.Imported:
     if isinstance(module, os.PathLike):
         name, module = printable(os.fspath(module)), Path(module).read_bytes()
     elif isinstance(module, str):
+        if "\n" not in module and os.path.isfile(module):
+            raise FormatError(
+                f"from_stablehlo: a str is the text of a module, but '{printable(module)}' is the "
+                "name of a file. Give its pathlib.Path."
+            )
         module = module.encode(errors="replace")
     elif not isinstance(module, (bytes, bytearray, memoryview)):
         raise DTypeError(

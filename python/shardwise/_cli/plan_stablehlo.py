@@ -6,7 +6,8 @@ from pathlib import Path
 
 import shardwise as sw
 from shardwise._cli.hardware import PRESETS
-from shardwise._stablehlo import BYTECODE_MAGIC, read_module
+from shardwise._mlir import BYTECODE_MAGIC
+from shardwise._stablehlo import read_module
 
 START_OF_TEXT = re.compile(rb'(\xef\xbb\xbf)?\s*(//|#|module\b|func\.|"builtin\.|"func\.)')
 MODEL_FLAGS = "batch", "sequence", "dtype", "autocast", "checkpointing", "inference"
