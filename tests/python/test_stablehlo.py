@@ -78,6 +78,9 @@ def test_generic_text_needs_no_jax(monkeypatch, normal):
     np.testing.assert_allclose(sw.from_stablehlo(plain)(x)[0].numpy(), np.tanh(x), rtol=1e-6)
     with pytest.raises(sw.FormatError, match="pip install jax"):
         sw.from_stablehlo(pretty)
+    monkeypatch.setitem(sys.modules, "jax", None)
+    with pytest.raises(sw.FormatError, match="pip install jax"):
+        sw.from_stablehlo(b"ML\xefR")
 
 
 @pytest.mark.parametrize(
@@ -134,11 +137,18 @@ BAD = {
     r"expected the values of float32\[3\]": generic(
         '%y = "stablehlo.constant"() {value = dense<[1, 2]> : tensor<3xf32>} : () -> tensor<3xf32>'
     ),
+    r"expected the values of float32\[2\]": generic(
+        '%y = "stablehlo.constant"() {value = dense<[1]> : tensor<2xf32>} : () -> tensor<2xf32>'
+    ),
+    "line 5, column 1: expected a return": generic(f'%y = "stablehlo.abs"{UNARY}').replace(
+        '"func.return"(%y) : (tensor<2xf32>) -> ()', ""
+    ),
     "Export it for fixed shapes": generic(f'%y = "stablehlo.abs"{UNARY}', "tensor<?xf32>"),
     "line 3, column 20: use of undeclared": module(
         "", "", "%0 = stablehlo.abs %z : tensor<f32>\nreturn"
     ),
-    "from_stablehlo: ": b"ML\xefR\x0dStableHLO_v1.15.0\x00\x01\x25",
+    "is the name of a file. Give its pathlib.Path": __file__,
+    "the bytecode cannot be read: .+": b"ML\xefR\x0dStableHLO_v1.15.0\x00\x01\x25",
     r"expected an op, but found '\?PNG": b"\x89PNG\r\n",
 }
 
@@ -149,9 +159,17 @@ def test_bad_modules_are_refused(message):
         sw.from_stablehlo(BAD[message])
 
 
+def test_a_crash_of_the_bytecode_reader_is_an_error(monkeypatch, tmp_path):
+    (tmp_path / "jax.py").write_text("import os; os.kill(os.getpid(), 9)")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(sw.FormatError, match="MLIR's reader crashed"):
+        sw.from_stablehlo(b"ML\xefR")
+
+
 def test_calls_cannot_multiply_without_end():
     def function(i):
         calls = f'"func.call"() {{callee = @f{i + 1}}} : () -> ()\n' * 2 * (i < 40)
+        calls += '"func.return"() : () -> ()'
         name = f"f{i}" if i else "main"
         return f'"func.func"() <{{sym_name = "{name}"}}> ({{ {calls} }}) : () -> ()'
 
@@ -405,7 +423,23 @@ def test_jax_s_shard_map_runs(normal):
     f = jax.shard_map(local, mesh=AXES, in_specs=P("a", "b"), out_specs=P("a", "b"))
     x = normal(8, 6)
     function = sw.from_stablehlo(exported(f, ((8, 6), on("a", "b"))).mlir_module())
-    assert_same(function(x), by_vmap(x))
+    expected = by_vmap(x)
+    assert_same(function(x), expected)
+    for axes in {"b": 2, "a": 2}, {"a": 4, "b": 1}:
+        assert_same(function(sw.shard(x, sw.Mesh(axes), ("a", "b"))), expected)
+    with pytest.raises(sw.ShardingError, match="4 devices, for its shard_map"):
+        function(sw.shard(x, sw.Mesh({"a": 2, "b": 2, "c": 2}), ()))
+
+
+def test_a_shard_map_over_some_of_the_axes_runs(normal):
+    def local(x):
+        return lax.psum(x, "a"), lax.psum_scatter(x, "a", tiled=True), lax.pmax(x, "a")
+
+    f = jax.shard_map(local, mesh=AXES, in_specs=P("a"), out_specs=P("a"), axis_names={"a"})
+    x = normal(8, 6)
+    function = sw.from_stablehlo(exported(f, ((8, 6), on("a", "b"))).mlir_module())
+    total, largest = x[:4] + x[4:], np.maximum(x[:4], x[4:])
+    assert_same(function(x), [np.tile(total, (2, 1)), total, np.tile(largest, (2, 1))])
 
 
 # ---- The command and the page

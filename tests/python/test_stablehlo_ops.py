@@ -72,6 +72,14 @@ INTEGER_OPS = each(
 NHWC = ("NHWC", "HWIO", "NHWC")
 CASES = {
     "signed integers": (INTEGER_OPS, *PAIRS),
+    "high products": (
+        lambda *pairs: [lax.mulhi(x, x[::-1]) for x in pairs],
+        *(whole(99, low=-(2**31), high=2**31, dtype=kind) for kind in ("i1", "u2", "i4", "u4")),
+    ),
+    "approximate extremes": (
+        lambda x: (lax.approx_max_k(x, 2), lax.approx_min_k(x, 3, reduction_dimension=0)),
+        np.sin(np.arange(35, dtype=np.float32)).reshape(5, 7),
+    ),
     "unsigned integers": (INTEGER_OPS, *(x.astype(np.uint32) for x in PAIRS)),
     "special floats": (
         each(

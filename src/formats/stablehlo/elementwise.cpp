@@ -68,6 +68,20 @@ Tensor shifted_right(const Tensor& x, const Tensor& count, bool is_arithmetic) {
   return bitcast(apply(ops::shift_right, bitcast(x, dtype), bitcast(count, dtype)), x.dtype());
 }
 
+// The upper half of the product in twice the width, by long multiplication of half-words.
+Tensor multiply_high(const Tensor& a, const Tensor& b) {
+  need(is_integer(a.dtype()) && a.dtype() == b.dtype(), "integers of one type");
+  const int64_t half = width_of(a.dtype()) / 2;
+  const uint64_t low = (uint64_t{1} << half) - 1;
+  const Tensor x = bits_of(a);
+  const Tensor y = bits_of(b);
+  const Tensor first = (x >> half) * (y & low) + (((x & low) * (y & low)) >> half);
+  const Tensor second = (x & low) * (y >> half) + (first & low);
+  const Tensor high =
+      bitcast((x >> half) * (y >> half) + (first >> half) + (second >> half), a.dtype());
+  return is_signed(a.dtype()) ? high - where(a < 0, b, 0) - where(b < 0, a, 0) : high;
+}
+
 // Adds neighbouring fields of 1, 2, 4, ... bits.
 Tensor population_count(const Tensor& x) {
   const int64_t width = width_of(x.dtype());
@@ -206,6 +220,7 @@ void add_elementwise_rules(Rules& rules) {
   }
 
   const std::initializer_list<std::pair<const char*, Tensor (*)(const Site&)>> composed = {
+      {"chlo.mulhi", [](const Site& s) { return multiply_high(s.x(0), s.x(1)); }},
       {"chlo.square", [](const Site& s) { return s.x() * s.x(); }},
       {"stablehlo.bitcast_convert", bitcast_convert},
       {"stablehlo.cbrt", [](const Site& s) { return cube_root(s.x()); }},

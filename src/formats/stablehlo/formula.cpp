@@ -30,6 +30,10 @@ Formulas::Formulas(const Module& module, const Block& block,
   }
   for (const Operation& op : block.operations) {
     if (op.results.size() != 1 || !op.regions.empty()) continue;
+    if (op.name == "sdy.sharding_constraint" && op.operands.size() == 1) {
+      formulas_[op.results[0]] = of(op.operands[0]);
+      continue;
+    }
     std::string formula = head_of(module, op) + "(";
     for (size_t i = 0; i < op.operands.size(); ++i) {
       formula += (i == 0 ? "" : ",") + of(op.operands[i]);

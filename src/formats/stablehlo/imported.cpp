@@ -66,10 +66,6 @@ std::shared_ptr<const Translation> translate(const Module& module,
   const Operation& entry = entry_of(module);
   std::vector<lazy::StandIn> stand_ins;
   for (const TensorType& type : entry.regions[0].types) stand_ins.push_back({type});
-  const auto reject = [&](const Error& error) {
-    module.text->reject(module.position_of(entry),
-                        fmt::format("func.func is not valid: {}", error.what()));
-  };
   try {
     Meshes meshes(module, given);
     // As under jit, the numbers in rules become constants.
@@ -80,12 +76,12 @@ std::shared_ptr<const Translation> translate(const Module& module,
     lazy::TracedBody body = lazy::trace_body(kName, run, stand_ins);
     return std::make_shared<Translation>(Translation{given, meshes.first_used(), std::move(body)});
   } catch (const ShapeError& error) {
-    reject(error);
+    module.text->reject(module.position_of(entry),
+                        fmt::format("func.func is not valid: {}", error.what()));
   } catch (const ShardingError& error) {
     if (given) throw;
-    reject(error);
+    module.text->reject(module.position_of(entry), error.what());
   }
-  return nullptr;
 }
 
 // A Python float becomes what the program declares.

@@ -102,6 +102,7 @@ Literal read_literal(const Module& module, std::string_view attribute) {
   if (!is_resource) in.expect("dense<");
   Cursor data = in;
   const bool has_data = in.peek() != '>';
+  const bool is_list = in.peek() == '[';
   if (has_data) in.value();
   in.expect(">");
   in.expect(":");
@@ -115,7 +116,7 @@ Literal read_literal(const Module& module, std::string_view attribute) {
   } else if (has_data) {
     read_elements(data, literal);
   }
-  if (!literal.is_splat() && std::ssize(literal.bytes) != type->bytes()) {
+  if ((is_list || !literal.is_splat()) && std::ssize(literal.bytes) != type->bytes()) {
     module.read(attribute).reject_instead_of(fmt::format("the values of {}", to_string(*type)));
   }
   return literal;

@@ -166,11 +166,14 @@ class Parser {
       }
       in_.expect(":");
     }
-    while (!in_.accept("}")) parse_operation(block);
+    while (in_.peek() != '}') parse_operation(block);
     if (!block.operations.empty() && block.operations.back().name.ends_with(".return")) {
       block.results = std::move(block.operations.back().operands);
       block.operations.pop_back();
+    } else if (op.name == "func.func" && !block.operations.empty()) {
+      in_.reject_instead_of("a return");
     }
+    in_.expect("}");
     block.end = next_slot_;
     scopes_.pop_back();
     op.regions.push_back(std::move(block));

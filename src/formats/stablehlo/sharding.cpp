@@ -1,4 +1,4 @@
-#include "formats/stablehlo/translator.h"
+#include "formats/stablehlo/combiner.h"
 #include "shardwise/manual.h"
 #include "tensor/shard_map.h"
 
@@ -7,7 +7,7 @@ namespace shardwise::stablehlo {
 namespace {
 
 Tensors constrain(const Site& site) {
-  if (lazy::ShardScope::current() != nullptr) return {site.x()};
+  if (site.translator.lanes || lazy::ShardScope::current() != nullptr) return {site.x()};
   const std::optional<Sharding> sharding =
       site.translator.meshes.read_sdy(site.read("sharding"), site.x().shape());
   return {sharding ? shard(site.x(), *sharding) : site.x()};
@@ -75,12 +75,10 @@ AxisNames group_axes(const Site& site) {
   return *names;
 }
 
-bool adds(const Block& block) {
-  return block.operations.size() == 1 && block.operations[0].name == "stablehlo.add";
-}
+bool adds(const Site& site) { return Combiner(site, site.region(), 1).reducer(0) == Reducer::Sum; }
 
 Tensor reduce_over_group(const Site& site, const Tensor& x) {
-  if (adds(site.region())) return all_reduce(x, group_axes(site));
+  if (adds(site)) return all_reduce(x, group_axes(site));
   const Tensors terms = unstack(all_gather(expand_dims(x, 0), group_axes(site), 0));
   Tensor result = terms[0];
   for (size_t i = 1; i < terms.size(); ++i) {
@@ -92,7 +90,7 @@ Tensor reduce_over_group(const Site& site, const Tensor& x) {
 }
 
 Tensor scatter_over_group(const Site& site, const Tensor& x) {
-  if (!adds(site.region())) site.refuse("with a region that does not add");
+  if (!adds(site)) site.refuse("with a region that does not add");
   return reduce_scatter(x, group_axes(site), site.dim("scatter_dimension", x.ndim()));
 }
 
@@ -115,7 +113,7 @@ Tensor permute(const Site& site, const Tensor& x) {
 }  // namespace
 
 void add_sharding_rules(Rules& rules) {
-  rules["sdy.sharding_constraint"] = rules["sdy.reshard"] = {constrain};
+  rules["sdy.sharding_constraint"] = rules["sdy.reshard"] = {constrain, true};
   rules["sdy.manual_computation"] = {manual_computation};
   // Its `mhlo.sharding` is applied like that of any op.
   rules["stablehlo.custom_call @Sharding"] = {[](const Site& site) { return site.operands; }};

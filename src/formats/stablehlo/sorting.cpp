@@ -133,10 +133,28 @@ Tensors largest(const Site& site) {
           prim::convert(indices, site.type(1).dtype)};
 }
 
+// Exactly the best, which meets any target of recall.
+Tensors approximate_best(const Site& site) {
+  const Operation& comparator = site.symbol("called_computations");
+  need(comparator.regions.size() == 1 && comparator.regions[0].results.size() == 1,
+       "a comparator with one result");
+  const Block& body = comparator.regions[0];
+  const std::string formula = Formulas(site.translator.module, body).of(body.results[0]);
+  if (formula != "GT(0,1)" && formula != "LT(0,1)") site.refuse("with this comparator");
+  need(site.type().rank() == site.x().ndim(), "results of the rank of its inputs");
+  const int64_t axis = site.fields("mhlo.backend_config").dim("reduction_dim", site.x().ndim());
+  const Tensor order = argsort(stop_gradient(site.x()), axis, formula == "GT(0,1)");
+  const Tensor best = prim::slice_axis(order, axis, 0, site.type().shape[axis]);
+  Tensors results = site.some(0, site.operands.size() / 2);
+  for (Tensor& x : results) x = prim::gather(x, along(axis, best));
+  return results;
+}
+
 }  // namespace
 
 void add_sorting_rules(Rules& rules) {
   rules["stablehlo.sort"] = {sort_together};
+  rules["stablehlo.custom_call @ApproxTopK"] = {approximate_best};
   rules["chlo.top_k"] = rules["stablehlo.custom_call @mhlo.topk"] = {largest};
 }
 

@@ -245,6 +245,7 @@ const Block& Site::region(size_t index) const {
 
 const Operation& Site::symbol(std::string_view attribute) const {
   Cursor in = read(attribute);
+  in.accept("[");  // a list of one
   in.expect("@");
   const auto found = translator.module.symbols.find(in.name());
   need(found != translator.module.symbols.end(), "a function of this module");
