@@ -1,22 +1,13 @@
-"""Holds the search against three layouts that experts choose, in plans and in a measured step.
-
-Run with a layout, a size and a number of rounds, it measures that step and answers with JSON.
-"""
+"""Holds the plans of the search against those of three layouts that experts choose."""
 
 import dataclasses
-import json
-import math
-import statistics
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
-
 import shardwise as sw
-from job import DEVICES, SIZES, Size
-from planning import output_of
+from job import SIZES, Size
 from with_shardwise import OPTIMIZER, gpt_loss
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
@@ -196,35 +187,3 @@ def planned(size, announce):
         start = time.perf_counter()
         plans["auto"] = plan_of(model, mesh, "auto", gib << 30)
         yield title, plans, time.perf_counter() - start
-
-
-def measure(layout, size, rounds):
-    size, mesh, rng = SIZES[size], sw.Mesh({"model": DEVICES}), np.random.default_rng(0)
-    model = gpt2(size)
-    params = {
-        name: sw.asarray(0.02 * rng.standard_normal(shape, np.float32) + name.endswith("gain"))
-        for name, (shape, _) in model.parameters.items()
-    }
-    batch = [sw.asarray(rng.integers(size.vocabulary, size=shape)) for shape, _ in model.batch]
-    params, batch = marked(model, mesh, layout, params, batch)
-    step, state, seconds = training_step(model, mesh, layout), OPTIMIZER.init(params), []
-    for _ in range(2 + int(rounds)):
-        start = time.perf_counter()
-        params, state, loss = step(params, state, *batch)
-        sw.sync(params, state, loss)
-        seconds.append(time.perf_counter() - start)
-    return seconds[2:]
-
-
-def measured(size, rounds, announce):
-    """The median seconds of a step, by layout. Each has a process of its own, twice in turn."""
-    seconds = {layout: [] for layout in ("auto", *BY_HAND)}
-    for layout in [*seconds] * 2:
-        announce(layout)
-        steps = math.ceil(rounds / 2)
-        seconds[layout] += json.loads(output_of(__file__, layout, size, steps).stdout)
-    return {layout: statistics.median(times) for layout, times in seconds.items()}
-
-
-if __name__ == "__main__":
-    print(json.dumps(measure(*sys.argv[1:])))

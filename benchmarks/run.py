@@ -52,7 +52,13 @@ ON_A_GPU = [
     Contender("torch", "gpu-eager", "torch eager", 2),
     Contender("torch", "gpu-compile", "torch.compile", 2),
 ]
-CONTENDERS = [ON_THE_CPU_PLUGIN, *CONTENDERS, *ON_A_GPU]
+BY_LAYOUT = [
+    Contender("layout", "auto", "the search's", 3.3),
+    Contender("layout", "dp", "data-parallel", 4.5),
+    Contender("layout", "fsdp", "fully sharded", 3.3),
+    Contender("layout", "tp", "Megatron", 3.3),
+]
+CONTENDERS = [ON_THE_CPU_PLUGIN, *CONTENDERS, *ON_A_GPU, *BY_LAYOUT]
 KEYS = tuple(contender.key for contender in CONTENDERS)
 SHARDED = ("shardwise-tp", "torch-dtensor", "jax-tp")
 COMPILERS = ("shardwise-tp", "jax-tp")
@@ -83,7 +89,7 @@ WORKLOADS = {
     "add": Workload("An 8 x 8 sharded add, waited for"),
     "add-chain": Workload(f"An 8 x 8 sharded add, in a chain of {CHAIN}"),
     "auto-plans": Workload("Estimated, over the search", ()),
-    "auto-step": Workload("A measured step, over the search", (), rounds=10),
+    "auto-step": Workload("AdamW training step, by layout", tuple(c.key for c in BY_LAYOUT), 7, 1),
     "solver": Workload("The solver, over the contest's best", ()),
     "hosts-step": Workload("AdamW training step, 2 processes", MPI_TRAINERS, 3, 1, "step"),
     "hosts-reduce": Workload("All-reduce, {n} x {n}, 2 processes", MPI_REDUCERS, work="reduce"),
@@ -189,14 +195,6 @@ def table_of_auto_plans(title, size, _rounds, announce):
     return table
 
 
-def table_of_auto_step(title, size, rounds, announce):
-    table = new_table(title, "median", "ratio")
-    medians = auto_sharding.measured(size, rounds, announce)
-    for layout, seconds in medians.items():
-        table.add_row(layout, duration(seconds), f"{seconds / medians['auto']:.2f}")
-    return table
-
-
 def table_of_solver(title, size, _rounds, announce):
     if not (folder := instances_folder()):
         return f"{title}: skipped, since SHARDWISE_TEST_DATA has no iopddl/best_known.csv."
@@ -252,7 +250,6 @@ def table_of_checkpoints(title, size, rounds, announce):
 # The workloads that run no contest.
 OWN_TABLES = {
     "auto-plans": table_of_auto_plans,
-    "auto-step": table_of_auto_step,
     "solver": table_of_solver,
     "plans": table_of_plans,
     "llama": table_of_llama,

@@ -9,7 +9,16 @@ DRIVER = Path(__file__).parents[2] / "benchmarks" / "run.py"
 
 
 def test_every_workload_runs():
-    flags = ["--size", "tiny", "--rounds", "1", "--contenders", "shardwise-dp", "mpi-bare"]
+    flags = [
+        "--size",
+        "tiny",
+        "--rounds",
+        "1",
+        "--contenders",
+        "shardwise-dp",
+        "mpi-bare",
+        "layout-tp",
+    ]
     result = subprocess.run([sys.executable, DRIVER, *flags], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert len(re.findall(r"Shardwise, tensor-parallel +\d", result.stdout)) == 10
