@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from shardwise._core import read_through
 
 import shardwise as sw
+from shardwise._core import read_through
 
 
 def rearranged(xp, a, b, dtype):
