@@ -1,5 +1,6 @@
 """What the driver and every contender agree on. It imports only the standard library."""
 
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ DEVICES = 2
 CHAIN = 200  # adds between waits, in the add-chain workload
 GPU_CALLS = 20  # steps in one turn on a GPU
 SMALL_ELEMENTS = 1024  # of the small all-reduce
+TRIPS = 1000  # small all-reduces in one Program
+ROTARY_BASE = 500_000.0
 LEARNING_RATE, WEIGHT_DECAY = 1e-4, 0.01
 
 
@@ -24,6 +27,10 @@ class Size:
     batch: int
     length: int
     matrix: int
+
+    @property
+    def long_context(self):
+        return 4 * self.positions
 
     @property
     def forward_flops(self):
@@ -52,9 +59,47 @@ class Size:
         return table
 
 
+@dataclass(frozen=True)
+class LlamaSize(Size):
+    """RMS norms, rotary positions, a key head to four query heads, SwiGLU, and tied embeddings."""
+
+    def layer(self):
+        """The shape and tensor-parallel spec of each matrix of a layer."""
+        width, hidden = self.width, 11 * self.width // 4
+        outers = {"q": width, "k": width // 4, "v": width // 4, "gate": hidden, "up": hidden}
+        table = {name: ((width, outer), (None, "model")) for name, outer in outers.items()}
+        inners = {"out": width, "down": hidden}
+        return table | {name: ((inner, width), ("model", None)) for name, inner in inners.items()}
+
+    @property
+    def forward_flops(self):
+        block = sum(math.prod(shape) for shape, _ in self.layer().values())
+        block += 2 * self.length * self.width
+        return 2 * self.batch * self.length * (self.layers * block + self.width * self.vocabulary)
+
+    def parameters(self, vocabulary):
+        gain = (self.width,), ()
+        table = {"words": ((vocabulary, self.width), ("model", None)), "norm.gain": gain}
+        for i in range(self.layers):
+            table |= {f"{i}.{name}.weight": entry for name, entry in self.layer().items()}
+            table[f"{i}.norm1.gain"] = table[f"{i}.norm2.gain"] = gain
+        return table
+
+    def angles(self):
+        """Of the rotary positions, by position and pair."""
+        pairs = self.width // self.heads // 2
+        return [[t * ROTARY_BASE ** (-i / pairs) for i in range(pairs)] for t in range(self.length)]
+
+
 SIZES = {
     "gpt2": Size(12, 768, 12, 50257, 1024, batch=4, length=128, matrix=4096),
     "tiny": Size(1, 32, 2, 101, 16, batch=4, length=8, matrix=64),
+}
+
+# Those that stand in for them in the step-llama workload.
+LLAMA_SIZES = {
+    "gpt2": LlamaSize(8, 1024, 16, 32000, 1024, batch=2, length=256, matrix=4096),
+    "tiny": LlamaSize(1, 32, 8, 101, 16, batch=4, length=8, matrix=64),
 }
 
 MESHES = {
@@ -78,4 +123,4 @@ class Job:
 
 def calls_per_turn(workload):
     """Enough for a turn to outlast the clock's noise."""
-    return {"reduce-small": 100, "add": 200, "add-chain": 3}.get(workload, 5)
+    return {"reduce-small": 100, "add": 200, "call": 500, "add-chain": 3}.get(workload, 5)

@@ -1,38 +1,107 @@
-"""The floor: how long the workload's matrix products would take at the processor's FMA peak."""
+"""Floors: matrix products at the processor's FMA peak, and memory moved by bare threads."""
 
 import ctypes
+import math
+import mmap
 import os
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from job import CORES, Job
+from job import CORES, SMALL_ELEMENTS, TRIPS, Job
 
 FLOPS_PER_CORE = 20 * 10**9  # in one turn, which is then scaled to the workload
+REPEATS = 5  # in one call, to hide the waking of threads
+POOL = ThreadPoolExecutor(max(CORES, 2))
 
 
-def prepare(workload, variant, size, rank, scratch):
-    source, library = Path(__file__).with_name("fma_loop.cpp"), f"{scratch}/fma_loop.so"
+def compiled(scratch):
+    source, path = Path(__file__).with_name("floors.cpp"), f"{scratch}/floors.so"
     flags = ["-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"]
-    subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", library], check=True)
-    fma_loop = ctypes.CDLL(library).fma_loop
-    fma_loop.argtypes = ctypes.c_int64, ctypes.c_float, ctypes.c_float
+    subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", path], check=True)
+    library = ctypes.CDLL(path)
+    address, count, real = ctypes.c_void_p, ctypes.c_int64, ctypes.c_float
+    library.fma_loop.argtypes = count, real, real
+    library.read_all.argtypes = address, count
+    library.rows_to_columns.argtypes = address, address, count, count, count
+    library.all_reduce.argtypes = address, count, count, count
+    return library
 
-    flops = size.forward_flops * (3 if workload == "step" else 1)
-    cores, pool, peak = sorted(os.sched_getaffinity(0)), ThreadPoolExecutor(CORES), 0.0
 
-    def on_core(core):
-        os.sched_setaffinity(0, [core])
-        fma_loop(FLOPS_PER_CORE, 0.5, 1.0)
+def floats(count):
+    """Zeros, in huge pages that have been touched."""
+    memory = mmap.mmap(-1, 4 * count, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    memory.madvise(mmap.MADV_HUGEPAGE)
+    array = (ctypes.c_float * count).from_buffer(memory)
+    ctypes.memset(array, 0, 4 * count)
+    return array
+
+
+def on_threads(work, threads=CORES, repeats=1):
+    """Calls `work(thread)` on that many pinned threads at once. Returns the seconds per call."""
+    cores = sorted(os.sched_getaffinity(0))
+
+    def pinned(thread):
+        os.sched_setaffinity(0, [cores[thread % CORES]])
+        for _ in range(repeats):
+            work(thread)
+
+    start = time.perf_counter()
+    list(POOL.map(pinned, range(threads)))
+    return (time.perf_counter() - start) / repeats
+
+
+def fma_job(library, flops):
+    peak = 0.0
 
     def call():
         nonlocal peak
-        start = time.perf_counter()
-        list(pool.map(on_core, cores))
-        peak = CORES * FLOPS_PER_CORE / (time.perf_counter() - start)
+        peak = (
+            CORES * FLOPS_PER_CORE / on_threads(lambda _: library.fma_loop(FLOPS_PER_CORE, 0.5, 1))
+        )
 
     def note():
         return f"{flops / 1e9:.1f} GFLOP at {peak / 1e9:.0f} GFLOP/s"
 
     return Job(call, units=CORES * FLOPS_PER_CORE / flops, note=note)
+
+
+def reading_job(library, size):
+    """Reads as much as a token needs of the weights: all but the table of positions."""
+    shapes = size.parameters(size.vocabulary)
+    count = sum(math.prod(shape) for name, (shape, _) in shapes.items() if name != "places")
+    shares, rate = [floats(count // CORES) for _ in range(CORES)], 0.0
+
+    def call():
+        nonlocal rate
+        seconds = on_threads(lambda i: library.read_all(shares[i], len(shares[i])), repeats=REPEATS)
+        rate = 4 * count / seconds
+
+    return Job(
+        call, REPEATS, note=lambda: f"{4 * count / 1e6:.0f} MB read at {rate / 1e9:.1f} GB/s"
+    )
+
+
+def prepare(workload, variant, size, rank, scratch):
+    library = compiled(scratch)
+    if workload == "decode":
+        return reading_job(library, size)
+    if workload == "columns":
+        side = size.matrix
+        matrix, halves = floats(side**2), floats(side**2)
+
+        def copy(i):
+            library.rows_to_columns(
+                matrix, halves, side, side * i // CORES, side * (i + 1) // CORES
+            )
+
+        return Job(lambda: on_threads(copy, repeats=REPEATS), REPEATS)
+    if workload == "reduce-inside":
+        terms, trips = floats(2 * SMALL_ELEMENTS), 50 * TRIPS
+
+        def reduce(thread):
+            library.all_reduce(terms, SMALL_ELEMENTS, thread, trips)
+
+        return Job(lambda: on_threads(reduce, threads=2), trips)
+    return fma_job(library, size.forward_flops * (3 if workload == "step" else 1))

@@ -20,11 +20,40 @@ from job import (
     SMALL_ELEMENTS,
     WEIGHT_DECAY,
     Job,
+    LlamaSize,
     calls_per_turn,
 )
 
 
-def forward(size, p, tokens):
+def llama_forward(size, p, tokens):
+    angles, head_width = np.array(size.angles(), np.float32), size.width // size.heads
+    cos, sin, visible = np.cos(angles), np.sin(angles), jnp.tri(size.length, dtype=bool)
+
+    def norm(name, x):
+        return x * jax.lax.rsqrt((x * x).mean(axis=-1, keepdims=True) + 1e-6) * p[f"{name}.gain"]
+
+    def by_head(x):
+        return x.reshape(*tokens.shape, -1, head_width).swapaxes(1, 2)
+
+    def rotated(x):
+        first, second = jnp.split(x, 2, axis=-1)
+        return jnp.concat([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+    x = p["words"][tokens].reshape(-1, size.width)
+    for i in range(size.layers):
+        w = {name: p[f"{i}.{name}.weight"] for name in size.layer()}
+        normed = norm(f"{i}.norm1", x)
+        q, k, v = (by_head(normed @ w[name]) for name in "qkv")
+        k, v = (jnp.repeat(part, 4, axis=1) for part in (rotated(k), v))
+        scores = rotated(q) @ k.mT * head_width**-0.5
+        mixed = jax.nn.softmax(jnp.where(visible, scores, -1e30)) @ v
+        x = x + mixed.swapaxes(1, 2).reshape(x.shape) @ w["out"]
+        normed = norm(f"{i}.norm2", x)
+        x = x + (jax.nn.silu(normed @ w["gate"]) * (normed @ w["up"])) @ w["down"]
+    return jnp.einsum("tw,vw->tv", norm("norm", x), p["words"])
+
+
+def gpt_forward(size, p, tokens):
     """Keeps the batch flat between attentions, which is the faster form for XLA on a CPU."""
 
     def linear(name, x):
@@ -50,6 +79,10 @@ def forward(size, p, tokens):
     return jnp.einsum("tw,vw->tv", norm("norm", x), p["words"])
 
 
+def forward(size, p, tokens):
+    return (llama_forward if isinstance(size, LlamaSize) else gpt_forward)(size, p, tokens)
+
+
 def mesh_of(axes):
     jax.config.update("jax_num_cpu_devices", math.prod(axes.values()))
     return Mesh(
@@ -73,6 +106,7 @@ def model_job(workload, variant, size, adopt=None):
     is_padded = variant == "tp"  # JAX refuses to split a length that does not divide
     vocabulary = -(-size.vocabulary // 128) * 128 if is_padded else size.vocabulary
 
+    is_padded &= vocabulary != size.vocabulary
     losses = []
 
     def note():
@@ -129,6 +163,12 @@ def model_job(workload, variant, size, adopt=None):
     return Job(train, note=note)
 
 
+def call_job(variant):
+    x = resident(np.ones((8, 8), np.float32), placed(mesh_of(MESHES[variant]), ("model",)))
+    f = jax.jit(lambda x: x + x)
+    return Job(lambda: f(x).block_until_ready(), calls=calls_per_turn("call"))
+
+
 def exchange_job(workload, size):
     mesh, calls = mesh_of({"x": DEVICES}), calls_per_turn(workload)
     rows = placed(mesh, ("x",))
@@ -171,4 +211,4 @@ def prepare(workload, variant, size, rank, scratch):
         return dataclasses.replace(model_job(workload, "one", size), calls=GPU_CALLS)
     if workload in ("forward", "step", "stablehlo", *COMPILE_MESHES):
         return model_job(workload, variant, size)
-    return exchange_job(workload, size)
+    return call_job(variant) if workload == "call" else exchange_job(workload, size)

@@ -10,15 +10,42 @@ from job import (
     LEARNING_RATE,
     MESHES,
     SMALL_ELEMENTS,
+    TRIPS,
     WEIGHT_DECAY,
     Job,
+    LlamaSize,
     calls_per_turn,
 )
+from shardwise._demo.generation import generate
+from shardwise._demo.gpt import GPT
 
 OPTIMIZER = sw.optim.AdamW(LEARNING_RATE, weight_decay=WEIGHT_DECAY)
 
 
-def forward(size, p, tokens):
+def llama_forward(size, p, tokens):
+    angles, head_width = np.array(size.angles(), np.float32), size.width // size.heads
+    cos, sin = (sw.asarray(f(angles), dtype=p["words"].dtype) for f in (np.cos, np.sin))
+
+    def by_head(x):
+        return sw.permute_dims(sw.reshape(x, (*tokens.shape, -1, head_width)), (0, 2, 1, 3))
+
+    def rotated(x):
+        first, second = x[..., : head_width // 2], x[..., head_width // 2 :]
+        return sw.concat([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+    x = p["words"][tokens]
+    for i in range(size.layers):
+        w = {name: p[f"{i}.{name}.weight"] for name in size.layer()}
+        normed = sw.nn.rms_norm(x, p[f"{i}.norm1.gain"])
+        q, k, v = (by_head(normed @ w[name]) for name in "qkv")
+        mixed = sw.nn.attention(rotated(q), rotated(k), v, causal=True)
+        x = x + sw.reshape(sw.permute_dims(mixed, (0, 2, 1, 3)), x.shape) @ w["out"]
+        normed = sw.nn.rms_norm(x, p[f"{i}.norm2.gain"])
+        x = x + (sw.nn.silu(normed @ w["gate"]) * (normed @ w["up"])) @ w["down"]
+    return sw.nn.rms_norm(x, p["norm.gain"]) @ p["words"].T
+
+
+def gpt_forward(size, p, tokens):
     def linear(name, x):
         return x @ p[f"{name}.weight"] + p[f"{name}.bias"]
 
@@ -37,6 +64,10 @@ def forward(size, p, tokens):
         hidden = sw.nn.gelu(linear(f"{i}.up", norm(f"{i}.norm2", x)), approximate=True)
         x = x + linear(f"{i}.down", hidden)
     return norm("norm", x) @ p["words"].T
+
+
+def forward(size, p, tokens):
+    return (llama_forward if isinstance(size, LlamaSize) else gpt_forward)(size, p, tokens)
 
 
 def resident(array, mesh, spec):
@@ -58,6 +89,11 @@ def counted(call, **options):
 
 def gpt_loss(size, params, tokens, targets):
     return sw.nn.cross_entropy(forward(size, params, tokens), targets)
+
+
+def bfloat16_loss(size, params, *batch):
+    halves = sw.tree_map(lambda p: sw.astype(p, sw.bfloat16), params)
+    return gpt_loss(size, halves, *batch)
 
 
 def mlp_loss(size, params, x, labels):
@@ -90,7 +126,7 @@ def model_of(name, size, rng):
         x = rng.standard_normal((images, channels, side, side), np.float32)
         return conv_loss, table, (x, rng.integers(channels, size=images))
     text = rng.integers(size.vocabulary, size=(2, size.batch, size.length))
-    return gpt_loss, size.parameters(size.vocabulary), text
+    return bfloat16_loss if name == "bfloat16" else gpt_loss, size.parameters(size.vocabulary), text
 
 
 def training_step(loss_of, size):
@@ -141,6 +177,59 @@ def compile_job(axes, size):
     return Job(lambda: step.compile(params, state, *batch))
 
 
+def decoding_job(variant, size):
+    """The demo's own loop, which reads each token back. Its cache has a row's length, or more."""
+    mesh, tokens, calls = sw.Mesh(MESHES[variant]), iter(()), size.length // 8
+    model = GPT(size.layers, size.heads, size.width, size.vocabulary, size.positions)
+    params = model.random_params(mesh, seed=0)
+    sw.sync(params)
+
+    def before():
+        nonlocal tokens
+        tokens = generate(model, params, mesh, [0], size.length)
+        next(tokens)  # traces
+
+    return Job(lambda: next(tokens), calls=calls, before=before)
+
+
+def attention_job(workload, size):
+    mesh, rng, heads = sw.Mesh(MESHES["tp"]), np.random.default_rng(0), (None, "model", None, None)
+
+    def attend(qkv):
+        return sw.nn.attention(*qkv, causal=True)
+
+    def shape(tokens):
+        return 1, size.heads, tokens, size.width // size.heads
+
+    f = sw.jit(attend if workload == "attention" else sw.grad(lambda qkv: sw.sum(attend(qkv))))
+    arrays = (rng.standard_normal(shape(size.long_context), np.float32) for _ in range(3))
+    qkv = [resident(array, mesh, heads) for array in arrays]
+    longer = [sw.placeholder(shape(2 * size.long_context), sw.float32, mesh, heads) for _ in qkv]
+    growth = f.compile(longer).plan.peak_bytes / f.compile(qkv).plan.peak_bytes
+    note = f"twice the tokens take {growth:.2f} times the memory"
+    return Job(lambda: sw.sync(f(qkv)), note=lambda: note)
+
+
+def reductions_job():
+    mesh = sw.Mesh({"x": DEVICES})
+
+    def trips(term):
+        def trip(term, _):
+            return sw.all_reduce(term, "x") * (sw.axis_index("x") == 0), None
+
+        return sw.scan(trip, term, None, length=TRIPS)[0]
+
+    f = sw.jit(sw.shard_map(trips, mesh, [("x",)], [("x",)]))
+    terms = resident(np.ones(DEVICES * SMALL_ELEMENTS, np.float32), mesh, ("x",))
+    return counted(lambda: sw.sync(f(terms)), units=TRIPS, calls=5)
+
+
+def call_job(variant):
+    x = resident(np.ones((8, 8), np.float32), sw.Mesh(MESHES[variant]), ("model", None))
+    f = sw.jit(lambda x: x + x)
+    return counted(lambda: sw.sync(f(x)), calls=calls_per_turn("call"))
+
+
 def exchange_job(workload, size):
     mesh, rows, calls = sw.Mesh({"x": DEVICES}), ("x", None), calls_per_turn(workload)
     if workload in ("columns", "replicate"):
@@ -170,6 +259,15 @@ def prepare(workload, variant, size, rank, scratch):
     if workload in COMPILE_MESHES:
         return compile_job(COMPILE_MESHES[workload], size)
     if workload in ("forward", "step"):
-        _, run = staged_model(workload, variant.removeprefix("mpi-"), size)
+        layout, _, dtype = variant.removeprefix("mpi-").partition("-")
+        _, run = staged_model(dtype or workload, layout, size)
         return counted(run)
+    if workload == "decode":
+        return decoding_job(variant, size)
+    if workload.startswith("attention"):
+        return attention_job(workload, size)
+    if workload == "reduce-inside":
+        return reductions_job()
+    if workload == "call":
+        return call_job(variant)
     return exchange_job(workload, size)

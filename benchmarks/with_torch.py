@@ -19,6 +19,7 @@ from job import (
     SMALL_ELEMENTS,
     WEIGHT_DECAY,
     Job,
+    LlamaSize,
     calls_per_turn,
 )
 
@@ -44,21 +45,54 @@ class Layer(nn.Module):
         return x + self.down(functional.gelu(self.up(self.norm2(x)), approximate="tanh"))
 
 
+class LlamaLayer(nn.Module):
+    def __init__(self, size):
+        super().__init__()
+        self.head_width = size.width // size.heads
+        for name, (shape, _) in size.layer().items():
+            self.add_module(name, nn.Linear(*shape, bias=False))
+        self.norm1, self.norm2 = nn.RMSNorm(size.width, 1e-6), nn.RMSNorm(size.width, 1e-6)
+        angles = torch.tensor(size.angles())
+        self.cos, self.sin = nn.Buffer(angles.cos()), nn.Buffer(angles.sin())
+
+    def rotated(self, x):
+        (first, second), cos, sin = x.chunk(2, dim=-1), self.cos, self.sin
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
+    def forward(self, x):
+        normed = self.norm1(x)
+        q, k, v = (
+            project(normed).unflatten(-1, (-1, self.head_width)).transpose(1, 2)
+            for project in (self.q, self.k, self.v)
+        )
+        mixed = functional.scaled_dot_product_attention(
+            self.rotated(q), self.rotated(k), v, is_causal=True, enable_gqa=True
+        )
+        x = x + self.out(mixed.transpose(1, 2).flatten(2))
+        normed = self.norm2(x)
+        return x + self.down(functional.silu(self.gate(normed)) * self.up(normed))
+
+
 class Model(nn.Module):
     def __init__(self, size):
         super().__init__()
         self.words = nn.Embedding(size.vocabulary, size.width)
-        self.places = nn.Parameter(torch.empty(size.positions, size.width))
-        self.layers = nn.Sequential(*(Layer(size) for _ in range(size.layers)))
-        self.norm = nn.LayerNorm(size.width)
+        if isinstance(size, LlamaSize):
+            layer, self.norm, self.places = LlamaLayer, nn.RMSNorm(size.width, 1e-6), None
+        else:
+            layer, self.norm = Layer, nn.LayerNorm(size.width)
+            self.places = nn.Parameter(torch.empty(size.positions, size.width))
+        self.layers = nn.Sequential(*(layer(size) for _ in range(size.layers)))
         self.unembed = nn.Linear(size.width, size.vocabulary, bias=False, device="meta")
         self.unembed.weight = self.words.weight
         for matrix in (p for p in self.parameters() if p.ndim == 2):
             nn.init.normal_(matrix, std=0.02)
 
     def forward(self, tokens, targets=None):
-        x = self.layers(self.words(tokens) + self.places[: tokens.shape[1]])
-        logits = self.unembed(self.norm(x))
+        x = self.words(tokens)
+        if self.places is not None:
+            x = x + self.places[: tokens.shape[1]]
+        logits = self.unembed(self.norm(self.layers(x)))
         if targets is None:
             return logits
         return functional.cross_entropy(logits.flatten(0, 1), targets.ravel())
@@ -69,7 +103,8 @@ def split_tensors(model, mesh):
         "words": parallel.RowwiseParallel(input_layouts=Replicate()),
         "unembed": parallel.ColwiseParallel(output_layouts=Shard(-1), use_local_output=False),
     }
-    plan |= {f"layers.*.{name}": parallel.ColwiseParallel() for name in ("q", "k", "v", "up")}
+    wide = [name for name in ("q", "k", "v", "gate", "up") if hasattr(model.layers[0], name)]
+    plan |= {f"layers.*.{name}": parallel.ColwiseParallel() for name in wide}
     plan |= {f"layers.*.{name}": parallel.RowwiseParallel() for name in ("out", "down")}
     parallel.parallelize_module(model, mesh, plan)
     model.unembed.weight = model.words.weight
@@ -87,6 +122,8 @@ def model_call(workload, variant, size, mesh):
         tokens, targets = (part.chunk(DEVICES)[dist.get_rank()] for part in (tokens, targets))
     elif variant == "compile":
         model = torch.compile(model)
+    elif variant == "autocast":
+        model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
 
     if workload == "forward":
         return torch.no_grad()(lambda: model(tokens))
@@ -105,6 +142,18 @@ def model_call(workload, variant, size, mesh):
         optimizer.zero_grad()
 
     return train
+
+
+def attention_job(workload, size):
+    shape = 1, size.heads, size.long_context, size.width // size.heads
+    qkv = [torch.randn(shape, requires_grad=workload == "attention-grad") for _ in range(3)]
+
+    def attend():
+        return functional.scaled_dot_product_attention(*qkv, is_causal=True)
+
+    return Job(
+        attend if workload == "attention" else lambda: torch.autograd.grad(attend().sum(), qkv)
+    )
 
 
 def exchange_job(workload, size, mesh):
@@ -138,7 +187,9 @@ def gpu_job(workload, variant, size):
 def prepare(workload, variant, size, rank, scratch):
     if variant.startswith("gpu-"):
         return gpu_job(workload, variant.removeprefix("gpu-"), size)
-    if variant in ("eager", "compile"):
+    if workload.startswith("attention"):
+        return attention_job(workload, size)
+    if variant in ("eager", "compile", "autocast"):
         return Job(model_call(workload, variant, size, None))
 
     torch.set_num_threads(max(CORES // DEVICES, 1))

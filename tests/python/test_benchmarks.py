@@ -18,10 +18,13 @@ def test_every_workload_runs():
         "shardwise-dp",
         "mpi-bare",
         "layout-tp",
+        "floor-threads",
     ]
     result = subprocess.run([sys.executable, DRIVER, *flags], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert len(re.findall(r"Shardwise, tensor-parallel +\d", result.stdout)) == 10
+    assert len(re.findall(r"Shardwise, tensor-parallel +\d", result.stdout)) == 16
+    assert len(re.findall(r"bare threads +\d", result.stdout)) == 3
+    assert re.search(r"bfloat16 +\d", result.stdout)
     assert len(re.findall(r"(on MPI, tensor-parallel|MPI_Allreduce) +\d", result.stdout)) == 3
     assert re.search(r"on the CPU plugin +\d", result.stdout)
     assert len(re.findall(r"Shardwise, data-parallel +\d", result.stdout)) == 2

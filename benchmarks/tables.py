@@ -1,0 +1,134 @@
+"""The table that each workload prints."""
+
+import json
+import math
+import statistics
+
+from rich import box
+from rich.table import Column, Table
+
+import auto_sharding
+import checkpoints
+from planning import llama_costs, output_of, planned_and_measured
+from solving import contest_scores, instances_folder
+
+
+def duration(seconds):
+    if seconds is None:
+        return ""
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+    amount = seconds * scale
+    return f"{amount:.{max(2 - math.floor(math.log10(amount)), 0)}f} {unit}"
+
+
+def new_table(title, *headers):
+    numbers = [Column(header, justify="right", no_wrap=True) for header in headers]
+    return Table(
+        Column(title), *numbers, box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1)
+    )
+
+
+def table_of_auto_plans(title, size, _rounds, announce):
+    table = new_table(title, "auto", "search", *auto_sharding.BY_HAND)
+    for case, plans, seconds in auto_sharding.planned(size, announce):
+        if (found := plans.pop("auto")) is None:
+            raise ChildProcessError(f"{case}: the search found nothing that fits")
+        ratios = [
+            f"{plan.estimated_seconds / found.estimated_seconds:.2f}" if plan else "no fit"
+            for plan in plans.values()
+        ]
+        table.add_row(case, duration(found.estimated_seconds), duration(seconds), *ratios)
+    return table
+
+
+def table_of_solver(title, size, _rounds, announce):
+    if not (folder := instances_folder()):
+        return f"{title}: skipped, since SHARDWISE_TEST_DATA has no iopddl/best_known.csv."
+    table = new_table(title, "cost", "lower bound", "took")
+    for case, seconds, cost, bound in contest_scores(folder, size, announce):
+        table.add_row(case, f"{cost:.4f}", f"{bound:.4f}", duration(seconds))
+    return table
+
+
+def table_of_plans(title, size, rounds, announce):
+    def exactness(planned, measured):
+        return "=" if planned == measured else f"{planned - measured:+,} B"
+
+    def ratio(planned, measured):
+        return f"{planned / measured:.2f}" if measured > 0 else ""
+
+    table = new_table(title, "peak MiB", "", "moved MiB", "", "RSS MiB", "", "time", "")
+    for case, figures in planned_and_measured(size, rounds, announce):
+        cells = []
+        for name, compare in {"peak": exactness, "exchanged": exactness, "resident": ratio}.items():
+            cells += f"{figures[name][1] / 2**20:.1f}", compare(*figures[name])
+        table.add_row(case, *cells, duration(figures["seconds"][1]), ratio(*figures["seconds"]))
+    return table
+
+
+def table_of_llama(title, size, rounds, announce):
+    table, first = new_table(title, "median", "ratio", "RSS"), None
+    for case, seconds, rss in llama_costs(size, rounds, announce):
+        first = first or seconds
+        table.add_row(case, duration(seconds), f"{seconds / first:.2f}", f"{rss >> 20} MiB")
+    return table
+
+
+def table_of_checkpoints(title, size, rounds, announce):
+    announce("measuring")
+    answer = json.loads(output_of(checkpoints.__file__, size, rounds).stdout)
+    table = new_table(f"{title}, {answer['bytes'] >> 20} MiB", "median", "ratio", "range", "extra")
+    for case, costs in answer["costs"].items():
+        ours = [seconds for seconds, _ in next(iter(costs.values()))]
+        for contender, rows in costs.items():
+            seconds, extra = zip(*rows, strict=True)
+            ratios = [theirs / own for theirs, own in zip(seconds, ours, strict=True)]
+            table.add_row(
+                f"{case}: {contender}",
+                duration(statistics.median(seconds)),
+                f"{statistics.median(ratios):.2f}",
+                f"{min(ratios):.2f}-{max(ratios):.2f}",
+                f"{max(extra) >> 20} MiB",
+            )
+    return table
+
+
+# The workloads that run no contest.
+OWN_TABLES = {
+    "auto-plans": table_of_auto_plans,
+    "solver": table_of_solver,
+    "plans": table_of_plans,
+    "llama": table_of_llama,
+    "checkpoints": table_of_checkpoints,
+}
+
+
+def table_of(title, contenders, results):
+    table = new_table(title, "median", "ratio", "range", "first", "RSS")
+    for contender in contenders:
+        result = results[contender]
+        if result.failure:
+            table.add_row(contender.title, "failed")
+            continue
+        ratios, is_floor = result.ratios, contender.library == "floor"
+        table.add_row(
+            contender.title,
+            duration(statistics.median(result.seconds)),
+            f"{statistics.median(ratios):.2f}" if ratios else "",
+            f"{min(ratios):.2f}-{max(ratios):.2f}" if ratios else "",
+            "" if is_floor else duration(result.first_seconds),
+            "" if is_floor else f"{result.rss / 2**30:.1f} GiB",
+        )
+    return table
+
+
+def verdict(results):
+    ratios = {
+        contender.title: statistics.median(result.ratios)
+        for contender, result in results.items()
+        if contender.is_tuned and result.ratios
+    }
+    if not ratios:
+        return ""
+    best = min(ratios, key=ratios.get)
+    return f"Shardwise runs at {ratios[best]:.2f} times the speed of the best tuned peer: {best}.\n"
