@@ -13,6 +13,7 @@
 #include "shardwise/optim.h"
 #include "shardwise/plan.h"
 #include "shardwise/processes.h"
+#include "shardwise/profile.h"
 #include "shardwise/random.h"
 #include "shardwise/sharding.h"
 #include "shardwise/stablehlo.h"

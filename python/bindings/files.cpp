@@ -16,6 +16,7 @@
 #include "formats/whole_files.h"
 #include "gil.h"
 #include "host_array.h"
+#include "shardwise/profile.h"
 #include "tensor/host_view.h"
 #include "tensor/record.h"
 
@@ -121,6 +122,17 @@ void bind_files(nb::module_& module) {
       .def("wait", &CheckpointSeries::wait, without_gil)
       .def("steps", &CheckpointSeries::steps, without_gil)
       .def("open", &CheckpointSeries::open, nb::arg("step").none(), without_gil);
+
+  nb::class_<Profile>(module, "Profile")
+      .def(
+          "__init__",
+          [](Profile* self, const nb::bytes& path) {
+            const std::string target = path_in(path);
+            const WithoutGil released;
+            new (self) Profile(target);
+          },
+          nb::arg("path"))
+      .def("finish", &Profile::finish, nb::arg("wait"), without_gil);
 
   module.def("save", save_leaves, nb::arg("path"), nb::arg("names"), nb::arg("leaves"),
              nb::arg("tree"));

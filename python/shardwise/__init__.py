@@ -48,7 +48,7 @@ from shardwise._errors import (
     ShardingError,
     StateError,
 )
-from shardwise._execution import sync, visualize
+from shardwise._execution import profile, sync, visualize
 from shardwise._files import CheckpointManager, load, save
 from shardwise._grad import grad, value_and_grad
 from shardwise._jit import jit
@@ -130,6 +130,7 @@ __all__ = [
     "prefetch",
     "process_count",
     "process_index",
+    "profile",
     "random",
     "reduce_scatter",
     "remat",

@@ -1,9 +1,13 @@
 """Running tensors, and looking at where they are."""
 
+import contextlib
+import os
+from collections.abc import Iterator
 from typing import Any
 
 from shardwise import _core
 from shardwise._core import Tensor
+from shardwise._errors import DTypeError
 from shardwise._trees import flatten
 
 
@@ -17,6 +21,22 @@ def sync(*trees: Any, wait: bool = True) -> None:
         _core.sync([leaf for leaf in flatten(trees)[0] if isinstance(leaf, Tensor)], wait)
     else:
         _core.sync_all(wait)
+
+
+@contextlib.contextmanager
+def profile(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Writes what the devices do inside the block to `path`, as a trace that Perfetto opens.
+
+    Work that was launched is waited for. Pending tensors are not computed: sync them in the block.
+    """
+    if not isinstance(path, (str, bytes, os.PathLike)):
+        raise DTypeError(f"profile: the path has the type {type(path).__name__}. Give a path.")
+    recording = _core.Profile(os.fsencode(path))
+    try:
+        yield
+        recording.finish(wait=True)
+    finally:
+        recording.finish(wait=False)  # after an error or Ctrl-C: what there is
 
 
 def visualize(x: Tensor) -> None:

@@ -7,6 +7,7 @@
 #include "backends/pjrt/pjrt_backend.h"
 #include "base/job.h"
 #include "runtime/counters.h"
+#include "runtime/spans.h"
 #include "tensor/agreement.h"
 #include "tensor/placement.h"
 
@@ -71,6 +72,7 @@ ProgramCache& cache() {
 }
 
 CompiledPtr compile(const compiler::Request& request) {
+  const HostSpan span("compile");
   Compiled compiled{.program = std::make_shared<const Program>(
                         compiler::compile(request, target_of(request.mesh))),
                     .asked = request.inputs,

@@ -15,6 +15,7 @@
 #include "mesh/residence.h"
 #include "runtime/counters.h"
 #include "runtime/process.h"
+#include "runtime/spans.h"
 
 namespace shardwise::cpu {
 namespace {
@@ -65,6 +66,7 @@ class CpuBackend final : public Backend {
   void download(const ArrayPtr& array, const Box& box, std::byte* out,
                 const Ints& byte_strides) override {
     array->wait();
+    const HostSpan span("download");
     const int64_t bytes = element_count(box) * size_of(array->type().dtype);
     const Download copy(as_cpu(array), box, out, byte_strides);
     share_copy(bytes, [&](int part, int parts) { copy.run(part, parts); });
@@ -86,6 +88,7 @@ class CpuBackend final : public Backend {
     const Mesh& mesh = array->layout().mesh;
     ensure(position >= 0 && position < mesh.size() && is_local(mesh, position),
            "a shard is outside its mesh, or its process");
+    const HostSpan span("download");
     const std::byte* shard = as_cpu(array).shard(position);
     const int64_t bytes = as_cpu(array).shard_bytes(position);
     const StridedCopy copy({1}, {1}, {bytes}, 1);
@@ -174,6 +177,7 @@ class CpuBackend final : public Backend {
 
   // No queued job uses `destination`.
   void write(const HostSource& source, const ArrayPtr& destination) {
+    const HostSpan span("upload");
     allocate("upload", {&destination, 1});
     const CpuArray& array = as_cpu(destination);
     const Upload copy(source, array);

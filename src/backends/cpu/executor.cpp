@@ -3,6 +3,9 @@
 #include <span>
 #include <utility>
 
+#include "backends/cpu/activities.h"
+#include "backends/cpu/timings.h"
+
 namespace shardwise::cpu {
 namespace {
 
@@ -13,22 +16,40 @@ void reserve(HostBlock& block, int64_t bytes) {
 }
 
 // A thread that failed must still give its signals, or others would wait for ever.
-void run_tasks(const std::vector<TaskPtr>& tasks, Worker& worker) {
-  for (const TaskPtr& task : tasks) {
-    try {
-      task->run(worker);
-    } catch (...) {
-      if (!worker.failure) worker.failure = std::current_exception();
-    }
+template <class Action>
+void attempt(Worker& worker, const Action& action) {
+  try {
+    action();
+  } catch (...) {
+    if (!worker.failure) worker.failure = std::current_exception();
   }
+}
+
+void report(Worker& worker) {
+  if (worker.spans.empty()) return;
+  attempt(worker, [&] { report_spans(worker.spans); });
+  worker.spans.clear();
+}
+
+// A team's time is that of its first thread, until all have finished.
+void run_timed(const Task& task, Worker& worker) {
+  constexpr size_t kSpansPerReport = 4096;
+  const int64_t begin = now_in_nanoseconds();
+  attempt(worker, [&] { task.run(worker); });
+  worker.barrier();
+  if (worker.thread != 0) return;
+  attempt(worker, [&] {
+    worker.spans.push_back({task.activity, task.device, begin, now_in_nanoseconds()});
+  });
+  if (worker.spans.size() >= kSpansPerReport) report(worker);
 }
 
 // One thread's way through a script. A crew meets before and after each step that it shares.
 // Between those, its first thread runs on.
 class Walk {
  public:
-  Walk(int crew_index, Worker& worker)
-      : crew_index_(crew_index), crew_(*worker.crew), worker_(worker) {}
+  Walk(int crew_index, Worker& worker, bool is_timed)
+      : crew_index_(crew_index), crew_(*worker.crew), worker_(worker), is_timed_(is_timed) {}
 
   void run(const Script& script) {
     position_ = script.positions[script.division.positions[crew_index_].begin];
@@ -36,6 +57,7 @@ class Walk {
     // A crew that leaves early has given all its signals, as far as the others are concerned. So
     // has one that read a condition, which a crew that was stopping may have left unfinished.
     if ((!is_done || has_read_condition_) && worker_.thread == 0) crew_.progress.set(INT64_MAX);
+    report(worker_);
   }
 
  private:
@@ -64,9 +86,15 @@ class Walk {
     if (crew_.size == 1 || step.is_shared || last_was_shared_) crew_.meet();
     last_was_shared_ = step.is_shared;
     if (!step.is_shared && worker_.thread != 0) return;
-    if (step.is_work && crew_.is_stopping) return;
+    if (step.purpose.is_work() && crew_.is_stopping) return;
     worker_.threads = step.is_shared ? crew_.size : 1;
-    run_tasks(tasks, worker_);
+    for (const TaskPtr& task : tasks) {
+      if (is_timed_ && task->activity) {
+        run_timed(*task, worker_);
+      } else {
+        attempt(worker_, [&] { task->run(worker_); });
+      }
+    }
   }
 
   // The crew meets once it is written, and again before anyone overwrites it.
@@ -87,6 +115,7 @@ class Walk {
   int crew_index_;
   Crew& crew_;
   Worker& worker_;
+  bool is_timed_;
   int position_ = 0;  // of the crew's first device
   bool last_was_shared_ = false;
   bool has_read_condition_ = false;
@@ -98,9 +127,11 @@ class Walk {
 std::vector<BadIndex> Executor::run(Script& script, const Frame& frame, Workers& workers,
                                     const std::atomic<bool>& stop_request) {
   prepare(script, frame, stop_request);
+  is_timed_ = is_timing();
+  if (is_timed_) name_tasks(script);
   workers.run([&script, this](int core) {
     const int crew = script.division.seats[core].crew;
-    if (crew >= 0) Walk(crew, workers_[core]).run(script);
+    if (crew >= 0) Walk(crew, workers_[core], is_timed_).run(script);
   });
 
   std::vector<BadIndex> bad_indices;

@@ -20,6 +20,7 @@ class Executor {
   void prepare(Script& script, const Frame& frame, const std::atomic<bool>& stop_request);
 
   std::deque<Worker> workers_;  // by core
+  bool is_timed_ = false;       // this run
 };
 
 }  // namespace shardwise::cpu

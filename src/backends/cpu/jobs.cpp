@@ -15,6 +15,7 @@
 #include "runtime/meeting.h"
 #include "runtime/peers.h"
 #include "runtime/shared_failures.h"
+#include "runtime/spans.h"
 
 namespace shardwise::cpu {
 namespace {
@@ -47,9 +48,11 @@ class ArrayJob : public Job {
 
   void run() noexcept final {
     try {
+      const int64_t begin = is_logging_spans() ? now_in_nanoseconds() : 0;
       check_not_abandoned();
       for (const ArrayPtr& output : outputs_) as_cpu(output).allocate();
       execute();
+      if (begin != 0) record(begin);
       check_not_abandoned();
     } catch (const std::bad_alloc&) {
       fail_outputs(std::make_exception_ptr(out_of_memory(name_, outputs_, engine_.allocator)));
@@ -61,6 +64,10 @@ class ArrayJob : public Job {
  protected:
   virtual void execute() = 0;
 
+  // For a profile: on which devices it shows, and as what.
+  virtual const Mesh& mesh() const = 0;
+  virtual const char* category() const = 0;
+
   Engine& engine_;
   const char* name_;
   std::vector<ArrayPtr> inputs_;
@@ -69,6 +76,16 @@ class ArrayJob : public Job {
   Source source_ = last_meeting_place();
 
  private:
+  void record(int64_t begin) const {
+    const int64_t end = now_in_nanoseconds();
+    const auto activity = std::make_shared<Activity>(Activity{name_, category()});
+    std::vector<Span> spans;
+    for (int position : local_positions(mesh())) {
+      spans.push_back({activity, mesh().devices()[position], begin, end});
+    }
+    log_spans(spans);
+  }
+
   void check_not_abandoned() const {
     if (!engine_.queue.is_abandoning()) return;
     fail<StateError>("{}: the process began to exit before this was done. Sync before exit.",
@@ -94,6 +111,9 @@ class LaunchJob final : public ArrayJob {
         packed_(std::move(packed)) {}
 
  private:
+  const Mesh& mesh() const override { return executable_->program().mesh; }
+  const char* category() const override { return "program"; }
+
   void execute() override {
     if (!executable_->has_local_devices) return;
     const Program& program = executable_->program();
@@ -185,6 +205,9 @@ class CopyJob : public ArrayJob {
   int64_t bytes_received_ = 0;
 
  private:
+  const Mesh& mesh() const override { return exchange_.to.mesh; }
+  const char* category() const override { return "exchange"; }
+
   Exchange exchange_;
   bool is_brief_;
 };

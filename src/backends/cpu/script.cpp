@@ -6,7 +6,6 @@
 
 #include "backends/cpu/crossing.h"
 #include "backends/cpu/site.h"
-#include "backends/cpu/timings.h"
 #include "base/job.h"
 #include "base/saturating.h"
 #include "ir/while_loop.h"
@@ -15,6 +14,9 @@
 
 namespace shardwise::cpu {
 namespace {
+
+using Purpose = Script::Purpose;
+using Role = Script::Role;
 
 constexpr int kNoStep = -1;
 
@@ -114,42 +116,44 @@ class ScriptBinder {
  private:
   bool is_one_crew() const { return division_.crew_count() == 1; }
 
-  int add_step(bool is_shared, bool is_work) {
-    script_.steps.push_back({is_shared, is_work});
+  int add_step(const Purpose& purpose = {}, bool is_shared = false) {
+    script_.steps.push_back({purpose, is_shared});
     script_.steps.back().tasks.resize(division_.crew_count());
     return static_cast<int>(script_.steps.size()) - 1;
   }
 
-  int add_work(const Site& site, const Instruction& instruction) {
+  int add_work(Role role, const Site& site, const Instruction& instruction) {
     const bool is_shared =
         division_.crew_size > 1 &&
         estimated_nanoseconds(site.program(), instruction) >= thresholds_.step_nanoseconds;
-    return add_step(is_shared, true);
+    return add_step({role, &site.program(), &instruction}, is_shared);
   }
-
-  int add_sync_step() { return is_one_crew() ? kNoStep : add_step(false, false); }
 
   int64_t add_signal() {
     if (is_one_crew()) return 0;
     signals_ = saturating_add(signals_, 1);
-    for (auto& tasks : script_.steps[add_sync_step()].tasks) tasks.push_back(signal_task());
+    for (auto& tasks : script_.steps[add_step()].tasks) tasks.push_back(signal_task());
     return signals_;
   }
 
-  Wait add_wait_step(int64_t signal) { return {add_sync_step(), signals_ - signal}; }
+  Wait add_wait_step(const Site& site, const Instruction& instruction, int64_t signal) {
+    if (is_one_crew()) return {};
+    return {add_step({Role::AwaitDevices, &site.program(), &instruction}), signals_ - signal};
+  }
 
   void plan_steps(const Site& site) {
     std::unordered_map<ir::NodeId, Start> starts;
     for (const Instruction& instruction : site.program().instructions) {
       const ir::NodeId node = instruction.nodes.back();
       if (instruction.kind == Instruction::Kind::ExchangeStart) {
-        starts[node] = {add_signal(), spans_processes_ ? add_step(false, false) : kNoStep};
+        const Purpose send{Role::Send, &site.program(), &instruction};
+        starts[node] = {add_signal(), spans_processes_ ? add_step(send) : kNoStep};
       } else if (instruction.kind == Instruction::Kind::ExchangeWait) {
         plan_exchange(site, instruction, starts.at(node));
       } else if (instruction.kind == Instruction::Kind::Repeat) {
         plan_repeat(site, instruction);
       } else {
-        kernels_.push_back({&site, &instruction, add_work(site, instruction)});
+        kernels_.push_back({&site, &instruction, add_work(Role::Kernel, site, instruction)});
       }
     }
   }
@@ -161,7 +165,7 @@ class ScriptBinder {
     const Site& body = sites_.emplace_back(site, repeat, std::ssize(constants));
     constants.insert(constants.end(), repeat.body->constants.begin(), repeat.body->constants.end());
 
-    const int head = add_step(false, false);
+    const int head = add_step();
     const int64_t signals_before = std::exchange(signals_, 0);
     plan_steps(body);
     signals_ = saturating_add(signals_before, saturating_multiply(signals_, trips));
@@ -194,7 +198,7 @@ class ScriptBinder {
     if (relay != nullptr && !(relay->first.empty() && relay->second.empty())) {
       plan_crossing(std::make_unique<Crossing>(*relay, exchange, *operand, *result,
                                                std::ssize(relays_), node.source),
-                    start);
+                    start, add_step({Role::AwaitProcesses, &site.program(), &instruction}));
     }
     pulls_.back().pulled = add_signal();
     if (relay != nullptr ? relay->has_copies_of_results() : exchange.has_second_phase()) {
@@ -202,27 +206,22 @@ class ScriptBinder {
       pulls_.back().pulled = add_signal();
     }
     for (size_t i = first; i < pulls_.size(); ++i) {
-      pulls_[i].readers = add_wait_step(pulls_[i].pulled);
+      pulls_[i].readers = add_wait_step(site, instruction, pulls_[i].pulled);
     }
   }
 
   void plan_pull(const Instruction& instruction, PullPlan plan, int64_t written) {
-    plan.sources = add_wait_step(written);
-    plan.step = add_work(*plan.site, instruction);
+    plan.sources = add_wait_step(*plan.site, instruction, written);
+    plan.step = add_work(Role::Pull, *plan.site, instruction);
     plan.reads.resize(division_.crew_count());
     pulls_.push_back(std::move(plan));
   }
 
-  void plan_crossing(std::unique_ptr<Crossing> crossing, const Start& start) {
+  void plan_crossing(std::unique_ptr<Crossing> crossing, const Start& start, int wait) {
     CrossingTasks tasks = crossing_tasks(std::move(crossing), division_.crew_count());
-    const int wait = add_step(false, false);
-    const auto add = [&](int step, int crew, TaskPtr task, const char* label) {
-      if (timings_are_on()) task = timed(std::move(task), label);
-      script_.steps[step].tasks[crew].push_back(std::move(task));
-    };
     for (int crew = 0; crew < division_.crew_count(); ++crew) {
-      add(start.step, crew, std::move(tasks.starts[crew]), "sending to other processes");
-      add(wait, crew, std::move(tasks.waits[crew]), "waiting for other processes");
+      script_.steps[start.step].tasks[crew].push_back(std::move(tasks.starts[crew]));
+      script_.steps[wait].tasks[crew].push_back(std::move(tasks.waits[crew]));
     }
   }
 
@@ -252,9 +251,7 @@ class ScriptBinder {
       tally.scratch_bytes = std::max(tally.scratch_bytes, kernel->scratch_bytes());
       tally.shared_scratch_bytes =
           std::max(tally.shared_scratch_bytes, kernel->shared_scratch_bytes());
-      TaskPtr task = kernel_task(std::move(kernel), binding, node, position);
-      if (timings_are_on()) task = timed(std::move(task), label_of(binding));
-      step.tasks[crew].push_back(std::move(task));
+      step.tasks[crew].push_back(kernel_task(std::move(kernel), binding, node, position));
     }
   }
 
@@ -296,16 +293,14 @@ class ScriptBinder {
         tally.bytes_exchanged =
             saturating_add(tally.bytes_exchanged, saturating_multiply(bytes, plan.site->runs()));
       }
-      if (timings_are_on()) task = timed(std::move(task), std::string(exchange.kind()));
+      task->position = position;
       script_.steps[plan.step].tasks[crew].push_back(std::move(task));
     }
   }
 
   void add_wait(const Wait& wait, int crew, std::vector<Progress*> others) {
     if (others.empty()) return;
-    TaskPtr task = await_task(std::move(others), wait.lag);
-    if (timings_are_on()) task = timed(std::move(task), "waiting for other devices");
-    script_.steps[wait.step].tasks[crew].push_back(std::move(task));
+    script_.steps[wait.step].tasks[crew].push_back(await_task(std::move(others), wait.lag));
   }
 
   std::deque<Site> sites_;  // the launched Program's is the first

@@ -25,9 +25,21 @@ namespace shardwise::cpu {
 //   wait:   await the sources, pull, await the crossing, signal; pull from results; await the
 //   readers
 struct Script {
+  // Control is a signal, or the head of a Repeat.
+  enum class Role : uint8_t { Control, Kernel, Pull, AwaitDevices, Send, AwaitProcesses };
+
+  struct Purpose {
+    Role role = Role::Control;
+    const Program* program = nullptr;  // the launched one, or a body
+    const Instruction* instruction = nullptr;
+
+    // Not a signal or a wait, so it may be skipped when stopping.
+    bool is_work() const { return role == Role::Kernel || role == Role::Pull; }
+  };
+
   struct Step {
+    Purpose purpose;
     bool is_shared = false;  // by all threads of a crew; otherwise its first works alone
-    bool is_work = false;    // not a signal or a wait, so it may be skipped when stopping
     std::vector<std::vector<TaskPtr>> tasks;  // by crew
 
     // For a Repeat: how many of the next steps are its body, and how often they run.
@@ -43,6 +55,7 @@ struct Script {
   std::deque<Crew> crews;
   std::deque<Shards> exchanged;  // what the pulls read
   std::vector<Step> steps;
+  bool has_names = false;            // see name_tasks
   std::vector<std::byte> constants;  // the Program's, and then those of its bodies
 
   int64_t scratch_bytes = 0;

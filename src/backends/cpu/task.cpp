@@ -29,8 +29,8 @@ class KernelTask final : public Task {
       : kernel_(std::move(kernel)),
         operand_count_(binding.operands.size()),
         origin_(binding.node()),
-        node_(node),
-        position_(position) {
+        node_(node) {
+    this->position = position;
     addresses_.reserve(binding.operands.size() + binding.results.size());
     for (const LocalView& view : binding.operands) addresses_.push_back(Address::of(view));
     for (const LocalView& view : binding.results) addresses_.push_back(Address::of(view));
@@ -40,7 +40,7 @@ class KernelTask final : public Task {
     if (worker.pointers.size() < addresses_.size()) worker.pointers.resize(addresses_.size());
     std::byte** pointers = worker.pointers.data();
     for (size_t i = 0; i < addresses_.size(); ++i) {
-      pointers[i] = worker.frame->at(addresses_[i], position_);
+      pointers[i] = worker.frame->at(addresses_[i], *position);
     }
     worker.node = node_;
     worker.origin = &origin_;
@@ -58,7 +58,6 @@ class KernelTask final : public Task {
   size_t operand_count_;
   const ir::Node& origin_;
   ir::NodeId node_;
-  int position_;
 };
 
 }  // namespace

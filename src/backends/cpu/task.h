@@ -3,6 +3,7 @@
 #include <atomic>
 #include <exception>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "backends/cpu/frame.h"
@@ -10,6 +11,7 @@
 #include "backends/cpu/pull.h"
 #include "backends/cpu/sync.h"
 #include "runtime/faults.h"
+#include "runtime/spans.h"
 
 namespace shardwise::cpu {
 
@@ -41,6 +43,7 @@ class alignas(kFalseSharingBytes) Worker final : public Team {
   HostBlock shared_scratch;  // used if it is the first of its crew
   std::vector<std::byte*> pointers;
   Pull::Terms terms;
+  std::vector<Span> spans;  // measured, and not yet reported
 
   // What went wrong in this run.
   std::vector<BadIndex> bad_indices;  // the smallest of each origin
@@ -55,6 +58,12 @@ class Task {
  public:
   virtual ~Task() = default;
   virtual void run(Worker& worker) const = 0;
+
+  std::optional<int> position;  // of its device, unless it is the whole crew's
+
+  // For timing, which name_tasks sets.
+  ActivityPtr activity;
+  int device = 0;
 };
 
 using TaskPtr = std::unique_ptr<Task>;

@@ -1,17 +1,14 @@
 #pragma once
 
-#include <string>
+#include <span>
 
-#include "backends/cpu/task.h"
+#include "runtime/spans.h"
 
-// With SHARDWISE_TIMINGS=1, the time of tasks is added up by label and printed at exit.
+// Where measured tasks go: to a profile and, with SHARDWISE_TIMINGS=1, to a table at exit.
 namespace shardwise::cpu {
 
-bool timings_are_on();
+bool is_timing();
 
-TaskPtr timed(TaskPtr task, const std::string& label);
-
-// "loop add multiply", "dot float32[8,64] x float32[64,32] -> float32[8,32]", "softmax".
-std::string label_of(const Binding& binding);
+void report_spans(std::span<const Span> spans);
 
 }  // namespace shardwise::cpu
