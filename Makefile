@@ -3,7 +3,7 @@ export BUILD ?= build/package
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell scripts/job_count.sh)
 BIN := .venv/bin
 
-.PHONY: setup demo test lint format bench gpu clean
+.PHONY: setup demo test lint format bench gpu soak wheel check-wheel clean
 .NOTPARALLEL:
 
 setup:
@@ -50,6 +50,24 @@ gpu:
 	SHARDWISE_TEST_PLUGIN=cuda SHARDWISE_VERIFY=1 $(BIN)/python -m pytest \
 		tests/python/test_pjrt.py tests/python/test_pjrt_ops.py
 	@$(BIN)/python benchmarks/run.py --workloads gpu $(FLAGS)
+
+# make soak PROGRAMS=2000
+soak: PROGRAMS ?= 100000
+soak:
+	@scripts/setup.sh test
+	$(BIN)/python tests/python/soak_memory.py
+	SHARDWISE_VERIFY=1 $(BIN)/python tests/python/soak_programs.py $(PROGRAMS)
+
+wheel:
+	@scripts/setup.sh wheel
+	rm -rf $(BUILD)/wheel dist/shardwise-*.whl
+	SKBUILD_BUILD_DIR=$(BUILD) $(BIN)/python -m pip --disable-pip-version-check wheel \
+		--no-build-isolation --no-deps --wheel-dir $(BUILD)/wheel .
+	$(BIN)/python scripts/repair_wheel.py $(BUILD)/wheel/*.whl dist
+
+check-wheel: wheel
+	@scripts/setup.sh test
+	scripts/check_install.sh $(BIN)/python dist/shardwise-*.whl
 
 clean:
 	rm -rf build dist .venv .*_cache .hypothesis python/shardwise/_core.*

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: setup.sh [test] [lint] [bench] [gpu]
+# Usage: setup.sh [test] [lint] [bench] [gpu] [wheel]
 #
 # Leaves the package in .venv, with those extras of pyproject.toml. It does nothing that is already
 # done: .venv/stamps holds checksums of what was last installed.
