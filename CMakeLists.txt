@@ -3,6 +3,7 @@ project(shardwise VERSION 0.1.0 LANGUAGES CXX)
 
 option(SHARDWISE_PYTHON "Build the Python extension" OFF)
 option(SHARDWISE_TESTS "Build the C++ tests and the example" OFF)
+set(SHARDWISE_SANITIZE "" CACHE STRING "What -fsanitize gets, such as address,undefined")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -20,6 +21,7 @@ add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
 include(cmake/dependencies.cmake)
 include(cmake/layers.cmake)
 include(cmake/precompiled.cmake)
+include(cmake/sanitizers.cmake)
 
 # A layer sees the headers of the layers that it names, and of theirs, and no others.
 add_layer(base USES fmt::fmt PRIVATE xxhash_headers)
@@ -51,5 +53,6 @@ endif()
 if(SHARDWISE_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
+  add_subdirectory(tests/fuzz)
   add_subdirectory(examples)
 endif()

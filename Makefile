@@ -3,7 +3,7 @@ export BUILD ?= build/package
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell scripts/job_count.sh)
 BIN := .venv/bin
 
-.PHONY: setup demo test lint format bench gpu soak wheel check-wheel clean
+.PHONY: setup demo test lint format bench gpu sanitize fuzz soak wheel check-wheel clean
 .NOTPARALLEL:
 
 setup:
@@ -51,6 +51,23 @@ gpu:
 		tests/python/test_pjrt.py tests/python/test_pjrt_ops.py
 	@$(BIN)/python benchmarks/run.py --workloads gpu $(FLAGS)
 
+sanitize:
+	@scripts/system_packages.sh test sanitize
+	$(call configure_sanitized,address,address$(comma)undefined)
+	cmake --build build/address
+	ctest --test-dir build/address --output-on-failure --no-tests=error
+	$(call configure_sanitized,thread,thread)
+	cmake --build build/thread
+	ctest --test-dir build/thread --output-on-failure --no-tests=error
+
+# make fuzz FLAGS="--seconds 60 --only npy"
+fuzz:
+	@scripts/system_packages.sh sanitize
+	@scripts/setup.sh test
+	$(call configure_sanitized,address,address$(comma)undefined)
+	cmake --build build/address --target fuzzers
+	$(BIN)/python tests/fuzz/run.py build/address/tests/fuzz $(FLAGS)
+
 # make soak PROGRAMS=2000
 soak: PROGRAMS ?= 100000
 soak:
@@ -72,6 +89,10 @@ check-wheel: wheel
 clean:
 	rm -rf build dist .venv .*_cache .hypothesis python/shardwise/_core.*
 
+comma := ,
+configure_sanitized = cmake -S . -B build/$(1) -G Ninja -DCMAKE_CXX_COMPILER=clang++ \
+	-DSHARDWISE_TESTS=ON -DSHARDWISE_SANITIZE=$(2)
+
 # $(1) selects files for find, and $(2) is what xargs runs on them, in parallel.
-each_cpp_file = find include src python/bindings tests/cpp examples benchmarks $(1) -print0 \
+each_cpp_file = find include src python/bindings tests/cpp tests/fuzz examples benchmarks $(1) -print0 \
 	| xargs -0 -P $(CMAKE_BUILD_PARALLEL_LEVEL) $(2)

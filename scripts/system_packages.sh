@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: system_packages.sh [test] [lint]
+# Usage: system_packages.sh [test] [lint] [sanitize]
 #
 # Installs what the build needs and the system lacks. Without apt, it lists that and fails.
 set -euo pipefail
@@ -14,6 +14,7 @@ has_any_command() {
 has_header() {
   printf '#if !__has_include(<%s>)\n#error\n#endif\n' "$1" | "${CXX:-c++}" -E -x c++ -
 }
+has_clang_runtime() { compgen -G "$(clang++ -print-runtime-dir)/$1*"; }
 has_python_module() { "$python" -c "import $1"; }
 has_python_header() {
   test -f "$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')/$1"
@@ -46,6 +47,11 @@ fi
 if [[ " $* " == *" lint "* ]]; then
   need clang-format command clang-format
   need clang-tidy command clang-tidy
+fi
+if [[ " $* " == *" sanitize "* ]]; then
+  need clang command clang++
+  need libclang-rt-dev clang_runtime libclang_rt.fuzzer
+  CXX=clang++ need libomp-dev header omp.h
 fi
 
 ((${#missing[@]})) || exit 0
