@@ -11,6 +11,7 @@ from pathlib import Path
 
 from rich.console import Console
 
+from chart import write_chart
 from contest import groups_that_fit, run_cold, run_warm
 from job import COMPILE_MESHES, CORES, DEVICES, SIZES
 from tables import OWN_TABLES, table_of, verdict
@@ -43,7 +44,10 @@ def parse_flags():
     )
     parser.add_argument("--rounds", type=int, help="default: from 2 to 9, by workload")
     parser.add_argument("--size", choices=SIZES, default="gpt2", help="tiny only checks the code")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the contests there")
     flags = parser.parse_args()
+    if flags.chart and not (flags.chart.suffix in (".png", ".svg") and flags.chart.parent.is_dir()):
+        parser.error("--chart takes a .png or an .svg file, in a folder that exists")
     if flags.rounds is not None and flags.rounds < 1:
         parser.error("--rounds must be 1 or more")
     if flags.openblas_python and not shutil.which(flags.openblas_python):
@@ -100,7 +104,7 @@ def main():
         "same round: above 1, Shardwise is faster. 'first' is the first call; RSS is the peak.\n"
     )
 
-    has_failed = False
+    has_failed, contests = False, {}
     for name in flags.workloads:
         workload = WORKLOADS[name]
         contenders, rounds = list(entrants(workload, flags)), flags.rounds or workload.rounds
@@ -134,6 +138,9 @@ def main():
                 console.print(f"  {contender.title}: {remark}")
         console.print(verdict(results))
         has_failed |= any(result.failure for result in results.values())
+        contests[title] = results
+    if flags.chart and contests:
+        write_chart(flags.chart, contests, describe_machine())
     return int(has_failed)
 
 

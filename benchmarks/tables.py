@@ -8,6 +8,7 @@ from rich import box
 from rich.table import Column, Table
 
 import auto_sharding
+import breakdown
 import checkpoints
 from planning import llama_costs, output_of, planned_and_measured
 from solving import contest_scores, instances_folder
@@ -26,6 +27,19 @@ def new_table(title, *headers):
     return Table(
         Column(title), *numbers, box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1)
     )
+
+
+def table_of_breakdown(title, size, rounds, announce):
+    announce("profiling")
+    steps = [
+        json.loads(output_of(breakdown.__file__, variant, size, rounds).stdout)
+        for variant in breakdown.VARIANTS
+    ]
+    table = new_table(title, *breakdown.VARIANTS.values())
+    for kind in breakdown.KINDS:
+        table.add_row(kind, *(f"{step[kind] / sum(step.values()):.1%}" for step in steps))
+    table.add_row("the step", *(duration(sum(step.values())) for step in steps))
+    return table
 
 
 def table_of_auto_plans(title, size, _rounds, announce):
@@ -95,6 +109,7 @@ def table_of_checkpoints(title, size, rounds, announce):
 
 # The workloads that run no contest.
 OWN_TABLES = {
+    "breakdown": table_of_breakdown,
     "auto-plans": table_of_auto_plans,
     "solver": table_of_solver,
     "plans": table_of_plans,

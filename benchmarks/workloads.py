@@ -93,6 +93,7 @@ WORKLOADS = {
     ),
     "auto-step": training(", by layout", "layout-auto layout-dp layout-fsdp layout-tp", 7),
     # These run no contest.
+    "breakdown": Workload("The tensor-parallel step, by kind of work", "", rounds=5),
     "auto-plans": Workload("Estimated, over the search", ""),
     "solver": Workload("The solver, over the contest's best", ""),
     "plans": Workload("Measured, and planned / measured", "", rounds=5),

@@ -8,7 +8,7 @@ from pathlib import Path
 DRIVER = Path(__file__).parents[2] / "benchmarks" / "run.py"
 
 
-def test_every_workload_runs():
+def test_every_workload_runs(tmp_path):
     flags = [
         "--size",
         "tiny",
@@ -19,6 +19,8 @@ def test_every_workload_runs():
         "mpi-bare",
         "layout-tp",
         "floor-threads",
+        "--chart",
+        tmp_path / "chart.svg",
     ]
     result = subprocess.run([sys.executable, DRIVER, *flags], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -35,3 +37,5 @@ def test_every_workload_runs():
     assert len(re.findall(r"layers, \d+ devices +\d", result.stdout)) == 3
     assert len(re.findall(r"2 x 2, 1 GiB +\d", result.stdout)) == 4
     assert re.search(r"(?m)^ *Megatron +\d", result.stdout)
+    assert re.search(r"matrix products +[\d.]+% +[\d.]+%", result.stdout)
+    assert "bare threads" in (tmp_path / "chart.svg").read_text()
