@@ -36,10 +36,8 @@ bool is_cheap(const Graph& graph, const Node& node) {
       &ops::bit_and, &ops::bit_or,   &ops::select,    &ops::convert};
   static const std::array vectorised = {&ops::divide, &ops::exp,  &ops::tanh,     &ops::sigmoid,
                                         &ops::erf,    &ops::gelu, &ops::gelu_tanh};
-  const auto is_in = [&](const auto& list) {
-    return std::find(list.begin(), list.end(), node.op) != list.end();
-  };
-  return is_in(plain) || (is_in(vectorised) && graph.dtype(node.results[0]) != DType::Float64);
+  return contains(plain, node.op) ||
+         (contains(vectorised, node.op) && graph.dtype(node.results[0]) != DType::Float64);
 }
 
 // A flow network of a few dozen vertices. Vertex 0 is the source, and 1 the sink.

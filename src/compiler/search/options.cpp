@@ -1,5 +1,6 @@
 #include "compiler/search/options.h"
 
+#include "base/lists.h"
 #include "compiler/placement.h"
 #include "ir/local_reshape.h"
 #include "ir/ops.h"
@@ -9,10 +10,6 @@ namespace shardwise::compiler {
 namespace {
 
 using namespace ir;
-
-void add_once(std::vector<Layout>& layouts, const Layout& layout) {
-  if (!contains(layouts, layout)) layouts.push_back(layout);
-}
 
 Hasher hasher_of(std::string_view purpose, const Graph& graph, const Node& node) {
   Hasher hasher;

@@ -6,6 +6,7 @@
 #include <map>
 #include <optional>
 
+#include "base/lists.h"
 #include "compiler/search/space.h"
 #include "compiler/search/ties.h"
 #include "compiler/stages.h"
@@ -145,7 +146,7 @@ class Searcher {
   solver::Solution solve(solver::Problem& problem, std::optional<int64_t> usage_limit) {
     problem.usage_limit = usage_limit;
     solver::Solution solution = solver::solve(problem, {.effort = kEffort, .hints = hints_});
-    if (!contains(hints_, solution.choices)) hints_.push_back(solution.choices);
+    add_once(hints_, solution.choices);
     if (is_dumping()) {
       std::fprintf(stderr, "search: %zu nodes, limit %.4g: usage %.4g, cost %.5g, bound %.5g\n",
                    problem.nodes.size(), static_cast<double>(usage_limit.value_or(0)),

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/lists.h"
 #include "ir/ops.h"
 
 namespace shardwise::compiler {
@@ -14,11 +15,6 @@ constexpr size_t kMaxBundles = 3;
 constexpr size_t kMaxFactors = 8;
 constexpr size_t kMaxFactorsOfMostBundles = 5;
 constexpr size_t kMaxCutsOfOneLength = 3;
-
-template <class T>
-void add_once(std::vector<T>& list, T item) {
-  if (!contains(list, item)) list.push_back(std::move(item));
-}
 
 Cuts in_rows(const Mesh& mesh, const std::vector<int>& axes, int64_t length, int64_t row) {
   Ints sizes = Cuts::even(mesh, axes, length / row).sizes();

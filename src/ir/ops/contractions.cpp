@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/lists.h"
 #include "ir/backward.h"
 #include "ir/factors.h"
 #include "ir/ops/checks.h"
@@ -9,10 +10,6 @@ namespace shardwise::ir::ops {
 namespace {
 
 constexpr uint32_t kContraction = kHeavy | kBalances;
-
-int64_t index_of(const Ints& labels, int64_t label) {
-  return std::find(labels.begin(), labels.end(), label) - labels.begin();
-}
 
 // The distinct labels of both operands, and the length of each.
 struct Labels {
@@ -35,11 +32,6 @@ struct Labels {
       agree = lengths[index_of(names, labels[dim])] == shape[dim];
     }
   }
-
-  Ints indices_of(Ints labels) const {
-    for (int64_t& label : labels) label = index_of(names, label);
-    return labels;
-  }
 };
 
 Types infer_dot(const Op& op, const Types& operands, const Attrs& attrs) {
@@ -50,7 +42,7 @@ Types infer_dot(const Op& op, const Types& operands, const Attrs& attrs) {
 
   Ints uses(labels.names.size());
   for (const char* list : {"lhs", "rhs", "result"}) {
-    const Ints indices = labels.indices_of(attrs.ints(list));
+    const Ints indices = indices_of(labels.names, attrs.ints(list));
     expect(are_dims(indices, std::ssize(uses)), op, operands, "distinct labels of its operands");
     for (int64_t index : indices) ++uses[index];
   }
@@ -59,7 +51,7 @@ Types infer_dot(const Op& op, const Types& operands, const Attrs& attrs) {
   TensorType result{attrs.get<DType>("dtype"), {}};
   if (result.dtype != accumulator_of(operands[0].dtype))
     expect_dtype(op, operands[0], result.dtype);
-  for (int64_t index : labels.indices_of(attrs.ints("result"))) {
+  for (int64_t index : indices_of(labels.names, attrs.ints("result"))) {
     result.shape.push_back(labels.lengths[index]);
   }
   check_shape(op.name, result.shape);
@@ -69,7 +61,7 @@ Types infer_dot(const Op& op, const Types& operands, const Attrs& attrs) {
 FactorRule dot_factors(const Graph& graph, const Node& node) {
   const Labels labels(graph.shape(node.operands[0]), graph.shape(node.operands[1]), node.attrs);
   const auto tensor = [&](const char* list) {
-    return dims_of(labels.indices_of(node.attrs.ints(list)));
+    return dims_of(indices_of(labels.names, node.attrs.ints(list)));
   };
   FactorRule rule = FactorRule::over(labels.lengths);
   rule.operands = {tensor("lhs"), tensor("rhs")};

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "base/lists.h"
 #include "ir/autodiff.h"
 #include "ir/backward.h"
 #include "ir/ops/checks.h"
@@ -11,11 +12,6 @@ namespace {
 template <class T>
 std::vector<T> part(const std::vector<T>& all, size_t begin, size_t end) {
   return {all.begin() + static_cast<int64_t>(begin), all.begin() + static_cast<int64_t>(end)};
-}
-
-template <class T>
-void append(std::vector<T>& to, const std::vector<T>& more) {
-  to.insert(to.end(), more.begin(), more.end());
 }
 
 // A scan's attributes. Operands are carries up to `carries`, and then xs up to `invariants`.

@@ -3,6 +3,7 @@
 #include <map>
 #include <utility>
 
+#include "base/lists.h"
 #include "shardwise/ops.h"
 #include "tensor/ops/arguments.h"
 #include "tensor/ops/primitives.h"
@@ -20,29 +21,6 @@ struct Term {
 };
 
 using Lengths = std::map<int64_t, int64_t>;
-
-int64_t place_of(int64_t label, const Ints& labels) {
-  return std::find(labels.begin(), labels.end(), label) - labels.begin();
-}
-
-Ints places_of(const Ints& wanted, const Ints& labels) {
-  Ints places;
-  for (int64_t label : wanted) places.push_back(place_of(label, labels));
-  return places;
-}
-
-// Those of `labels` that are in `others`, or that are not.
-Ints among(Ints labels, const Ints& others, bool present = true) {
-  std::erase_if(labels, [&](int64_t label) { return contains(others, label) != present; });
-  return labels;
-}
-
-Ints united(Ints labels, const Ints& others) {
-  for (int64_t label : others) {
-    if (!contains(labels, label)) labels.push_back(label);
-  }
-  return labels;
-}
 
 Shape shape_for(const Ints& labels, const Lengths& lengths) {
   Shape shape;
@@ -62,7 +40,7 @@ Lengths label_lengths(const std::vector<Term>& terms) {
     for (size_t dim = 0; dim < term.labels.size(); ++dim) {
       const int64_t length = term.tensor.shape()[dim];
       int64_t& known = lengths.try_emplace(term.labels[dim], length).first->second;
-      const int64_t first = term.tensor.shape()[place_of(term.labels[dim], term.labels)];
+      const int64_t first = term.tensor.shape()[index_of(term.labels, term.labels[dim])];
       if (known == 1) known = length;
       if (length != first || (length != known && length != 1)) {
         refuse<ShapeError>("shapes {} pair a length of {} with one of {}. Make them equal.",
@@ -80,7 +58,7 @@ Term without_repeats(Term term) {
     if (count == 1) continue;
     Ints kept = term.labels;
     std::erase(kept, label);
-    const int64_t length = term.tensor.shape()[place_of(label, term.labels)];
+    const int64_t length = term.tensor.shape()[index_of(term.labels, label)];
     prim::Lookup lookup{std::vector(count, prim::positions({length}, 0)),
                         {},
                         {static_cast<int64_t>(kept.size())},
@@ -104,12 +82,12 @@ Term without_broadcasts(const Term& term, const Lengths& lengths) {
 }
 
 Term summed_to(const Term& term, const Ints& needed) {
-  const Ints axes = places_of(among(term.labels, needed, false), term.labels);
+  const Ints axes = indices_of(term.labels, not_among(term.labels, needed));
   return {prim::reduce(term.tensor, axes, Reducer::Sum), among(term.labels, needed)};
 }
 
 Tensor in_order(const Term& term, const Ints& order) {
-  return prim::transpose(term.tensor, places_of(among(order, term.labels), term.labels));
+  return prim::transpose(term.tensor, indices_of(term.labels, among(order, term.labels)));
 }
 
 // Every label is in two or three of `a`, `b` and `result`.
@@ -121,7 +99,7 @@ Tensor product(const Term& a, const Term& b, const Ints& result, const Lengths& 
   if (is_outer || is_inner) {  // no element is reused within a sum, so a fused loop beats a GEMM
     const auto spread = [&](const Term& term) {
       return prim::broadcast(prim::widen(in_order(term, labels)), shape_for(labels, lengths),
-                             places_of(among(labels, term.labels), labels));
+                             indices_of(labels, among(labels, term.labels)));
     };
     const Tensor left = spread(a);
     const Term terms{prim::apply(ops::multiply, left, spread(b)), labels};
@@ -131,9 +109,9 @@ Tensor product(const Term& a, const Term& b, const Ints& result, const Lengths& 
   const DType computed = dtype == DType::Bool ? DType::Float32 : dtype;
   const Tensor sums =
       record(ops::dot, {prim::convert(a.tensor, computed), prim::convert(b.tensor, computed)},
-             {{"lhs", places_of(a.labels, labels)},
-              {"rhs", places_of(b.labels, labels)},
-              {"result", places_of(result, labels)},
+             {{"lhs", indices_of(labels, a.labels)},
+              {"rhs", indices_of(labels, b.labels)},
+              {"result", indices_of(labels, result)},
               {"dtype", computed}});
   return prim::convert(sums, dtype);
 }
@@ -315,7 +293,7 @@ Tensor tensordot(const Tensor& x1, const Tensor& x2, const std::vector<int64_t>&
     require_same_length(x1, dims1[i], x2, dims2[i]);
     labels2[dims2[i]] = dims1[i];
   }
-  return contract({{x1, labels1}, {x2, labels2}}, among(united(labels1, labels2), dims1, false));
+  return contract({{x1, labels1}, {x2, labels2}}, not_among(united(labels1, labels2), dims1));
 }
 
 Tensor einsum(std::string_view subscripts, const std::vector<Tensor>& operands) {

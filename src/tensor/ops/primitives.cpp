@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/dtype.h"
+#include "base/lists.h"
 #include "tensor/ops/arguments.h"
 #include "tensor/record.h"
 
@@ -16,11 +17,6 @@ ir::Attrs attrs_of(const Lookup& lookup) {
   return {{"table_dims", lookup.table_dims},
           {"index_dims", lookup.index_dims},
           {"bounds", std::string(lookup.bounds)}};
-}
-
-std::vector<Tensor> joined(std::vector<Tensor> first, const std::vector<Tensor>& rest) {
-  first.insert(first.end(), rest.begin(), rest.end());
-  return first;
 }
 
 Tensor iota(int64_t length) { return record(ops::iota, {}, {{"length", length}}); }

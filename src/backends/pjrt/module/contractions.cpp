@@ -1,6 +1,5 @@
-#include <algorithm>
-
 #include "backends/pjrt/module/ops.h"
+#include "base/lists.h"
 
 namespace shardwise::pjrt {
 namespace {
@@ -14,30 +13,13 @@ std::string_view precision_for(DType dtype) {
                           "#stablehlo<precision HIGHEST>]";
 }
 
-Ints joined(Ints first, const Ints& second, const Ints& third = {}) {
-  first.insert(first.end(), second.begin(), second.end());
-  first.insert(first.end(), third.begin(), third.end());
-  return first;
-}
-
-// The labels that are in `others`, or that are not.
-Ints those(Ints labels, bool are_in, const Ints& others) {
-  std::erase_if(labels, [&](int64_t label) { return contains(others, label) != are_in; });
-  return labels;
-}
-
 // An operand of a dot.
 struct Side {
   Val x;
   Ints labels;
   Ints kept;  // the labels that it shares with the result alone
 
-  Ints dims_of(Ints wanted) const {
-    for (int64_t& label : wanted) {
-      label = std::find(labels.begin(), labels.end(), label) - labels.begin();
-    }
-    return wanted;
-  }
+  Ints dims_of(const Ints& wanted) const { return indices_of(labels, wanted); }
 
   Shape lengths_of(const Ints& wanted) const {
     Shape lengths = dims_of(wanted);
@@ -132,10 +114,10 @@ Val write_dot(const Step& step) {
   if (element_count(a.x.shape()) == 0 || element_count(b.x.shape()) == 0) {
     return full(step.writer, type, 0);
   }
-  const Ints batch = those(those(result, true, a.labels), true, b.labels);
-  const Ints summed = those(a.labels, false, result);
-  a.kept = those(a.labels, false, b.labels);
-  b.kept = those(b.labels, false, a.labels);
+  const Ints batch = among(among(result, a.labels), b.labels);
+  const Ints summed = not_among(a.labels, result);
+  a.kept = not_among(a.labels, b.labels);
+  b.kept = not_among(b.labels, a.labels);
   a.x = zero_masked(a.x, step.from(0), a.dims_of(summed));
   b.x = zero_masked(b.x, step.from(1), b.dims_of(summed));
   if (!result.empty() && contains(a.kept, result.back())) std::swap(a, b);

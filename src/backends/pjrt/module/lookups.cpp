@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "backends/pjrt/module/ops.h"
+#include "base/lists.h"
 #include "ir/builder.h"
 
 namespace shardwise::pjrt {
@@ -81,8 +82,7 @@ struct Lookup {
     is_held = is_real;
     size_t next = first_index;
     for (int64_t dim = 0; dim < std::ssize(table_dims); ++dim) {
-      const int64_t shared =
-          std::find(index_dims.begin(), index_dims.end(), table_dims[dim]) - index_dims.begin();
+      const int64_t shared = index_of(index_dims, table_dims[dim]);
       if (table_dims[dim] == -1) {
         places.indices.push_back(localized(step, dim, step.operands[next++], is_real));
       } else if (shared < model.rank()) {

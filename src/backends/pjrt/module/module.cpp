@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "backends/pjrt/module/ops.h"
+#include "base/lists.h"
 #include "ir/while_loop.h"
 
 namespace shardwise::pjrt {
@@ -254,10 +255,7 @@ Module module_of(const Program& program, bool shares_checks) {
 }
 
 Module transfer_module(DType dtype, const Layout& from, const Layout& to, bool reuses) {
-  std::vector<int> devices = to.mesh.devices();
-  for (int device : from.mesh.devices()) {
-    if (!contains(devices, device)) devices.push_back(device);
-  }
+  const std::vector<int> devices = united(to.mesh.devices(), from.mesh.devices());
   Main main;
   const Val x = main.add_argument(block_type(dtype, from));
   if (reuses) main.add_argument(block_type(dtype, to), 0);
