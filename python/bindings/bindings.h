@@ -28,6 +28,10 @@ void bind_pjrt(nb::module_& module);
 void bind_stablehlo(nb::module_& module);
 void bind_torch(nb::module_& module);
 
+inline bool is_list_or_tuple(nb::handle object) {
+  return PyList_Check(object.ptr()) || PyTuple_Check(object.ptr());
+}
+
 // A Tensor as it is; anything else as asarray takes it: a NumPy array or scalar, nested lists, a
 // DLPack or buffer object, or a Python number. DTypeError for what holds no numbers.
 Tensor to_tensor(nb::handle object);

@@ -22,17 +22,13 @@ constexpr int64_t kMinBytesWithoutGil = 1 << 16;
 constexpr nb::dlpack::dtype kDLPackBFloat16{static_cast<uint8_t>(nb::dlpack::dtype_code::Bfloat),
                                             16, 1};
 
-bool is_nested(nb::handle object) {
-  return PyList_Check(object.ptr()) || PyTuple_Check(object.ptr());
-}
-
 bool is_python_number(nb::handle object) {
   return PyFloat_CheckExact(object.ptr()) || PyLong_Check(object.ptr());
 }
 
 // Whether `matches` accepts an element of nested lists, Python's own numbers aside.
 bool has_element(const char* op, nb::handle object, bool (*matches)(nb::handle), int depth = 0) {
-  if (!is_nested(object)) return !is_python_number(object) && matches(object);
+  if (!is_list_or_tuple(object)) return !is_python_number(object) && matches(object);
   if (depth == kMaxRank) {
     fail<ShapeError>("{}: the lists are nested more than {} deep. Use fewer dimensions.", op,
                      kMaxRank);
@@ -77,7 +73,7 @@ nb::object convert(const char* op, nb::handle object, std::optional<DType> dtype
   const nb::object asarray = numpy().attr("asarray");
   const bool is_foreign =
       nb::hasattr(object, "__dlpack__") && !nb::isinstance(object, numpy().attr("ndarray"));
-  const bool is_python_data = is_nested(object) || is_python_number(object);
+  const bool is_python_data = is_list_or_tuple(object) || is_python_number(object);
   // The first pass finds the faults; lists must be checked for depth before NumPy sees them.
   const bool keeps_float64 = !is_python_data || has_element(op, object, is_float64_array);
   nb::object array = is_foreign ? import_dlpack(object) : asarray(object);

@@ -18,10 +18,6 @@ struct DevicePairs {
   std::vector<std::pair<int64_t, int64_t>> pairs;
 };
 
-bool is_list_or_tuple(nb::handle object) {
-  return nb::isinstance<nb::list>(object) || nb::isinstance<nb::tuple>(object);
-}
-
 std::vector<Spec> to_specs(const Objects& given, const Mesh& mesh) {
   std::vector<Spec> specs;
   for (nb::handle spec : given) {

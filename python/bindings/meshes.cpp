@@ -17,10 +17,6 @@ std::string shown(nb::handle object) {
   return nb::str(nb::module_::import_("reprlib").attr("repr")(object)).c_str();
 }
 
-bool is_list_or_tuple(nb::handle object) {
-  return PyTuple_Check(object.ptr()) || PyList_Check(object.ptr());
-}
-
 template <class Integer>
 Integer to_integer(const char* op, const char* what, nb::handle object) {
   const nb::object index = nb::steal(PyNumber_Index(object.ptr()));

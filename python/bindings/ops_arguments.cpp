@@ -5,10 +5,6 @@
 namespace shardwise::python {
 namespace {
 
-bool is_sequence(nb::handle object) {
-  return nb::isinstance<nb::tuple>(object) || nb::isinstance<nb::list>(object);
-}
-
 // NumPy arrays and tensors have __index__ at any rank.
 bool is_one_integer(nb::handle object) {
   if (PyLong_Check(object.ptr())) return true;
@@ -54,7 +50,7 @@ Index to_index(nb::handle object) {
   }
   if (is_operand(object)) {
     Tensor indices = to_tensor(object);
-    if (is_sequence(object) && indices.size() == 0) return astype(indices, DType::Int64);
+    if (is_list_or_tuple(object) && indices.size() == 0) return astype(indices, DType::Int64);
     if (!isdtype(indices.dtype(), "real floating")) return indices;
   }
   refuse<IndexError>(
@@ -63,7 +59,7 @@ Index to_index(nb::handle object) {
 }
 
 void add_seed_parts(nb::handle object, int depth, std::vector<Operand>& parts) {
-  if (!is_sequence(object)) return parts.push_back(from_python<Operand>(object));
+  if (!is_list_or_tuple(object)) return parts.push_back(from_python<Operand>(object));
   if (depth == kMaxRank) refuse<ShapeError>("the seed is nested too deeply. Give a flat tuple.");
   for (nb::handle part : object) add_seed_parts(part, depth + 1, parts);
 }
@@ -73,7 +69,7 @@ void add_seed_parts(nb::handle object, int depth, std::vector<Operand>& parts) {
 bool is_operand(nb::handle object) {
   PyObject* raw = object.ptr();
   if (nb::isinstance<Tensor>(object) || PyLong_Check(raw) || PyFloat_Check(raw)) return true;
-  return is_sequence(object) || PyRange_Check(raw) ||
+  return is_list_or_tuple(object) || PyRange_Check(raw) ||
          (!PyType_Check(raw) && nb::hasattr(object, "__array__"));
 }
 
