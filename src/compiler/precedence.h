@@ -30,12 +30,12 @@ class Precedence {
   void follow_operands(Placement& placement, const ir::Node& node, const ir::FactorRule& rule,
                        const std::vector<DimSet>& weak = {}) const;
 
+ private:
+  enum class Standing : uint8_t { Activation, Weight, Broadcast };
+
   // Whether that operand's layout is a reason to decompose or combine: only if gathering it would
   // move as much as the strongest operand holds.
   bool is_major(const ir::Node& node, size_t operand, size_t strongest) const;
-
- private:
-  enum class Standing : uint8_t { Activation, Weight, Broadcast };
 
   bool yields_to_weight(const ir::Node& node, const ir::FactorRule& rule, size_t activation,
                         size_t weight) const;

@@ -10,6 +10,8 @@ using ir::NodeId;
 using ir::ValueId;
 using ir::Values;
 
+namespace {
+
 std::vector<bool> live_nodes(const Graph& graph) {
   std::vector<bool> is_live(graph.node_count());
   for (ValueId input : graph.inputs()) is_live[graph.producer_id(input)] = true;
@@ -20,6 +22,8 @@ std::vector<bool> live_nodes(const Graph& graph) {
   }
   return is_live;
 }
+
+}  // namespace
 
 std::vector<int> use_counts(const Graph& graph) {
   const std::vector<bool> is_live = live_nodes(graph);

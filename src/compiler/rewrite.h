@@ -7,10 +7,8 @@
 
 namespace shardwise::compiler {
 
-// For each node, whether an output depends on it. Parameters always count.
-std::vector<bool> live_nodes(const ir::Graph& graph);
-
-// For each value, how often live nodes and the outputs use it.
+// For each value, how often live nodes and the outputs use it. A node is live if an output depends
+// on it, or if it is a parameter.
 std::vector<int> use_counts(const ir::Graph& graph);
 
 // Appends to `to` what stands for a node, given its operands there, and returns the results.

@@ -25,6 +25,13 @@ std::optional<DType> signed_holder(DType unsigned_dtype) {
   return std::nullopt;
 }
 
+// The dtype of an op on a tensor of `dtype` and a number: `dtype`, unless the number is of a
+// higher kind (bool, then integer, then float).
+DType promote(DType dtype, const Scalar& number) {
+  const DType own = dtype_of(number);
+  return kind_of(own) > kind_of(dtype) ? own : dtype;
+}
+
 }  // namespace
 
 std::optional<DType> try_promote(DType a, DType b) {
@@ -41,11 +48,6 @@ DType promote(DType a, DType b) {
   if (const std::optional<DType> dtype = try_promote(a, b)) return *dtype;
   refuse<DTypeError>("no integer dtype holds both {} and {}. Convert one with astype.", name_of(a),
                      name_of(b));
-}
-
-DType promote(DType dtype, const Scalar& number) {
-  const DType own = dtype_of(number);
-  return kind_of(own) > kind_of(dtype) ? own : dtype;
 }
 
 bool is_number(const Operand& operand) {

@@ -14,10 +14,6 @@ std::optional<DType> try_promote(DType a, DType b);
 // The same, with a DTypeError in place of nothing.
 DType promote(DType a, DType b);
 
-// The dtype of an op on a tensor of `dtype` and a number: `dtype`, unless the number is of a
-// higher kind (bool, then integer, then float).
-DType promote(DType dtype, const Scalar& number);
-
 // Whether it is a number, or a weak scalar: a Python float that a jitted function was given.
 bool is_number(const Operand& operand);
 
