@@ -31,9 +31,9 @@ Val constrained(const Mesh& mesh, Val x, const Spread& spread) {
   return x.builder().emit(ops::constrain, {x}, {{"sharding", sharding}});
 }
 
-AxisSet set_of(const Spread& spread) {
+AxisSet axes_cutting(const Spread& spread) {
   AxisSet set = 0;
-  for (const std::vector<int>& axes : spread) set |= ir::set_of(axes);
+  for (const std::vector<int>& axes : spread) set |= set_of(axes);
   return set;
 }
 
@@ -42,7 +42,7 @@ AxisSet set_of(const Spread& spread) {
 // does its gradient.
 struct Interleaved {
   Interleaved(const Mesh& mesh, AxisSet all, const Shape& local, const Spread& folded)
-      : kept(all & ~set_of(folded)),
+      : kept(all & ~axes_cutting(folded)),
         order(leading_dims(kept, all)),
         shape(stacked_shape(mesh, kept, {})),
         spread(one_each(axes_in(kept))),
@@ -50,7 +50,7 @@ struct Interleaved {
         folded_spread(spread + folded) {
     for (size_t dim = 0; dim < local.size(); ++dim) {
       for (int axis : folded[dim]) {
-        order.push_back(leading_dims(ir::set_of({axis}), all)[0]);
+        order.push_back(leading_dims(set_of({axis}), all)[0]);
         shape.push_back(mesh.shape()[axis].size);
         spread.push_back({axis});
       }
@@ -70,12 +70,6 @@ struct Interleaved {
 };
 
 }  // namespace
-
-AxisSet set_of(const std::vector<int>& axes) {
-  AxisSet set = 0;
-  for (int axis : axes) set |= AxisSet{1} << axis;
-  return set;
-}
 
 Shape stacked_shape(const Mesh& mesh, AxisSet axes, const Shape& local) {
   Shape sizes;
@@ -104,7 +98,7 @@ Stacked vary(const Mesh& mesh, const Stacked& x, AxisSet axes) {
 }
 
 Stacked fold(const Mesh& mesh, const Stacked& x, const Spread& spread) {
-  const Stacked varied = vary(mesh, x, set_of(spread));
+  const Stacked varied = vary(mesh, x, axes_cutting(spread));
   const Interleaved between(mesh, varied.axes, x.local_shape(), spread);
   const Val ordered = constrained(mesh, transpose(varied.value, between.order), between.spread);
   return {constrained(mesh, reshape(ordered, between.folded_shape), between.folded_spread),
@@ -112,7 +106,7 @@ Stacked fold(const Mesh& mesh, const Stacked& x, const Spread& spread) {
 }
 
 Stacked unfold(const Mesh& mesh, const Stacked& x, const Spread& spread) {
-  const AxisSet all = x.axes | set_of(spread);
+  const AxisSet all = x.axes | axes_cutting(spread);
   Shape local = x.local_shape();
   for (size_t dim = 0; dim < local.size(); ++dim) local[dim] /= part_count(mesh, spread[dim]);
   const Interleaved between(mesh, all, local, spread);

@@ -23,8 +23,6 @@ struct Stacked {
 // For each dimension, the mesh axes that cut it into equal blocks, the first being major.
 using Spread = std::vector<std::vector<int>>;
 
-AxisSet set_of(const std::vector<int>& axes);
-
 // The global shape for a local one.
 Shape stacked_shape(const Mesh& mesh, AxisSet axes, const Shape& local);
 

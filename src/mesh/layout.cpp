@@ -23,6 +23,12 @@ int64_t part_count(const Mesh& mesh, const std::vector<int>& axes) {
   return count;
 }
 
+AxisSet set_of(const std::vector<int>& axes) {
+  AxisSet set = 0;
+  for (int axis : axes) set |= AxisSet{1} << axis;
+  return set;
+}
+
 std::vector<int> axes_in(AxisSet set) {
   std::vector<int> axes;
   for (int axis = 0; set != 0; ++axis, set >>= 1) {

@@ -13,9 +13,11 @@ namespace shardwise {
 // A set of a mesh's axes: bit i stands for axis i.
 using AxisSet = uint32_t;
 
+AxisSet set_of(const std::vector<int>& axes);
+std::vector<int> axes_in(AxisSet set);
+
 // The product of the sizes of these axes.
 int64_t part_count(const Mesh& mesh, const std::vector<int>& axes);
-std::vector<int> axes_in(AxisSet set);
 
 // The coordinates of `position` along `axes` as one row-major number; and the position that differs
 // from it only along those axes, and has the number `part`.
@@ -80,10 +82,6 @@ struct Layout {
 
   uint64_t hash() const;
   bool operator==(const Layout&) const = default;
-};
-
-struct LayoutHash {
-  size_t operator()(const Layout& layout) const { return layout.hash(); }
 };
 
 // Whether every device holds under `outer` all that it holds under `inner`. Their meshes have the

@@ -13,12 +13,6 @@ constexpr int64_t kMaxPadding = 2;
 
 // ---- Collectives
 
-AxisSet set_of(const std::vector<int>& axes) {
-  AxisSet set = 0;
-  for (int axis : axes) set |= AxisSet{1} << axis;
-  return set;
-}
-
 std::string groups_text(const Mesh& mesh, const std::vector<int>& axes) {
   const int64_t size = part_count(mesh, axes);
   Ints members;
