@@ -8,6 +8,7 @@
 
 #include "base/dtype.h"
 #include "base/error.h"
+#include "base/lists.h"
 #include "formats/stablehlo/meshes.h"
 #include "formats/stablehlo/module.h"
 #include "shardwise/ops.h"
@@ -144,11 +145,5 @@ void need(bool condition, std::string_view what);
 
 // The number that fills `x`, if it follows from constants alone.
 std::optional<long double> known_value(const Tensor& x);
-
-template <class T>
-std::vector<T> joined(std::vector<T> first, const std::vector<T>& rest) {
-  first.insert(first.end(), rest.begin(), rest.end());
-  return first;
-}
 
 }  // namespace shardwise::stablehlo
