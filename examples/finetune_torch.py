@@ -15,20 +15,21 @@ from huggingface_hub import snapshot_download
 
 import shardwise as sw
 import shardwise.torch as swt
-from shardwise._demo import display, inputs
+from shardwise._command_line import InputError, Parser, integer, non_negative, printable, run
+from shardwise._demo import inputs
 
 
 def parse_flags():
-    parser = inputs.Parser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    count, add, shown = inputs.integer(1, 10**6), parser.add_argument, "default: %(default)s"
+    parser = Parser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    count, add, shown = integer(1, 10**6), parser.add_argument, "default: %(default)s"
     add("text", help="the file to train on")
     add("--encoding", help="of that file; default: guessed")
     add("--model", default="distilbert/distilgpt2", help=f"a hub name or a folder; {shown}")
-    add("--devices", type=inputs.integer(1, inputs.MAX_DEVICES), default=2, help=shown)
+    add("--devices", type=integer(1, inputs.MAX_DEVICES), default=2, help=shown)
     add("--steps", type=count, default=20, help=shown)
     add("--batch", type=count, default=4, help=f"rows in a step; {shown}")
     add("--context", type=count, default=128, help=f"tokens in a row; {shown}")
-    add("--rate", type=inputs.non_negative, default=1e-4, help=f"at the start; {shown}")
+    add("--rate", type=non_negative, default=1e-4, help=f"at the start; {shown}")
     add("--out", metavar="FOLDER", help="where to save the model")
     return parser.parse_args()
 
@@ -46,7 +47,7 @@ def open_model(name):
         config = transformers.AutoConfig.from_pretrained(folder)
         return folder, config, transformers.AutoTokenizer.from_pretrained(folder)
     except Exception as error:  # the hub's client passes on those of its HTTP library
-        raise inputs.InputError(
+        raise InputError(
             f"cannot open {name!r} ({type(error).__name__}). Give a model's folder or hub name."
         ) from None
 
@@ -58,7 +59,7 @@ def main():
     tokens = torch.tensor(tokenizer(text, verbose=False).input_ids)
     longest = min(len(tokens), getattr(config, "max_position_embeddings", len(tokens)))
     if flags.context > longest:
-        raise inputs.InputError(f"this text and model allow a --context of {longest} at most.")
+        raise InputError(f"this text and model allow a --context of {longest} at most.")
     rows = tokens.unfold(0, flags.context, 1)
 
     torch.manual_seed(0)
@@ -87,8 +88,8 @@ def main():
         tokenizer.save_pretrained(flags.out)
     prompt = tokens[None, : min(8, flags.context // 2 + 1)].to("mesh")
     sample = model.eval().generate(prompt, max_length=min(32, flags.context + 1), do_sample=False)
-    print(display.printable(tokenizer.decode(sample[0].tolist())))
+    print(printable(tokenizer.decode(sample[0].tolist())))
 
 
 if __name__ == "__main__":
-    inputs.run(main)
+    run(main)

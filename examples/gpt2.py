@@ -18,10 +18,10 @@ import numpy as np
 from rich.console import Console
 
 import shardwise as sw
+from shardwise._command_line import InputError, Parser, integer, non_negative, printable, run
 from shardwise._demo import display, inputs
 from shardwise._demo.generation import generate
 from shardwise._demo.gpt import GPT, spec_of
-from shardwise._demo.inputs import InputError
 from shardwise._demo.training import train
 
 INSTALL = "Run: pip install huggingface_hub 'tokenizers<1'"
@@ -46,20 +46,20 @@ console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_
 
 
 def parse_flags():
-    parser = inputs.Parser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    count, add = inputs.integer(1, 10**6), parser.add_argument
+    parser = Parser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    count, add = integer(1, 10**6), parser.add_argument
     add("--model", default="openai-community/gpt2", help="a name on the hub, or a folder")
     add("--mesh", type=inputs.mesh, default="model=3", help="such as data=2,model=3")
     add("--prompt", default="The best way to split a tensor is")
     add("--tokens", type=count, default=40, help="the most to generate")
-    add("--temperature", type=inputs.non_negative, default=0.0, help="0, the default, is greedy")
-    add("--seed", type=inputs.integer(0, 2**31), default=0)
+    add("--temperature", type=non_negative, default=0.0, help="0, the default, is greedy")
+    add("--seed", type=integer(0, 2**31), default=0)
     add("--finetune", metavar="FILE", help="a text to train on first")
     add("--encoding", help="of that text; default: guessed")
     add("--steps", type=count, default=20, help="of fine-tuning")
     add("--batch", type=count, default=4, help="rows in a step")
     add("--context", type=count, default=128, help="tokens in a row")
-    add("--rate", type=inputs.non_negative, default=1e-4, help="the highest learning rate")
+    add("--rate", type=non_negative, default=1e-4, help="the highest learning rate")
     return parser.parse_args()
 
 
@@ -139,7 +139,7 @@ def finetune(flags, tokenizer, model, params):
             f"{flags.finetune!r} has {len(tokens)} tokens, and a row takes {flags.context + 1}. "
             "Name a longer file, or lower --context."
         )
-    console.print(display.printable(f"Fine-tuning on {text.origin}, {len(tokens):,} tokens"))
+    console.print(printable(f"Fine-tuning on {text.origin}, {len(tokens):,} tokens"))
     losses = train(
         model,
         params,
@@ -165,9 +165,9 @@ def write(flags, tokenizer, model, params, prompt, end_of_text):
             break
         tokens.append(token)
         text = tokenizer.decode(tokens).rstrip("\ufffd")  # a token may end inside a character
-        print(display.printable(text[shown:]), end="", flush=True)
+        print(printable(text[shown:]), end="", flush=True)
         shown = len(text)
-    print(display.printable(tokenizer.decode(tokens)[shown:]), flush=True)
+    print(printable(tokenizer.decode(tokens)[shown:]), flush=True)
     console.print(
         f"\n{len(tokens) - len(prompt)} tokens in {time.perf_counter() - start:.1f} s; "
         f"programs compiled: {sw.metrics()['compiles']}"
@@ -188,4 +188,4 @@ def main():
 
 
 if __name__ == "__main__":
-    inputs.run(main)
+    run(main)

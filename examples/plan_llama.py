@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 import shardwise as sw
+from shardwise._command_line import InputError, Parser, integer, run
 from shardwise._demo import inputs
 
 WIDTH, HIDDEN, HEADS, KV_HEADS, HEAD_WIDTH, WORDS = 8192, 28672, 64, 8, 128, 128256
@@ -108,12 +109,12 @@ def plan_step(mesh, layers, batch, length, memory_limit):
 
 
 def parse_flags():
-    parser = inputs.Parser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = Parser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add, shown = parser.add_argument, "default: %(default)s"
-    add("--layers", type=inputs.integer(1, 10_000), default=80, help=shown)
+    add("--layers", type=integer(1, 10_000), default=80, help=shown)
     add("--mesh", type=inputs.mesh_axes, default="data=512,model=8", help=shown)
-    add("--batch", type=inputs.integer(1, 2**24), help="sequences; default: the size of data")
-    add("--length", type=inputs.integer(1, 2**20), default=8192, help=f"of a sequence; {shown}")
+    add("--batch", type=integer(1, 2**24), help="sequences; default: the size of data")
+    add("--length", type=integer(1, 2**20), default=8192, help=f"of a sequence; {shown}")
     add("--memory", default="80GiB", help=f"the limit per device; {shown}")
     add("--html", metavar="FILE", type=Path, help="write the plan as a page")
     return parser.parse_args()
@@ -128,13 +129,13 @@ def main():
     except sw.MemoryLimitError as error:
         plan, refusal = error.plan, error
     except sw.Error as error:
-        raise inputs.InputError(error) from None
+        raise InputError(error) from None
 
     if flags.html is not None:
         try:
             flags.html.write_text(plan.to_html(), "utf-8")
         except OSError as error:
-            raise inputs.InputError(f"cannot write {flags.html}: {error.strerror}.") from None
+            raise InputError(f"cannot write {flags.html}: {error.strerror}.") from None
     if refusal is not None:
         raise refusal
     print(plan)
@@ -144,4 +145,4 @@ def main():
 
 
 if __name__ == "__main__":
-    inputs.run(main)
+    run(main)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import shardwise as sw
+from shardwise._command_line import InputError
 from shardwise._demo import inputs
 from shardwise._demo.generation import generate
 from shardwise._demo.gpt import GPT
@@ -65,7 +66,7 @@ def test_an_encoding_may_be_named(tmp_path):
     (tmp_path / "text").write_text("日本語", "shift_jis")
     assert inputs.read_text(str(tmp_path / "text"), "shift_jis").content == "日本語"
     for wrong in ("utf-8", "base64", "no such"):
-        with pytest.raises(inputs.InputError, match=wrong):
+        with pytest.raises(InputError, match=wrong):
             inputs.read_text(str(tmp_path / "text"), wrong)
 
 

@@ -2,12 +2,11 @@
 
 import argparse
 import importlib
-import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from shardwise._demo.inputs import InputError
+from shardwise._command_line import BROKEN_PIPE, INTERRUPTED, InputError, discard_output
 from shardwise._errors import Error
 
 COMMANDS = {
@@ -18,17 +17,16 @@ COMMANDS = {
     "solve": "run the sharding solver on a problem file",
 }
 BAD_INPUT = 2  # as argparse has it
-INTERRUPTED, BROKEN_PIPE = 130, 141  # as a shell has them
 
 
-class Parser(argparse.ArgumentParser):
+class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(BAD_INPUT, f"{self.prog}: {message}. See --help.\n")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else list(arguments)
-    parser = Parser(prog="shardwise")
+    parser = _Parser(prog="shardwise")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in COMMANDS.items():
         command = commands.add_parser(
@@ -44,7 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return status
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
+        discard_output()
         return BROKEN_PIPE
     except (Error, InputError, OSError) as error:
         print(f"shardwise {flags.command}: {error}", file=sys.stderr)

@@ -8,6 +8,7 @@ import numpy as np
 from rich.console import Console
 
 import shardwise as sw
+from shardwise._command_line import InputError, integer, printable
 from shardwise._demo import display, inputs
 from shardwise._demo.generation import generate
 from shardwise._demo.gpt import GPT
@@ -33,9 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--mesh", type=inputs.mesh, default="data=2,model=2", help="default: %(default)s"
     )
     parser.add_argument(
-        "--steps", type=inputs.integer(1, 10**9), default=2000, help="default: %(default)s"
+        "--steps", type=integer(1, 10**9), default=2000, help="default: %(default)s"
     )
-    parser.add_argument("--seed", type=inputs.integer(0, 2**31), default=0)
+    parser.add_argument("--seed", type=integer(0, 2**31), default=0)
 
 
 def run(flags: argparse.Namespace) -> int:
@@ -44,14 +45,14 @@ def run(flags: argparse.Namespace) -> int:
     )
     data = np.frombuffer(text.content.encode(errors="replace"), np.uint8)
     if len(data) <= MODEL.positions:
-        raise inputs.InputError(
+        raise InputError(
             f"{flags.text!r} has {len(data)} bytes of text. Name a file with more than "
             f"{MODEL.positions}."
         )
 
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     params = MODEL.random_params(flags.mesh, flags.seed)
-    console.print(display.printable(f"Text:  {text.origin}, {len(data):,} bytes"))
+    console.print(printable(f"Text:  {text.origin}, {len(data):,} bytes"))
     console.print(f"Model: a GPT of {sum(p.size for p in params.values()):,} parameters")
     console.print(f"Mesh:  {flags.mesh.shape}, {flags.mesh.size} devices")
     batch = sw.shard(np.zeros((BATCH, MODEL.positions + 1), np.int64), flags.mesh, BATCH_SPEC)
@@ -69,7 +70,7 @@ def run(flags: argparse.Namespace) -> int:
         context=MODEL.positions,
         peak_rate=2e-3,
         seed=flags.seed,
-        show_plan=lambda plan: console.print(display.printable(f"{plan}\n")),
+        show_plan=lambda plan: console.print(printable(f"{plan}\n")),
     )
     display.follow(losses, flags.steps, console)
     console.print(f"Trained in {time.perf_counter() - start:.0f} s.\n")
@@ -83,5 +84,5 @@ def run(flags: argparse.Namespace) -> int:
         written = bytes(generate(MODEL, params, flags.mesh, prompt, count, 0.6, int(offset)))
         head = prompt.decode(errors="ignore")
         rest = (prompt + written).decode(errors="replace").removeprefix(head)
-        console.print(display.printable(f"  [{head}]{rest}".replace("\n", " ")))
+        console.print(printable(f"  [{head}]{rest}".replace("\n", " ")))
     return 0

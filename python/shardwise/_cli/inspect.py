@@ -4,7 +4,7 @@ import argparse
 import os
 
 from shardwise import _core
-from shardwise._demo.display import printable
+from shardwise._command_line import printable
 from shardwise._saved_trees import decode, is_plain, leaves_of, name_of
 
 VALUE_WIDTH = 60

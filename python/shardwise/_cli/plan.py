@@ -10,8 +10,7 @@ import shardwise as sw
 from shardwise import _core
 from shardwise._cli import plan_model, plan_stablehlo
 from shardwise._cli.hardware import PRESETS
-from shardwise._demo.display import printable
-from shardwise._demo.inputs import integer
+from shardwise._command_line import integer, printable
 
 DOES_NOT_FIT = 1
 MAX_DEVICES = 1 << 20

@@ -8,7 +8,7 @@ from typing import Any
 
 import shardwise as sw
 from shardwise._cli.hardware import PRESETS
-from shardwise._demo.inputs import integer
+from shardwise._command_line import integer
 
 LAYOUTS = {
     "auto": "laid out by the search",

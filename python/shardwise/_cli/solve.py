@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from shardwise import _core
-from shardwise._cli import INTERRUPTED
+from shardwise._command_line import INTERRUPTED
 
 INFEASIBLE = 1
 MOST_THREADS = 8

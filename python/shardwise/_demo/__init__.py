@@ -1,1 +1,1 @@
-"""A GPT that trains and writes on a mesh. `python -m shardwise._demo` runs it."""
+"""A GPT that trains and writes on a mesh. `shardwise demo` runs it."""

@@ -1,8 +1,6 @@
 """Layouts and progress, drawn for a terminal and written as plain lines for a log."""
 
-import re
 import statistics
-import sys
 from collections.abc import Iterable, Mapping
 
 from rich import box
@@ -11,13 +9,6 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 import shardwise as sw
-
-
-def printable(text: str) -> str:
-    """`text` without what would steer the terminal, or what its encoding lacks."""
-    encoding = sys.stdout.encoding or "utf-8"
-    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
-    return text.encode(encoding, "replace").decode(encoding)
 
 
 def show_layouts(tensors: Mapping[str, sw.Tensor], console: Console) -> None:

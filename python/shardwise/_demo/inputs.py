@@ -1,16 +1,15 @@
-"""What a user types and brings: flags, a mesh and a text file. Mistakes end in one line."""
+"""What a user gives to the demo and the examples: a data x model mesh, and a text file."""
 
 import argparse
 import codecs
 import math
 import os
 import re
-import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 import shardwise as sw
+from shardwise._command_line import InputError
 
 MAX_DEVICES = 64
 MAX_TEXT_BYTES = 16 << 20  # far more than these short runs can visit
@@ -22,50 +21,6 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-
-
-class InputError(Exception):
-    """A mistake that the user can put right."""
-
-
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message}. See --help.")
-
-
-def run(main: Callable[[], None]) -> None:
-    """Runs a command's `main`, and turns what users cause into an exit status."""
-    try:
-        main()
-        sys.stdout.flush()
-    except (InputError, sw.FormatError, sw.MemoryLimitError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
-        sys.exit(141)
-
-
-def integer(low: int, high: int) -> Callable[[str], int]:
-    """The type of a flag that takes a whole number from `low` to `high`."""
-
-    def parse(text: str) -> int:
-        if not (re.fullmatch(r"\d{1,18}", text) and low <= int(text) <= high):
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number in {low}..{high}")
-        return int(text)
-
-    return parse
-
-
-def non_negative(text: str) -> float:
-    try:
-        value = float(text)
-    except ValueError:
-        value = math.nan
-    if not 0 <= value < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more, such as 0.5")
-    return value
 
 
 def mesh_axes(text: str) -> dict[str, int]:

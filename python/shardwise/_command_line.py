@@ -1,0 +1,69 @@
+"""What the `shardwise` command and the examples share: flags, exit statuses and safe output."""
+
+import argparse
+import math
+import os
+import re
+import sys
+from collections.abc import Callable
+from typing import NoReturn
+
+from shardwise._errors import FormatError, MemoryLimitError
+
+INTERRUPTED, BROKEN_PIPE = 130, 141  # as a shell has them
+
+
+class InputError(Exception):
+    """A mistake that the user can put right."""
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See --help.")
+
+
+def run(main: Callable[[], None]) -> None:
+    """Runs an example's `main`, and turns what users cause into an exit status."""
+    try:
+        main()
+        sys.stdout.flush()
+    except (InputError, FormatError, MemoryLimitError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    except BrokenPipeError:
+        discard_output()
+        sys.exit(BROKEN_PIPE)
+
+
+def discard_output() -> None:
+    """After a broken pipe, or the flush at exit would fail too."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def integer(low: int, high: int) -> Callable[[str], int]:
+    """The type of a flag that takes a whole number from `low` to `high`."""
+
+    def parse(text: str) -> int:
+        if not (re.fullmatch(r"\d{1,18}", text) and low <= int(text) <= high):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number in {low}..{high}")
+        return int(text)
+
+    return parse
+
+
+def non_negative(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more, such as 0.5")
+    return value
+
+
+def printable(text: str) -> str:
+    """`text` without what would steer the terminal, or what its encoding lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
+    return text.encode(encoding, "replace").decode(encoding)
