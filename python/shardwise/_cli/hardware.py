@@ -6,6 +6,7 @@ import shardwise as sw
 
 # What large kernels sustain of a data sheet's peak. These are assumptions, not measurements.
 SUSTAINED_FLOPS, SUSTAINED_BANDWIDTH = 0.6, 0.8
+HOST_DEVICES = 8
 
 
 class Preset(NamedTuple):
@@ -17,15 +18,6 @@ class Preset(NamedTuple):
     intra_host: float
     inter_host: float
 
-    def hardware(self, is_half_precision: bool) -> sw.Hardware:
-        return sw.Hardware(
-            flops=self.flops * SUSTAINED_FLOPS * (1 if is_half_precision else 0.5),
-            memory_bandwidth=self.memory_bandwidth * SUSTAINED_BANDWIDTH,
-            devices_per_host=8,
-            intra_host=self.intra_host * SUSTAINED_BANDWIDTH,
-            inter_host=self.inter_host * SUSTAINED_BANDWIDTH,
-        )
-
 
 PRESETS = {
     "a100": Preset("80GB", 312e12, 2.039e12, 300e9, 25e9),
@@ -33,3 +25,17 @@ PRESETS = {
     "h200": Preset("141GB", 989e12, 4.8e12, 450e9, 50e9),
     "b200": Preset("180GB", 2250e12, 7.7e12, 900e9, 50e9),
 }
+
+
+def backend_named(name: str, is_half_precision: bool) -> sw.Hardware | None:
+    """That of a preset, or None for this machine."""
+    if name not in PRESETS:
+        return None
+    preset = PRESETS[name]
+    return sw.Hardware(
+        flops=preset.flops * SUSTAINED_FLOPS * (1 if is_half_precision else 0.5),
+        memory_bandwidth=preset.memory_bandwidth * SUSTAINED_BANDWIDTH,
+        devices_per_host=HOST_DEVICES,
+        intra_host=preset.intra_host * SUSTAINED_BANDWIDTH,
+        inter_host=preset.inter_host * SUSTAINED_BANDWIDTH,
+    )

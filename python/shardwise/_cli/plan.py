@@ -9,12 +9,11 @@ from pathlib import Path
 import shardwise as sw
 from shardwise import _core
 from shardwise._cli import plan_model, plan_stablehlo
-from shardwise._cli.hardware import PRESETS
+from shardwise._cli.hardware import HOST_DEVICES, PRESETS
 from shardwise._command_line import integer, printable
 
 DOES_NOT_FIT = 1
 MAX_DEVICES = 1 << 20
-HOST_DEVICES = 8
 SHAPES_TO_TRY = 3
 
 

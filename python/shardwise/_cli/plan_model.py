@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import shardwise as sw
-from shardwise._cli.hardware import PRESETS
+from shardwise._cli.hardware import backend_named
 from shardwise._command_line import integer
 
 LAYOUTS = {
@@ -97,8 +97,7 @@ def _plan(config: Any, flags: argparse.Namespace) -> tuple[sw.Plan, str]:
     stored = str(config.dtype or "float32").removeprefix("torch.")
     dtype = flags.dtype or ("float32" if flags.autocast else stored)
     is_half = flags.autocast or dtype.endswith("16")
-    hardware = PRESETS[flags.hardware].hardware(is_half) if flags.hardware in PRESETS else None
-    mesh = sw.Mesh(flags.mesh, backend=hardware)
+    mesh = sw.Mesh(flags.mesh, backend=backend_named(flags.hardware, is_half))
 
     model = _pretrained.build(config, getattr(torch, dtype)).train(trains)
     if flags.checkpointing:
