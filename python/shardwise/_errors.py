@@ -44,3 +44,8 @@ class FormatError(Error, ValueError):
 
 class PeerError(Error, RuntimeError):
     """Another process is stuck, or runs another program."""
+
+
+def check_callable(op: str, f: object) -> None:
+    if not callable(f):
+        raise DTypeError(f"{op}: a {type(f).__name__} is not callable. Give a function.")

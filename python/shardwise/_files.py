@@ -10,6 +10,7 @@ from typing import Any
 from shardwise import _core, _foreign
 from shardwise._core import Stored
 from shardwise._errors import DTypeError, Error, ShapeError
+from shardwise._leaves import encodable
 from shardwise._saved_trees import (
     Named,
     Path,
@@ -95,7 +96,7 @@ def _name_at(stored: Stored, saved: Any, path: Path) -> str:
         found = find(saved, path)
     except KeyError:
         # A nested `like` fits flat names, and a flat one a nested tree.
-        return name_of(path).encode(errors="backslashreplace").decode()
+        return encodable(name_of(path))
     if not isinstance(found, Named):
         _reject_kind(stored, path, found, "tensor")
     return str(found.name)

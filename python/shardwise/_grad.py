@@ -6,7 +6,7 @@ from typing import Any
 
 from shardwise import _core
 from shardwise._core import Tensor
-from shardwise._errors import DTypeError
+from shardwise._errors import DTypeError, check_callable
 from shardwise._trees import flatten, unflatten
 
 
@@ -33,8 +33,7 @@ def value_and_grad(f: Callable[..., Any], has_aux: bool = False) -> Callable[...
     That argument is a tree of floating tensors, and the gradient is a like tree, laid out like it.
     `f` returns a floating scalar or, with `has_aux`, a pair of one and anything else.
     """
-    if not callable(f):
-        raise DTypeError(f"grad: a {type(f).__name__} is not callable. Give a function.")
+    check_callable("grad", f)
 
     @functools.wraps(f, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:

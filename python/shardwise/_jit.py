@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar, cast, overload
 
 from shardwise import _core
 from shardwise._core import Mesh, Tensor
-from shardwise._errors import DTypeError, MemoryLimitError, ShapeError
+from shardwise._errors import DTypeError, MemoryLimitError, ShapeError, check_callable
 from shardwise._leaves import FLOAT, TENSOR, input_paths, rebuild, sort_leaves
 from shardwise._program import Program, Traced
 from shardwise._trees import flatten
@@ -245,6 +245,5 @@ def jit(
         return functools.partial(
             jit, donate=_donated_arguments(donate), memory_limit=memory_limit, auto=auto
         )
-    if not callable(f):
-        raise DTypeError(f"jit: a {type(f).__name__} is not callable. Give a function.")
+    check_callable("jit", f)
     return Jitted(f, donate, memory_limit, auto)

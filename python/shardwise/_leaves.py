@@ -52,9 +52,9 @@ def rebuild(structure: Structure, roles: tuple[Any, ...], tensors: Sequence[Tens
 def input_paths(structure: Structure, roles: tuple[Any, ...], root: str) -> list[str]:
     """The path of each run-time input."""
     paths = zip(paths_of(structure, root), roles, strict=True)
-    return [printable(path) for path, role in paths if role is TENSOR or role is FLOAT]
+    return [encodable(path) for path, role in paths if role is TENSOR or role is FLOAT]
 
 
-def printable(name: str) -> str:
+def encodable(name: str) -> str:
     """`name` without lone surrogates, which UTF-8 cannot hold."""
     return name.encode(errors="backslashreplace").decode()

@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 from shardwise import _core
 from shardwise._core import Tensor
-from shardwise._errors import DTypeError, ShapeError
+from shardwise._errors import DTypeError, ShapeError, check_callable
 from shardwise._trees import LEAF, Structure, flatten, flatten_like, unflatten
 
 P = ParamSpec("P")
@@ -51,8 +51,7 @@ def scan(
     All are trees, and rows lie along dimension 0. `body` is traced once, and must keep the carry's
     tree, shapes and dtypes. With `xs=None`, it runs `length` times.
     """
-    if not callable(body):
-        raise DTypeError(f"scan: a {type(body).__name__} is not callable. Give a function.")
+    check_callable("scan", body)
     carry_leaves, carry_structure = flatten(carry)
     x_leaves, x_structure = flatten(xs)
     y_structure = None
@@ -77,8 +76,7 @@ def remat(f: Callable[P, R]) -> Callable[P, R]:
 
     It takes any arguments, and returns any tree.
     """
-    if not callable(f):
-        raise DTypeError(f"remat: a {type(f).__name__} is not callable. Give a function.")
+    check_callable("remat", f)
 
     @functools.wraps(f, updated=())
     def rematerialized(*args: P.args, **kwargs: P.kwargs) -> R:

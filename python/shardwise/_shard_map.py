@@ -6,7 +6,7 @@ from typing import Any
 
 from shardwise import _core
 from shardwise._core import Mesh, Tensor
-from shardwise._errors import DTypeError, ShardingError
+from shardwise._errors import ShardingError, check_callable
 from shardwise._specs import is_array, specs_of_leaves
 from shardwise._trees import flatten, unflatten
 
@@ -43,8 +43,7 @@ def shard_map(
     tree, also a like tree of specs. Shards must be equal. Devices communicate only through
     `all_reduce` and the other collectives, and what `f` closes over is replicated.
     """
-    if not callable(f):
-        raise DTypeError(f"shard_map: a {type(f).__name__} is not callable. Give a function.")
+    check_callable("shard_map", f)
     if not isinstance(mesh, Mesh):
         raise ShardingError(f"shard_map: the mesh is a {type(mesh).__name__}. Give a Mesh.")
     for name, specs in (("in_specs", in_specs), ("out_specs", out_specs)):

@@ -13,7 +13,7 @@ from typing import Any
 from shardwise import _core, _mlir
 from shardwise._core import Tensor
 from shardwise._errors import DTypeError, FormatError
-from shardwise._leaves import FLOAT64, printable
+from shardwise._leaves import FLOAT64, encodable
 
 RUN_SCRIPT = (
     "import sys; sys.path[:] = sys.argv[2:]; import runpy; "
@@ -37,7 +37,7 @@ def _from_bytecode(module: bytes) -> str:
     said = child.stderr.decode(errors="replace").strip()
     found = DIAGNOSTIC.search(said)
     cause = found[3] if found else said.rpartition("\n")[2] or "MLIR's reader crashed"
-    raise ValueError(f"the bytecode cannot be read: {printable(cause)}")
+    raise ValueError(f"the bytecode cannot be read: {encodable(cause)}")
 
 
 def _generic_text(name: str, module: bytes) -> str:
@@ -63,11 +63,11 @@ def _generic_text(name: str, module: bytes) -> str:
 def read_module(module: str | bytes | os.PathLike[str]) -> _core.Imported:
     name = ""
     if isinstance(module, os.PathLike):
-        name, module = printable(os.fspath(module)), Path(module).read_bytes()
+        name, module = encodable(os.fspath(module)), Path(module).read_bytes()
     elif isinstance(module, str):
         if "\n" not in module and os.path.isfile(module):
             raise FormatError(
-                f"from_stablehlo: a str is the text of a module, but '{printable(module)}' is the "
+                f"from_stablehlo: a str is the text of a module, but '{encodable(module)}' is the "
                 "name of a file. Give its pathlib.Path."
             )
         module = module.encode(errors="replace")
