@@ -5,6 +5,9 @@ import numpy as np
 import shardwise as sw
 
 ROWS, COLUMNS = ("x", None), (None, "x")
+CLUSTER = sw.Hardware(
+    flops=1e14, memory_bandwidth=2e12, devices_per_host=8, intra_host=2e11, inter_host=2e10
+)
 
 
 def uploaded(array, mesh, spec):

@@ -12,12 +12,9 @@ import pytest
 
 import shardwise as sw
 from harness import ROUNDS, Draw
-from probes import COLUMNS, ROWS, uploaded
+from probes import CLUSTER, COLUMNS, ROWS, uploaded
 from test_random_programs import random_program
 
-CLUSTER = sw.Hardware(
-    flops=1e14, memory_bandwidth=2e12, devices_per_host=8, intra_host=2e11, inter_host=2e10
-)
 LLAMA = Path(__file__).parents[2] / "examples" / "plan_llama.py"
 
 

@@ -10,10 +10,8 @@ from pathlib import Path
 import pytest
 
 import shardwise as sw
+from probes import CLUSTER
 
-CLUSTER = sw.Hardware(
-    flops=1e14, memory_bandwidth=2e12, devices_per_host=8, intra_host=2e11, inter_host=2e10
-)
 HOSTILE = """"'></style></svg><img src=x onerror="document.title='lost'"><script>x</script>&amp;"""
 VERSION_1 = Path(__file__).with_name("fixtures") / "plan_v1.json"
 

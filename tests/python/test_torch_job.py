@@ -6,9 +6,7 @@ import pytest
 
 import shardwise as sw
 from jobs import run_job
-
-torch = pytest.importorskip("torch")
-swt = pytest.importorskip("shardwise.torch")
+from torch_probes import swt, torch
 
 
 def new_model():
