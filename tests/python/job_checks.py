@@ -12,8 +12,8 @@ import pytest
 import shardwise as sw
 from harness import ROUNDS, Draw, check_gradients, check_values
 from probes import COLUMNS, ROWS, close, cost_of, same, uploaded
+from random_programs import random_program
 from shardwise._demo.gpt import GPT
-from test_random_programs import random_program
 
 INDEX, COUNT = sw.process_index(), sw.process_count()
 CHECKS = []

@@ -8,7 +8,7 @@ import pytest
 import shardwise as sw
 from harness import ROUNDS, Draw
 from probes import COLUMNS, ROWS, close, cost_of, shard_shapes, uploaded
-from test_random_programs import random_program
+from random_programs import random_program
 
 CLUSTER = sw.Hardware(
     flops=8e14, memory_bandwidth=3e12, devices_per_host=4, intra_host=4e11, inter_host=5e10

@@ -14,8 +14,8 @@ from harness import DTYPES, FLOATS, ROUNDS, Case, as_list, check_gradients, chec
 from op_table import BY_NAME, ROWS
 from plugins import PluginDraw, mesh_of
 from probes import same
+from random_programs import random_program
 from test_ops import ELEMENTWISE, NAIVE, each
-from test_random_programs import random_program
 
 
 def dtypes_of(row, options, count):

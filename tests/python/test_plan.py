@@ -13,7 +13,7 @@ import pytest
 import shardwise as sw
 from harness import ROUNDS, Draw
 from probes import CLUSTER, COLUMNS, ROWS, uploaded
-from test_random_programs import random_program
+from random_programs import random_program
 
 LLAMA = Path(__file__).parents[2] / "examples" / "plan_llama.py"
 

@@ -1,0 +1,182 @@
+"""Draws random chains of ops, with marks in the middle, as cases for the harness."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+import op_arguments
+import shardwise as sw
+from harness import Case
+from op_arguments import call
+from op_table import BY_NAME
+
+
+@dataclass
+class Value:
+    """Stands for an input or an earlier result."""
+
+    index: int
+    shape: tuple
+
+    @property
+    def ndim(self):
+        return len(self.shape)
+
+
+class Program:
+    def __init__(self, draw):
+        self.draw, self.mesh = draw, draw.mesh()
+        self.inputs, self.steps, self.values = [], [], []
+        self.input(draw.shape(1, 4, least=2))
+
+    def input(self, shape):
+        self.inputs.append(self.draw.array(shape, -1, 1))
+        self.steps.append(None)
+        self.values.append(self.inputs[-1].astype(np.float64))
+        return Value(len(self.values) - 1, shape)
+
+    def recent(self):
+        index = max(self.draw.integer(0, len(self.values) - 1) for _ in range(3))
+        return Value(index, self.values[index].shape)
+
+    def like(self, shape):
+        """An earlier value of that shape, or a new input."""
+        known = [Value(i, shape) for i, value in enumerate(self.values) if value.shape == shape]
+        return self.draw.pick(*known) if known and self.draw.chance(0.7) else self.input(shape)
+
+    def add(self, name, arguments):
+        """Drops a step whose result is too large, so that the tolerances keep their meaning."""
+        with np.errstate(all="ignore"):
+            value = np.asarray(_run(name, arguments, self.values, use_numpy=True))
+        if 0 < value.size <= 4000 and value.ndim <= 5 and np.abs(value).max() < 8:
+            self.steps.append((name, arguments))
+            self.values.append(value)
+
+    def case(self):
+        outputs = sorted({len(self.values) - 1, self.recent().index, self.recent().index})
+
+        def run(inputs, use_numpy):
+            inputs, values = iter(inputs), []
+            for step in self.steps:
+                values.append(next(inputs) if step is None else _run(*step, values, use_numpy))
+            return [+values[index] for index in outputs]
+
+        return Case(
+            ours=lambda *tensors: run(tensors, use_numpy=False),
+            reference=lambda *arrays: run(arrays, use_numpy=True),
+            arrays=self.inputs,
+            description="".join(f"{i}: {s}\n" for i, s in enumerate(self.steps)) + str(outputs),
+            float_dtype=self.draw.dtype,
+            mesh=self.mesh,
+        )
+
+
+def _assigned(x, key, value):
+    result = x * 1
+    result[key] = value
+    return result
+
+
+# (ours, reference) for the steps that are not rows of the table.
+OTHER_STEPS = {
+    "shard": (sw.shard, lambda x, mesh, spec: x),
+    "shard_like": (sw.shard_like, lambda x, model: x),
+    "getitem": (lambda x, key: x[key],) * 2,
+    "setitem": (_assigned,) * 2,
+}
+
+
+def _run(name, arguments, values, use_numpy):
+    row = BY_NAME.get(name)
+    function = (OTHER_STEPS[name] if row is None else (row.function, row.reference))[use_numpy]
+    args, kwargs = sw.tree_map(lambda x: values[x.index] if isinstance(x, Value) else x, arguments)
+    return function(*args, **kwargs)
+
+
+def _any_rank_step(p, d, x):
+    kind = d.pick("unary", "binary", "binary", "scalar", "reduce", "reshape", "mark", "where")
+    if kind == "unary":
+        return d.pick("tanh", "sin", "negative", "square", "nn.gelu", "nn.silu"), call(x)
+    if kind == "binary":
+        name = d.pick("add", "subtract", "multiply", "logaddexp")
+        return name, call(x, p.like(d.broadcastable(x.shape)))
+    if kind == "scalar":
+        return d.pick("add", "multiply"), call(x, op_arguments.number(d, -1, 1))
+    if kind == "reduce":
+        name = d.pick("sum", "mean", "logsumexp")
+        return name, call(x, **op_arguments.reduction(d, x.shape))
+    if kind == "reshape":
+        return "reshape", call(x, op_arguments.reshaped(d, x.shape))
+    if kind == "where":
+        return "where", call(d.rng.random(d.broadcastable(x.shape)) < 0.5, x, p.like(x.shape))
+    return "shard", call(x, p.mesh, d.spec(p.mesh, x.shape))
+
+
+def _axis_step(p, d, x):
+    axis = d.axis(x.ndim)
+    kind = d.pick(*range(10))
+    if kind == 0:
+        return "permute_dims", call(x, d.permutation(x.ndim))
+    if kind == 1:
+        return d.pick("flip", "nn.softmax", "nn.log_softmax", "cumulative_sum"), call(x, axis)
+    if kind == 2:
+        return "matmul", call(x, p.like((x.shape[-1], d.pick(x.shape[-1], d.length(1)))))
+    if kind == 3:
+        return "tensordot", call(x, p.like(x.shape), ([axis], [axis]))
+    if kind == 4:
+        return d.pick("concat", "stack"), call([x, p.like(x.shape)], axis)
+    if kind == 5:
+        return "take", call(x, d.indices((d.length(1),), x.shape[axis]), axis)
+    if kind == 6:
+        return "nn.layer_norm", call(x, p.like(x.shape[-1:]), p.like(x.shape[-1:]), 0.5)
+    if kind == 7:
+        name = d.pick("pad", "roll")
+        return name, call(x, **getattr(op_arguments, name)(d, x.shape))
+    key = tuple(
+        d.pick(slice(None), slice(d.integer(0, n - 1), None, d.pick(1, 2, -1)), d.axis(n))
+        for n in x.shape
+    )
+    if kind == 8:
+        return "getitem", call(x, key)
+    return "setitem", call(x, key, p.like(np.zeros(x.shape)[key].shape))
+
+
+def _rare_step(p, d, x):
+    axis = d.integer(0, x.ndim - 1)
+    kind = d.pick(*range(10))
+    if kind == 0:
+        return d.pick("sort", "max", "min", "var", "nn.softmax"), call(x, axis)
+    if kind == 1:
+        return "repeat", call(x, d.integer(1, 3), axis)
+    if kind == 2:
+        return "broadcast_to", call(x, (d.integer(1, 4), *x.shape))
+    if kind == 3:
+        return "dynamic_slice", call(x, **op_arguments.dynamic_slice(d, x.shape))
+    if kind == 4:
+        update = p.like(op_arguments.with_length(x.shape, axis, d.integer(1, x.shape[axis])))
+        return "dynamic_update_slice", call(x, update, d.integer(0, x.shape[axis]), axis)
+    if kind == 5:
+        return "index_add", call(
+            x, d.indices((x.shape[axis],), x.shape[axis]), p.like(x.shape), axis
+        )
+    if kind == 6:
+        return "nn.cross_entropy", call(
+            x, np.asarray(d.rng.integers(0, x.shape[-1], x.shape[:-1])), None, -100
+        )
+    if kind == 7:
+        return "shard_like", call(x, p.like(x.shape))
+    if x.ndim == 4 and d.chance(0.7):
+        return "nn.attention", call(x, p.like(x.shape), p.like(x.shape), d.chance(), None, None)
+    if x.ndim in (3, 4):
+        return "nn.conv2d", call(x, p.like((2, x.shape[-3], 3, 2)), None, d.integer(1, 2), 1, 1, 1)
+    return "nn.rms_norm", call(x, p.like(x.shape[-1:]), 0.5)
+
+
+def random_program(draw):
+    program = Program(draw)
+    for _ in range(draw.integer(3, 14)):
+        x = program.recent()
+        steps = [_any_rank_step] * 2 + ([_axis_step, _axis_step, _rare_step] if x.ndim else [])
+        step = draw.pick(*steps)
+        program.add(*step(program, draw, x))
+    return program.case()
