@@ -19,7 +19,7 @@ BATCH = 16
 SAMPLES, PROMPT_BYTES = 4, 12
 
 
-def python_reference() -> inputs.Text:
+def _python_reference() -> inputs.Text:
     from pydoc_data.topics import topics
 
     # Without its indents and rules, which are all that a short run would learn.
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> int:
     text = (
-        python_reference() if flags.text is None else inputs.read_text(flags.text, flags.encoding)
+        _python_reference() if flags.text is None else inputs.read_text(flags.text, flags.encoding)
     )
     data = np.frombuffer(text.content.encode(errors="replace"), np.uint8)
     if len(data) <= MODEL.positions:

@@ -63,7 +63,7 @@ def run(flags: argparse.Namespace) -> int:
     flags.layout = flags.layout or ("auto" if flags.devices else "fsdp")
     flags.memory = flags.memory or _memory_of(flags)
     kind = plan_stablehlo if plan_stablehlo.is_module(Path(flags.model)) else plan_model
-    shapes = [flags.mesh] if flags.mesh else mesh_shapes(flags.devices, flags.layout)
+    shapes = [flags.mesh] if flags.mesh else _mesh_shapes(flags.devices, flags.layout)
     answers = (kind.plan(argparse.Namespace(**vars(flags) | {"mesh": axes})) for axes in shapes)
     plan, subject = min(answers, key=lambda answer: _rank(answer[0], flags.memory))
     fits = plan.peak_bytes <= flags.memory
@@ -77,7 +77,7 @@ def run(flags: argparse.Namespace) -> int:
     return 0 if fits else DOES_NOT_FIT
 
 
-def mesh_shapes(devices: int, layout: object) -> list[dict[str, int]]:
+def _mesh_shapes(devices: int, layout: object) -> list[dict[str, int]]:
     """Those whose last axis is nearest to a host. A layout may use two axes as if they were one."""
     if layout in ("fsdp", "data"):
         return [{"data": devices}]

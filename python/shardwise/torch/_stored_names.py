@@ -17,7 +17,7 @@ from shardwise.torch import _members
 from shardwise.torch._api import unwrap, wrap
 
 
-def is_pretrained(model: object) -> bool:
+def _is_pretrained(model: object) -> bool:
     utilities = sys.modules.get("transformers.modeling_utils")
     return utilities is not None and isinstance(model, utilities.PreTrainedModel)
 
@@ -32,7 +32,7 @@ def to_model_names(
     model: Any, stored: Mapping[str, sw.Tensor], targets: Mapping[str, torch.Tensor]
 ) -> Converted:
     """Reads nothing: a fused or split tensor is still on the virtual device, or is pending."""
-    if not is_pretrained(model):
+    if not _is_pretrained(model):
         values = {name: value for name, value in stored.items() if name in targets}
         return Converted(values, [name for name in stored if name not in targets], None)
 
@@ -84,7 +84,7 @@ def _matches_any(patterns: Iterable[str], name: str) -> bool:
 
 def to_stored_names(model: Any, state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """The reverse, without the weights that `from_pretrained` ties again. Computes nothing."""
-    if not is_pretrained(model):
+    if not _is_pretrained(model):
         return dict(state)
 
     from transformers.core_model_loading import revert_weight_conversion
@@ -96,7 +96,7 @@ def to_stored_names(model: Any, state: Mapping[str, torch.Tensor]) -> dict[str, 
 
 def settings_files(model: Any) -> dict[str, str]:
     """The text of the files beside the weights, by name."""
-    if not is_pretrained(model):
+    if not _is_pretrained(model):
         return {}
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
@@ -109,7 +109,7 @@ def settings_files(model: Any) -> dict[str, str]:
 
 def may_be_absent(model: Any, name: str) -> bool:
     """Whether files commonly lack this entry of the `state_dict`, which is not learned."""
-    if not is_pretrained(model):
+    if not _is_pretrained(model):
         return False
     if name in (model._keys_to_ignore_on_save or ()):
         return True
@@ -120,7 +120,7 @@ def may_be_absent(model: Any, name: str) -> bool:
 
 def are_in_head(model: Any, names: Iterable[str]) -> bool:
     """Whether the model has a base model, and these are all outside it."""
-    if not is_pretrained(model) or model.base_model is model:
+    if not _is_pretrained(model) or model.base_model is model:
         return False
     return not any(name.startswith(f"{model.base_model_prefix}.") for name in names)
 
@@ -131,7 +131,7 @@ def always_tied_head(model: Any) -> str | None:
     So it is with T5, whose later versions have a head of their own. transformers unties that when
     it finds it in the file.
     """
-    head = model.get_output_embeddings() if is_pretrained(model) else None
+    head = model.get_output_embeddings() if _is_pretrained(model) else None
     if head is None or not getattr(model.config, "tie_word_embeddings", False):
         return None
     name = next((f"{n}.weight" for n, m in model.named_modules() if m is head), None)
@@ -177,7 +177,7 @@ def rebuild(model: torch.nn.Module, wanted: Iterable[str]) -> dict[str, torch.Te
 
 
 def _initialise(module: torch.nn.Module, owner: Any) -> None:
-    owner = module if is_pretrained(module) else owner
+    owner = module if _is_pretrained(module) else owner
     for child in module.children():
         _initialise(child, owner)
     if owner is not None:
