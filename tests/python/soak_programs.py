@@ -7,7 +7,7 @@ import traceback
 
 import shardwise as sw
 from harness import Draw, check_gradients, check_values
-from test_random_programs import random_program
+from random_programs import random_program
 
 
 def check(number):

@@ -16,9 +16,9 @@ from safetensors import safe_open
 from safetensors.numpy import load_file
 
 import shardwise as sw
+from file_probes import DTYPES, assert_refused, bytes_read, numbers
 from probes import COLUMNS, ROWS, same, shard_shapes, uploaded
 from shardwise._cli import main
-from test_load import DTYPES, assert_refused, bytes_read, numbers
 
 INDEX = "shardwise.index.json"
 VERSION_1 = Path(__file__).parent / "fixtures" / "checkpoint_v1"

@@ -3,27 +3,17 @@
 import json
 import os
 import pickle
-import re
 import struct
 import zipfile
 
-import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 import shardwise as sw
+from file_probes import DTYPES, INDEX, assert_refused, bytes_read, numbers
 
-DTYPES = [
-    *(np.bool_, np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32, np.uint64),
-    *(np.float16, ml_dtypes.bfloat16, np.float32, np.float64),
-]
-INDEX = "model.safetensors.index.json"
 LINE = sw.Mesh({"x": 3})
-
-
-def numbers(*shape):
-    return np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
 
 
 def entry(begin, end, shape=None, dtype="U8"):
@@ -42,17 +32,6 @@ def assert_holds(loaded, arrays):
         actual = loaded[name].numpy()
         assert (actual.dtype, actual.shape) == (array.dtype, array.shape)
         assert actual.tobytes() == array.tobytes()
-
-
-def assert_refused(path, cause, named=None):
-    with pytest.raises(sw.FormatError, match=cause) as raised:
-        sw.load(path)
-    assert re.fullmatch(rf'load: "{re.escape(str(named or path))}": .+\. .+\.', str(raised.value))
-
-
-def bytes_read():
-    with open("/proc/self/io") as counters:
-        return int(counters.readline().split()[1])
 
 
 @pytest.fixture

@@ -13,9 +13,9 @@ from safetensors import safe_open
 from safetensors.numpy import load_file
 
 import shardwise as sw
+from file_probes import DTYPES, INDEX, assert_refused, numbers
 from probes import COLUMNS, ROWS, same, uploaded
 from shardwise import _core
-from test_load import DTYPES, INDEX, assert_refused, numbers
 
 NUMPY_DTYPES = [dtype for dtype in DTYPES if dtype is not ml_dtypes.bfloat16]
 
