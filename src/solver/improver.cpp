@@ -79,7 +79,7 @@ void Improver::solve_region(std::vector<int>& region, int pushed, int iterations
     const bool is_narrow = random_.one_in(2);
     for (int i = 0; i < network_.size(pushed); ++i) {
       if (i != proposal_[pushed] && !(is_narrow && random_.one_in(2))) continue;
-      costs_[network_.offset(pushed) + i / kLanes][i % kLanes] += kForbidden;
+      costs_[network_.offset(pushed) + i / kLanes][i % kLanes] += static_cast<float>(kForbidden);
     }
   }
   if (random_.one_in(2)) std::sort(region.begin(), region.end());
