@@ -14,7 +14,7 @@ from seeds import SEEDS
 def fuzz(name, folder, seconds):
     """Whether it found nothing."""
     corpus, log = folder / f"{name}_corpus", folder / f"{name}.log"
-    limits = [f"-max_total_time={seconds}", "-timeout=20", "-rss_limit_mb=4096", "-max_len=8192"]
+    limits = [f"-max_total_time={seconds}", "-timeout=20", "-rss_limit_mb=4096", "-max_len=16384"]
     command = [folder / f"{name}_fuzzer", corpus, f"-artifact_prefix={folder}/{name}-", *limits]
     with log.open("w") as output:
         is_clean = subprocess.run(command, stdout=output, stderr=output).returncode == 0

@@ -8,7 +8,11 @@
 #include "backends/cpu/cpu_backend.h"
 #include "backends/cpu/host_copy.h"
 #include "backends/cpu/jobs.h"
+#include "runtime/process.h"
 #include "shardwise/metrics.h"
+
+// A forked child lacks the stacks of the workers, so all that they hold would seem to have leaked.
+extern "C" int __lsan_is_turned_off() { return shardwise::devices_lost_in_fork() ? 1 : 0; }
 
 namespace shardwise::cpu::backend_test {
 namespace {
