@@ -101,11 +101,12 @@ std::vector<Tensor> tensors_like(const Stored& stored, const std::vector<std::st
 
 void read_everything(const Stored& stored) {
   constexpr int64_t kSlabBytes = 8 << 20;
-  std::vector<std::byte> slab(kSlabBytes);
+  std::vector<std::byte> slab;
   for (const auto& [name, source] : stored.tensors) {
     if (stored.same_as.contains(name)) continue;
     const int64_t count = element_count(source->type().shape);
     const int64_t step = kSlabBytes / size_of(source->type().dtype);
+    slab.resize(std::min(count, step) * size_of(source->type().dtype));
     for (int64_t done = 0; done < count; done += step) {
       const Range run{done, std::min(done + step, count)};
       for (const Box& box : boxes_of_run(whole_box(source->type().shape), run)) {
