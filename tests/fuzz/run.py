@@ -16,6 +16,7 @@ def fuzz(name, folder, seconds):
     corpus, log = folder / f"{name}_corpus", folder / f"{name}.log"
     limits = [f"-max_total_time={seconds}", "-timeout=20", "-rss_limit_mb=4096", "-max_len=16384"]
     command = [folder / f"{name}_fuzzer", corpus, f"-artifact_prefix={folder}/{name}-", *limits]
+    command.append("-entropic_scale_per_exec_time=1")  # quick inputs get more turns
     with log.open("w") as output:
         is_clean = subprocess.run(command, stdout=output, stderr=output).returncode == 0
     said = log.read_text(errors="replace")
