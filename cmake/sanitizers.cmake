@@ -3,6 +3,9 @@ if(SHARDWISE_SANITIZE)
   set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1 -fno-omit-frame-pointer")
   add_compile_options(-fsanitize=${SHARDWISE_SANITIZE} -fno-sanitize-recover=all)
   add_link_options(-fsanitize=${SHARDWISE_SANITIZE})
+  # Debian's oneDNN uses GNU's OpenMP. LLVM's would take its place, and ThreadSanitizer cannot
+  # follow the locks in that.
+  set_target_properties(OpenMP::OpenMP_CXX PROPERTIES INTERFACE_LINK_LIBRARIES gomp)
 endif()
 
 # Lets libFuzzer see which branches of these layers an input takes.
