@@ -5,6 +5,7 @@ import math
 import mmap
 import os
 import subprocess
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,7 +14,10 @@ from job import CORES, SMALL_ELEMENTS, TRIPS, Job
 
 FLOPS_PER_CORE = 20 * 10**9  # in one turn, which is then scaled to the workload
 REPEATS = 5  # in one call, to hide the waking of threads
-POOL = ThreadPoolExecutor(max(CORES, 2))
+THREADS = [
+    ThreadPoolExecutor(1, initializer=os.sched_setaffinity, initargs=(0, [core]))
+    for core in sorted(os.sched_getaffinity(0)) * 2  # an all-reduce has two, even on one core
+]
 
 
 def compiled(scratch):
@@ -40,15 +44,16 @@ def floats(count):
 
 def on_threads(work, threads=CORES, repeats=1):
     """Calls `work(thread)` on that many pinned threads at once. Returns the seconds per call."""
-    cores = sorted(os.sched_getaffinity(0))
+    barrier = threading.Barrier(threads)  # so that none takes the core of the one that starts them
 
-    def pinned(thread):
-        os.sched_setaffinity(0, [cores[thread % CORES]])
+    def repeated(thread):
+        barrier.wait()
         for _ in range(repeats):
             work(thread)
 
     start = time.perf_counter()
-    list(POOL.map(pinned, range(threads)))
+    for future in [THREADS[thread].submit(repeated, thread) for thread in range(threads)]:
+        future.result()
     return (time.perf_counter() - start) / repeats
 
 

@@ -206,7 +206,7 @@ def attention_job(workload, size):
     qkv = [resident(array, mesh, heads) for array in arrays]
     longer = [sw.placeholder(shape(2 * size.long_context), sw.float32, mesh, heads) for _ in qkv]
     growth = f.compile(longer).plan.peak_bytes / f.compile(qkv).plan.peak_bytes
-    note = f"twice the tokens take {growth:.2f} times the memory"
+    note = f"twice the tokens take {growth:.2f} times the planned memory"
     return Job(lambda: sw.sync(f(qkv)), note=lambda: note)
 
 
@@ -214,8 +214,10 @@ def reductions_job():
     mesh = sw.Mesh({"x": DEVICES})
 
     def trips(term):
+        mask = sw.astype(sw.axis_index("x") == 0, sw.float32)  # makes the sum a term again
+
         def trip(term, _):
-            return sw.all_reduce(term, "x") * (sw.axis_index("x") == 0), None
+            return sw.all_reduce(term, "x") * mask, None
 
         return sw.scan(trip, term, None, length=TRIPS)[0]
 

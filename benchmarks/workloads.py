@@ -65,7 +65,9 @@ WORKLOADS = {
     "forward": Workload("Forward pass", TRAINERS, rounds=3, memory_share=0.45),
     "step": training("", TRAINERS, rounds=3),
     "step-bfloat16": training(", bfloat16", "shardwise-tp-bfloat16 shardwise-tp torch-autocast"),
-    "step-llama": training(", Llama", f"{SHARDED} torch-eager jax-one floor-fma", work=None),
+    "step-llama": training(
+        ", Llama", f"{SHARDED} torch-eager torch-compile jax-one floor-fma", work=None
+    ),
     "decode": Workload("Decoding a token", "shardwise-tp shardwise-one floor-threads"),
     "attention": Workload("Attention, {tokens:,} tokens", "shardwise-tp torch-eager"),
     "attention-grad": Workload("Attention and its gradient", "shardwise-tp torch-eager"),

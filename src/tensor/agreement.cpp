@@ -12,6 +12,7 @@
 #include "runtime/meeting.h"
 #include "runtime/peers.h"
 #include "runtime/process.h"
+#include "runtime/spans.h"
 #include "tensor/naming.h"
 #include "tensor/pending.h"
 #include "tensor/recording.h"
@@ -83,6 +84,7 @@ void add_program(const Program& program, Hasher& hasher) {
 }  // namespace
 
 Turn::Turn() {
+  if (is_logging_spans()) callers_line() = current_source();
   if (!is_in_job()) return;
   check_not_forked();
   if (turn_mutex.try_lock()) return;

@@ -1,5 +1,7 @@
 #include "tensor/computation.h"
 
+#include "runtime/spans.h"
+
 namespace shardwise::lazy {
 namespace {
 
@@ -66,10 +68,15 @@ CompiledPtr Computation::program_for(const Values& inputs, const std::vector<Con
     const auto lock = lock_graph();
     previous = last_;
   }
-  if (previous && previous->serves(placed.mesh, placed.inputs)) return previous;
-  CompiledPtr compiled = find_compiled(key_, placed.mesh, placed.inputs);
+  const bool serves = previous && previous->serves(placed.mesh, placed.inputs);
+  CompiledPtr compiled = serves ? previous : find_compiled(key_, placed.mesh, placed.inputs);
   if (!compiled && substitute) compiled = substitute();
   if (!compiled) compiled = compile(placed);
+  // A profile shows lines. The same request gives the same Program, which a job relies on.
+  if (is_logging_spans() && compiled->sources != sources_of(request_.graph)) {
+    compiled = own_program_for({compiled->program->mesh, compiled->asked});
+  }
+  if (compiled == previous) return compiled;
   const auto lock = lock_graph();
   last_ = compiled;
   return compiled;
@@ -77,7 +84,10 @@ CompiledPtr Computation::program_for(const Values& inputs, const std::vector<Con
 
 CompiledPtr Computation::own_program_for(const Values& inputs,
                                          const std::vector<Contents>& contents) const {
-  const Placed placed = place(inputs, contents);
+  return own_program_for(place(inputs, contents));
+}
+
+CompiledPtr Computation::own_program_for(const Placed& placed) const {
   const CompiledPtr found =
       find_compiled(key_, placed.mesh, placed.inputs, sources_of(request_.graph));
   return found ? found : compile(placed);

@@ -49,6 +49,7 @@ class Computation {
   };
 
   Placed place(const Values& inputs, const std::vector<Contents>& contents) const;
+  CompiledPtr own_program_for(const Placed& placed) const;
   CompiledPtr compile(const Placed& placed) const;
 
   compiler::Request request_;  // with the wishes for inputs, and no mesh

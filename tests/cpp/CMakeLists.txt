@@ -20,8 +20,8 @@ target_link_libraries(ir_test PRIVATE graph_text)
 target_link_libraries(compiler_test PRIVATE graph_text)
 target_link_libraries(program_test PRIVATE graph_text)
 
-# The kernels' tests take each of Highway's targets in turn, but oneDNN picks its instructions once
-# in a process. SSE4.1 is its baseline.
+# The kernels' tests take each of Highway's targets, in turn or by lot, but oneDNN picks its
+# instructions once in a process. SSE4.1 is its baseline.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
   foreach(isa AVX2 SSE41)
     add_test(NAME cpu_${isa} COMMAND cpu_test --gtest_brief=1 --gtest_filter=Attention.*:Conv.*:Dot.*)

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import linecache
 from collections import Counter
 from pathlib import Path
 
@@ -18,6 +19,10 @@ def read(path):
     rows = {e["tid"]: e["args"]["name"] for e in events if e["name"] == "thread_name"}
     spans = [e | {"row": rows[e["tid"]]} for e in events if e["ph"] == "X"]
     return spans, [e for e in events if e["ph"] not in "XM"]
+
+
+def line_of(span):
+    return linecache.getline(__file__, int(span["args"]["source"].rpartition(":")[2])).strip()
 
 
 def product(a, b):
@@ -99,12 +104,41 @@ def test_a_transfer_shows_on_the_devices_that_receive(tmp_path, pair):
         sw.transfer([source], [destination])
     spans, _ = read(tmp_path / "trace.json")
     assert [s["row"] for s in spans if s["name"] == "transfer"] == ["device 4", "device 5"]
+    assert {line_of(s) for s in spans if s["name"] == "transfer"} == {
+        "sw.transfer([source], [destination])"
+    }
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, sw.jit], ids=["lazy", "jitted"])
+def test_equal_graphs_show_their_own_lines(tmp_path, pair, wrap):
+    x = sw.shard(np.arange(6.0), pair, ("x",))
+    first = wrap(lambda x: sw.sum(sw.cos(x)))
+    second = wrap(lambda y: sw.sum(sw.cos(y)))
+    assert first(x).item() == second(x).item()
+    with sw.profile(tmp_path / "trace.json"):
+        second(x).item()
+    spans, _ = read(tmp_path / "trace.json")
+    assert {line_of(s).split()[0] for s in spans if s["cat"] == "kernel"} == {"second"}
+    assert {line_of(s) for s in spans if s["cat"] == "program"} == {"second(x).item()"}
+
+
+def test_a_program_that_is_still_running_shows_what_it_has_done(tmp_path, run_script):
+    run_script(f"""
+        import contextlib, time
+        x = sw.shard(np.eye(512, dtype=np.float32), sw.Mesh({{"x": 1}}), ())
+        endless = sw.jit(lambda x: sw.scan(lambda x, _: (x @ x, None), x, None, 10**12)[0])
+        with contextlib.suppress(KeyboardInterrupt), sw.profile({str(tmp_path / "trace.json")!r}):
+            y = endless(x)
+            time.sleep(1)
+            raise KeyboardInterrupt
+    """)
+    assert any(s["name"].startswith("dot") for s in read(tmp_path / "trace.json")[0])
 
 
 def test_any_file_name_stays_text(tmp_path):
     name = 'a "quoted"\\ name\n.py'
     with sw.profile(tmp_path / "trace.json"):
-        exec(compile("sw.sync(sw.tan(sw.ones((3, 1, 4, 1, 5))))", name, "exec"))
+        exec(compile("sw.sync(sw.tan(sw.ones(3)))", name, "exec"))
     spans, _ = read(tmp_path / "trace.json")
     assert {s["args"]["source"] for s in spans if s["cat"] == "kernel"} == {f"{name}:1"}
 

@@ -34,6 +34,7 @@ void report(Worker& worker) {
 // A team's time is that of its first thread, until all have finished.
 void run_timed(const Task& task, Worker& worker) {
   constexpr size_t kSpansPerReport = 4096;
+  constexpr int64_t kLongestDelay = 10'000'000;  // an interrupted profile lacks about this much
   const int64_t begin = now_in_nanoseconds();
   attempt(worker, [&] { task.run(worker); });
   worker.barrier();
@@ -41,7 +42,9 @@ void run_timed(const Task& task, Worker& worker) {
   attempt(worker, [&] {
     worker.spans.push_back({task.activity, task.device, begin, now_in_nanoseconds()});
   });
-  if (worker.spans.size() >= kSpansPerReport) report(worker);
+  const std::vector<Span>& spans = worker.spans;
+  const bool is_late = !spans.empty() && spans.back().end - spans.front().begin > kLongestDelay;
+  if (is_late || spans.size() >= kSpansPerReport) report(worker);
 }
 
 // One thread's way through a script. A crew meets before and after each step that it shares.

@@ -73,12 +73,12 @@ class ArrayJob : public Job {
   std::vector<ArrayPtr> inputs_;
   std::vector<ArrayPtr> outputs_;
   std::vector<int> partners_;  // the processes that take part, if there are several
-  Source source_ = last_meeting_place();
+  Source source_ = is_logging_spans() ? callers_line() : last_meeting_place();
 
  private:
   void record(int64_t begin) const {
     const int64_t end = now_in_nanoseconds();
-    const auto activity = std::make_shared<Activity>(Activity{name_, category()});
+    const auto activity = std::make_shared<Activity>(Activity{name_, category(), source_});
     std::vector<Span> spans;
     for (int position : local_positions(mesh())) {
       spans.push_back({activity, mesh().devices()[position], begin, end});

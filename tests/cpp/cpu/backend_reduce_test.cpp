@@ -7,6 +7,7 @@
 
 #include "backends/cpu/strided_reduce.h"
 #include "base/dtype.h"
+#include "loop_rig.h"
 
 namespace shardwise::cpu {
 namespace {
@@ -97,13 +98,15 @@ TEST(StridedReduce, AddsInOrderThroughAnyStridesAndParts) {
       expected.push_back(x[row + kRows * i] + x[row * kColumns + i] + x[x.size() - 1 - i]);
     }
   }
-  for (int parts : {1, 2, 11}) {
-    std::vector<float> out(x.size());
-    for (int part = 0; part < parts; ++part) {
-      reduce.run(reinterpret_cast<std::byte*>(out.data()), terms, part, parts);
+  rig::on_every_target([&] {
+    for (int parts : {1, 2, 11}) {
+      std::vector<float> out(x.size());
+      for (int part = 0; part < parts; ++part) {
+        reduce.run(reinterpret_cast<std::byte*>(out.data()), terms, part, parts);
+      }
+      EXPECT_EQ(out, expected);
     }
-    EXPECT_EQ(out, expected);
-  }
+  });
 }
 
 }  // namespace
