@@ -1,6 +1,7 @@
 """Trains with a new shape at every step, and checks that the process stops growing."""
 
 import argparse
+import ctypes
 import itertools
 import math
 import resource
@@ -14,7 +15,10 @@ import shardwise as sw
 
 VOCABULARY, WIDTH, HEADS = 51, 24, 3
 REPORTS = 10
-ALLOWED_GROWTH = 4 << 20  # in the second half: under 1 KiB for each of its 5,000 steps
+# In the second half. What is held may grow by under 1 KiB for each of its 5,000 steps. Resident
+# memory also has the gaps in malloc's heap, which take thousands of steps to settle.
+ALLOWED_GROWTH = 4 << 20
+ALLOWED_RESIDENT_SHARE = 0.03
 
 
 def loss_of(params, tokens):
@@ -52,26 +56,49 @@ def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
+class HeapInfo(ctypes.Structure):
+    """glibc's mallinfo2."""
+
+    _fields_ = (
+        ("others", ctypes.c_size_t * 8),
+        ("free", ctypes.c_size_t),
+        ("top", ctypes.c_size_t),
+    )
+
+
+def free_heap_bytes():
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = HeapInfo
+    return mallinfo2().free
+
+
+def growth_of(sizes):
+    """Over the second half. Cached blocks come and go with the shapes, so compare typical steps."""
+    window = max(len(sizes) // REPORTS, 1)
+    return np.median(sizes[-window:]) - np.median(sizes[: len(sizes) // 2][-window:])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=10_000, help="caches fill in the first half")
     steps = parser.parse_args().steps
     warnings.filterwarnings("ignore", ".*traced")
 
-    resident, live = [], set()
+    resident, held, live = [], [], set()
     for done, loss in enumerate(losses(steps), 1):
         assert math.isfinite(loss)
         resident.append(resident_bytes())
+        held.append(resident[-1] - free_heap_bytes())
         live.add(sw.metrics()["live_bytes"])
         if done % max(steps // REPORTS, 1) == 0:
-            print(f"step {done:,}: {resident[-1] / 2**20:.1f} MiB resident", flush=True)
+            sizes = f"{resident[-1] / 2**20:.1f} MiB resident, {held[-1] / 2**20:.1f} MiB held"
+            print(f"step {done:,}: {sizes}", flush=True)
 
-    # Cached blocks come and go with the shapes, so compare typical steps.
-    window = max(steps // REPORTS, 1)
-    growth = np.median(resident[-window:]) - np.median(resident[: steps // 2][-window:])
-    print(f"{sw.metrics()['compiles']:,} compiles; the second half grew {growth / 2**20:.1f} MiB")
-    print(f"device memory in use after a step: {min(live):,} to {max(live):,} bytes")
-    return 1 if growth > ALLOWED_GROWTH or len(live) > 1 else 0
+    growth, resident_share = growth_of(held), growth_of(resident) / resident[-1]
+    print(f"{sw.metrics()['compiles']:,} compiles. In the second half, what is held grew")
+    print(f"by {growth / 2**20:.1f} MiB, and what is resident by {resident_share:.1%}.")
+    print(f"Device memory in use after a step: {min(live):,} to {max(live):,} bytes")
+    return int(growth > ALLOWED_GROWTH or resident_share > ALLOWED_RESIDENT_SHARE or len(live) > 1)
 
 
 if __name__ == "__main__":
