@@ -2,6 +2,7 @@
 if(SHARDWISE_SANITIZE)
   set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1 -fno-omit-frame-pointer")
   add_compile_options(-fsanitize=${SHARDWISE_SANITIZE} -fno-sanitize-recover=all)
+  add_compile_options($<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>)  # checks stop vectorising
   add_link_options(-fsanitize=${SHARDWISE_SANITIZE})
   # Debian's oneDNN uses GNU's OpenMP. LLVM's would take its place, and ThreadSanitizer cannot
   # follow the locks in that.
