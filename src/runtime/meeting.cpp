@@ -17,8 +17,6 @@ namespace {
 // Short, since the caller's thread takes its core from a worker.
 constexpr std::chrono::microseconds kSpin{50};
 
-thread_local Source last_place;
-
 // What a process brings.
 struct Note {
   std::string_view purpose;
@@ -157,7 +155,7 @@ std::vector<std::string> meet(Room room, std::string_view purpose, std::string m
 std::vector<std::string> meet_among(const std::vector<int>& processes, Room room,
                                     std::string_view purpose, std::string mine, Source where) {
   if (processes.size() == 1) return {std::move(mine)};
-  last_place = where;
+  callers_line() = where;
   const std::string line = where.to_string();
   const Note own{purpose, line, mine};
   auto meeting = std::make_unique<Meeting>(processes, room, own.encode());
@@ -181,7 +179,10 @@ std::vector<std::string> meet_among(const std::vector<int>& processes, Room room
   return answers;
 }
 
-Source last_meeting_place() { return last_place; }
+Source& callers_line() {
+  thread_local Source line;
+  return line;
+}
 
 std::vector<int> odd_ones_out(const std::vector<std::string_view>& answers) {
   std::map<std::string_view, int> votes;

@@ -28,8 +28,9 @@ std::vector<std::string> meet(Room room, std::string_view purpose, std::string m
 std::vector<std::string> meet_among(const std::vector<int>& processes, Room room,
                                     std::string_view purpose, std::string mine, Source where);
 
-// The `where` of this thread's latest meeting.
-Source last_meeting_place();
+// The line that asked for the work which this thread now gives to a backend. Finding it takes time,
+// so it is set only by a meeting, to its `where`, and while a profile is recorded.
+Source& callers_line();
 
 // The indices of the answers that differ from the most common one, or on a tie from the earliest.
 std::vector<int> odd_ones_out(const std::vector<std::string_view>& answers);

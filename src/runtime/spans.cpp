@@ -63,11 +63,6 @@ void log_spans(std::span<const Span> spans) {
   }
 }
 
-Source& callers_line() {
-  thread_local Source line;
-  return line;
-}
-
 HostSpan::~HostSpan() {
   if (begin_ == 0) return;
   const Span span{std::make_shared<Activity>(Activity{name_, "host"}), row_of_this_thread(), begin_,

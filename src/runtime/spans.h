@@ -44,9 +44,6 @@ bool is_logging_spans();
 // From any thread. It does nothing unless a log of spans is being recorded.
 void log_spans(std::span<const Span> spans);
 
-// The line that asked for the work which this thread now gives to a backend.
-Source& callers_line();
-
 // Records its own life, in the calling thread's row.
 class HostSpan {
  public:

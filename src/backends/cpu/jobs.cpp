@@ -73,7 +73,7 @@ class ArrayJob : public Job {
   std::vector<ArrayPtr> inputs_;
   std::vector<ArrayPtr> outputs_;
   std::vector<int> partners_;  // the processes that take part, if there are several
-  Source source_ = is_logging_spans() ? callers_line() : last_meeting_place();
+  Source source_ = callers_line();
 
  private:
   void record(int64_t begin) const {
