@@ -106,7 +106,7 @@ void read_everything(const Stored& stored) {
     if (stored.same_as.contains(name)) continue;
     const int64_t count = element_count(source->type().shape);
     const int64_t step = kSlabBytes / size_of(source->type().dtype);
-    slab.resize(std::min(count, step) * size_of(source->type().dtype));
+    slab.resize(std::max(std::ssize(slab), std::min(source->type().bytes(), kSlabBytes)));
     for (int64_t done = 0; done < count; done += step) {
       const Range run{done, std::min(done + step, count)};
       for (const Box& box : boxes_of_run(whole_box(source->type().shape), run)) {
