@@ -36,6 +36,9 @@ class Plan {
   // The part of flops() that the compiler has added to meet the memory limit.
   double recomputed_flops() const;
 
+  // In how many parts each device works through its rows of the batch.
+  int64_t microbatches() const;
+
   // For the CPU, the first call in a process measures the machine, in about 0.1 s.
   double estimated_seconds() const;
 

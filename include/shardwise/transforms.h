@@ -86,6 +86,21 @@ class ByteCount {
   int64_t bytes_;
 };
 
+// A positive count of microbatches, or "auto" for the fastest that meets the memory limit.
+// ShapeError if it is anything else.
+class Microbatches {
+ public:
+  Microbatches(int64_t count);
+  Microbatches(std::string_view text);
+  template <size_t N>
+  Microbatches(const char (&text)[N]) : Microbatches(std::string_view(text)) {}
+
+  std::optional<int64_t> count() const { return count_; }
+
+ private:
+  std::optional<int64_t> count_;
+};
+
 struct JitOptions {
   // The positions of arguments whose memory the results may take. They pair, in order, with results
   // of equal shape and dtype, which take their layout and annotation. After a call they are
@@ -97,6 +112,12 @@ struct JitOptions {
 
   // Searches for the layout, on this mesh, of everything that is not annotated. Python's `auto`.
   std::optional<Mesh> automatic;
+
+  // Has each device work through its rows of the batch in parts. The answer is the whole batch's.
+  std::optional<Microbatches> microbatches;
+
+  // How many of the last arguments are the batch, with its rows on their dimension 0.
+  int batch_arguments = 1;
 };
 
 // A function that is traced once per shapes, dtypes and shardings of its arguments, and then costs

@@ -6,6 +6,8 @@
 #include "base/error.h"
 #include "bindings.h"
 #include "gil.h"
+#include "ir/batch.h"
+#include "tensor/marked_steps.h"
 #include "transforms/jit/trace_cache.h"
 
 namespace shardwise::python {
@@ -25,6 +27,22 @@ std::optional<int64_t> to_memory_limit(nb::handle limit) {
   if (PyIndex_Check(limit.ptr()) && nb::try_cast(limit, bytes)) return ByteCount(bytes).bytes();
   const nb::bytes text(nb::str(limit).attr("encode")("ascii", "replace"));
   return ByteCount(std::string_view(text.c_str(), text.size())).bytes();
+}
+
+std::optional<int64_t> to_microbatches(nb::handle count) {
+  if (count.is_none()) return std::nullopt;
+  int64_t number = 0;
+  if (!PyBool_Check(count.ptr()) && PyIndex_Check(count.ptr()) && nb::try_cast(count, number)) {
+    return Microbatches(number).count();
+  }
+  if (!nb::isinstance<nb::str>(count) && !PyLong_CheckExact(count.ptr())) {
+    fail<DTypeError>(R"(microbatches: got a {}. Give a whole number from 1, or "auto".)",
+                     nb::inst_name(count).c_str());
+  }
+  const nb::bytes text(nb::str(count).attr("encode")("ascii", "replace"));
+  return Microbatches(std::string_view(text.c_str(), text.size()))
+      .count()
+      .value_or(ir::kFastestCount);
 }
 
 std::optional<Mesh> to_auto(nb::handle mesh) {
@@ -101,11 +119,16 @@ void bind_trace_cache(nb::module_& module) {
       .def(
           "__init__",
           [](TraceCache* self, const std::string& name, nb::handle limit, nb::handle mesh,
-             bool inputs_only, bool may_recompute) {
-            new (self) TraceCache(
-                name, {to_memory_limit(limit), to_auto(mesh), inputs_only, may_recompute}, warn);
+             nb::handle microbatches, bool inputs_only, bool may_recompute) {
+            new (self)
+                TraceCache(name,
+                           {{to_memory_limit(limit), to_microbatches(microbatches), may_recompute},
+                            to_auto(mesh),
+                            inputs_only},
+                           warn);
           },
-          "name"_a, "memory_limit"_a.none(), "auto"_a.none(), "inputs_only"_a, "may_recompute"_a)
+          "name"_a, "memory_limit"_a.none(), "auto"_a.none(), "microbatches"_a.none(),
+          "inputs_only"_a, "may_recompute"_a)
       .def("for_call", find_traced<&TraceCache::for_call>, "tensors"_a, "key"_a, "make_traced"_a,
            "What `make_traced()` returns, now or at an earlier call with an equal key and like\n"
            "tensors. It must have a `trace` and `arguments`. None if the call is to be inlined.")
@@ -117,6 +140,12 @@ void bind_trace_cache(nb::module_& module) {
 
 void bind_jit(nb::module_& module) {
   bind_trace_cache(module);
+  module.def("memory_limit_of", to_memory_limit, "limit"_a.none(), "The limit in bytes, or None.");
+  module.def("microbatches_of", to_microbatches, "count"_a.none(),
+             R"(The count, 0 for "auto", or None.)");
+  module.def("mark_batch", mark_batch, "x"_a, "memory_limit"_a.none(), "microbatches"_a.none());
+  module.def("end_step", end_step, "beside"_a, "wait"_a, nb::call_guard<WithoutGil>());
+  module.def("compute_alone", compute_alone, "x"_a, "beside"_a, nb::call_guard<WithoutGil>());
   nb::class_<Staged>(module, "Staged", "A trace, compiled for some arguments.")
       .def_prop_ro("plan", [](const Staged& self) { return self.plan; })
       .def_prop_ro("arguments", [](const Staged& self) { return self.arguments; })
@@ -127,11 +156,11 @@ void bind_jit(nb::module_& module) {
       .def(
           "__init__",
           [](Trace* self, const TensorFunction& f, const Tensors& arguments,
-             const std::vector<int>& donors, std::vector<std::string> names,
-             const TraceCache& cache) {
-            new (self) Trace(f, arguments, donors, std::move(names), cache.context());
+             const std::vector<int>& donors, const std::vector<int>& batch,
+             std::vector<std::string> names, const TraceCache& cache) {
+            new (self) Trace(f, arguments, donors, batch, std::move(names), cache.context());
           },
-          "f"_a, "arguments"_a, "donors"_a, "names"_a, "cache"_a)
+          "f"_a, "arguments"_a, "donors"_a, "batch"_a, "names"_a, "cache"_a)
       .def("name_results", &Trace::name_results, "names"_a)
       .def("run", &Trace::run, "arguments"_a, unlocked)
       .def("stage", &Trace::stage, "arguments"_a, unlocked)

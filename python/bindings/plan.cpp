@@ -32,6 +32,7 @@ void bind_plan(nb::module_& module) {
       .def("peak_bytes", &Plan::peak_bytes)
       .def("flops", &Plan::flops, unlocked)
       .def("recomputed_flops", &Plan::recomputed_flops)
+      .def("microbatches", &Plan::microbatches)
       .def("bytes_exchanged", &Plan::bytes_exchanged, unlocked)
       .def("estimated_seconds", &Plan::estimated_seconds, unlocked)
       .def("collectives", &Plan::collectives, nb::rv_policy::copy, unlocked)

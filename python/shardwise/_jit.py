@@ -50,6 +50,8 @@ class Jitted(Caching, Generic[R]):
         donate: Donate,
         memory_limit: float | str | None,
         auto: Mesh | None,
+        microbatches: int | str | None = None,
+        *,
         inputs_only: bool = False,
         may_recompute: bool = True,
     ) -> None:
@@ -58,7 +60,7 @@ class Jitted(Caching, Generic[R]):
         self._name: str = getattr(f, "__name__", type(f).__name__)
         self._donate = _donated_arguments(donate)
         self._cache = _core.TraceCache(
-            encodable(self._name), memory_limit, auto, inputs_only, may_recompute
+            encodable(self._name), memory_limit, auto, microbatches, inputs_only, may_recompute
         )
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., R]:
@@ -106,6 +108,8 @@ class Jitted(Caching, Generic[R]):
         arguments: list[_core.JitArgument] = []
         paths: list[str] = []
         donors: list[int] = []
+        batch: list[int] = []
+        last = self._last_among(names, len(args))
         for name, argument in zip(names, [*args, *kwargs.values()], strict=True):
             structure, roles, own = sort_leaves(argument)
             self._check_static(name, structure, roles)
@@ -113,6 +117,8 @@ class Jitted(Caching, Generic[R]):
             if name in donated:
                 inputs = [role for role in roles if role is TENSOR or role is FLOAT]
                 donors += [len(paths) + i for i, role in enumerate(inputs) if role is TENSOR]
+            if name == last:
+                batch = list(range(len(paths), len(paths) + len(own)))
             paths += input_paths(structure, roles, name)
 
         leaves: list[Any] = []
@@ -123,7 +129,7 @@ class Jitted(Caching, Generic[R]):
             leaves, result = flatten(self._call(key, tracers))
             return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
-        trace = _core.Trace(flat, tensors, donors, paths, self._cache)
+        trace = _core.Trace(flat, tensors, donors, batch, paths, self._cache)
         roles = tuple(TENSOR if isinstance(leaf, Tensor) else (type(leaf), leaf) for leaf in leaves)
         trace.name_results(input_paths(result, roles, "result"))
         all_tensors = all(role is TENSOR for role in roles)
@@ -139,6 +145,12 @@ class Jitted(Caching, Generic[R]):
     def _positional_names(self, count: int) -> list[str]:
         names = [p.name for p in self._parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         return [names[i] if i < len(names) else f"#{i}" for i in range(count)]
+
+    def _last_among(self, names: list[str], positional: int) -> str | None:
+        """The argument that comes last in the signature, in whatever order keywords were given."""
+        declared = [p.name for p in self._parameters]
+        keywords = sorted(names[positional:], key=lambda name: [*declared, name].index(name))
+        return next(reversed(names[:positional] + keywords), None)
 
     def _donated_among(self, names: list[str], positional: int) -> set[str]:
         """The names of the donated arguments. `donate` may name one that keeps its default."""
@@ -180,6 +192,7 @@ def jit(
     donate: Donate = (),
     memory_limit: float | str | None = None,
     auto: Mesh | None = None,
+    microbatches: int | str | None = None,
 ) -> Jitted[R]: ...
 @overload
 def jit(
@@ -187,12 +200,14 @@ def jit(
     donate: Donate = (),
     memory_limit: float | str | None = None,
     auto: Mesh | None = None,
+    microbatches: int | str | None = None,
 ) -> Callable[[Callable[..., R]], Jitted[R]]: ...
 def jit(
     f: Callable[..., Any] | None = None,
     donate: Donate = (),
     memory_limit: float | str | None = None,
     auto: Mesh | None = None,
+    microbatches: int | str | None = None,
 ) -> Any:
     """Traces `f` once per shapes, dtypes and shardings; each call is then one launch.
 
@@ -209,10 +224,18 @@ def jit(
 
     With a mesh for `auto`, the compiler searches for the fastest layout on it, within the limit, of
     everything that is not annotated. The first call brings the arguments there.
+
+    With `microbatches`, the last argument is the batch, and each device works through its rows in
+    that many parts. The answer is still the whole batch's. "auto" takes the fastest count that
+    meets the limit.
     """
     if f is None:
         return functools.partial(
-            jit, donate=_donated_arguments(donate), memory_limit=memory_limit, auto=auto
+            jit,
+            donate=_donated_arguments(donate),
+            memory_limit=memory_limit,
+            auto=auto,
+            microbatches=microbatches,
         )
     check_callable("jit", f)
-    return Jitted(f, donate, memory_limit, auto)
+    return Jitted(f, donate, memory_limit, auto, microbatches)

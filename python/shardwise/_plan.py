@@ -53,6 +53,11 @@ class Plan:
         return self._flat.recomputed_flops()
 
     @property
+    def microbatches(self) -> int:
+        """In how many parts each device works through its rows of the batch."""
+        return self._flat.microbatches()
+
+    @property
     def bytes_exchanged(self) -> int:
         """What all devices together receive from other devices. Loops count every trip."""
         return self._flat.bytes_exchanged()

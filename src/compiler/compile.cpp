@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <utility>
 
+#include "compiler/choose_microbatches.h"
 #include "compiler/debug.h"
 #include "compiler/scheduling/fit.h"
 #include "compiler/scheduling/lower.h"
@@ -12,6 +13,7 @@
 #include "compiler/sharding/lay_out.h"
 #include "compiler/sharding/partition.h"
 #include "compiler/sharding/propagate.h"
+#include "compiler/splitting/microbatches.h"
 #include "compiler/splitting/split_products.h"
 #include "ir/ops.h"
 #include "ir/verifier.h"
@@ -74,10 +76,7 @@ class Lowerer {
     Program& program = result.program;
     describe_ports(program, laid_out, request.inputs);
     after_pass("partition", partitioned, ir::verify_partitioned);
-    const auto split = part_bytes_ ? split_products(partitioned, *part_bytes_) : std::nullopt;
-    if (split) after_pass("split_products", *split, ir::verify_partitioned);
-    has_split_ = has_split_ || split.has_value();
-    program.graph = lower(split ? *split : partitioned);
+    program.graph = lower(partitioned);
     after_pass("lower", program.graph, ir::verify_partitioned);
     program.graph = recompute(std::move(program.graph), target_);
     after_pass("recompute", program.graph, ir::verify_partitioned);
@@ -89,14 +88,31 @@ class Lowerer {
     return result;
   }
 
+  // The same from a graph that has its layouts. Its inputs keep theirs.
+  Unscheduled run(Request request, const Graph& laid_out) {
+    const auto lay_out_again = [&](Graph graph) {
+      for (size_t i = 0; i < request.inputs.size(); ++i) {
+        std::optional<Sharding>& sharding = request.inputs[i].sharding;
+        if (!request.inputs[i].packed)
+          sharding = Sharding(as_spelled(laid_out.layout(laid_out.inputs()[i]), sharding));
+      }
+      request.graph = std::move(graph);
+      return lay_out(request, target_);
+    };
+    const auto split =
+        part_bytes_ ? split_products(laid_out, *part_bytes_, lay_out_again) : std::nullopt;
+    has_split_ = has_split_ || split.has_value();
+    const Graph& graph = split ? *split : laid_out;
+    return run(request, graph, partition(graph, target_.platform));
+  }
+
   bool has_split() const { return has_split_; }
 
  private:
   Unscheduled run_on_body(const Request& body) {
-    // The search, and a split over time, make bodies that are partitioned already.
+    // The search makes bodies that are partitioned already.
     if (body.graph.has_layout(body.graph.inputs()[0])) return run(body, body.graph, body.graph);
-    const Graph graph = lay_out(body, target_);
-    return run(body, graph, partition(graph, target_.platform));
+    return run(body, lay_out(body, target_));
   }
 
   const Target& target_;
@@ -128,7 +144,7 @@ Ints part_sizes_for(const Program& program) {
 // Tries ever smaller parts of wide products, where `whole` has had to recompute or does not fit.
 // Of all that fit, the one that adds the fewest flops wins, so more memory never adds more.
 Program with_parts_if_better(Program whole, const Request& request, const Target& target,
-                             const Graph& laid_out, const Graph& partitioned) {
+                             const Graph& laid_out) {
   const int64_t limit = request.memory_limit.value();
   const auto rank = [&](const Program& program) {
     return std::pair(std::max(peak_bytes(program), limit), program.recomputed_flops);
@@ -139,7 +155,7 @@ Program with_parts_if_better(Program whole, const Request& request, const Target
   Program best = std::move(whole);
   for (const int64_t part_bytes : sizes) {
     Lowerer lowerer(target, part_bytes);
-    Unscheduled unscheduled = lowerer.run(request, laid_out, partitioned);
+    Unscheduled unscheduled = lowerer.run(request, laid_out);
     if (!lowerer.has_split()) continue;
     Program program = fit(std::move(unscheduled), target, limit, true);
     // A loop may happen to repeat less of the elementwise work that `recompute` adds for speed.
@@ -154,29 +170,40 @@ Program complete(const Request& request, const Target& target, const Graph& laid
   Program program = fit(Lowerer(target).run(request, laid_out, partitioned), target,
                         request.memory_limit, request.may_recompute);
   if (request.memory_limit && request.may_recompute) {
-    program = with_parts_if_better(std::move(program), request, target, laid_out, partitioned);
+    program = with_parts_if_better(std::move(program), request, target, laid_out);
   }
   after_pass("fit", program.graph, ir::verify_partitioned);
   if (is_dumping()) std::fprintf(stderr, "program:\n%s\n", to_string(program).c_str());
   return program;
 }
 
+Program compile_whole(const Request& request, const Target& target) {
+  if (std::optional<Graph> graph = without_batch_markers(request.graph)) {
+    Request plain = request;
+    plain.graph = std::move(*graph);
+    return compile_whole(plain, target);
+  }
+  if (request.is_automatic && request.mesh.size() > 1) return search(request, target, complete);
+  const Graph graph = lay_out(request, target);
+  return complete(request, target, graph, partition(graph, target.platform));
+}
+
 }  // namespace
 
 Program compile(const Request& request, const Target& target) {
   const BodyCache cache;
-  if (request.is_automatic && request.mesh.size() > 1) return search(request, target, complete);
-  const Graph graph = lay_out(request, target);
-  return complete(request, target, graph, partition(graph, target.platform));
+  if (request.microbatches == 1) return compile_whole(request, target);
+  return compile_in_microbatches(request, target, compile_whole);
 }
 
 Digest cache_key(const Request& request, const Target& target) {
   Hasher hasher;
   hasher.add(target.name).add(request.mesh.hash()).add(request.memory_limit.value_or(-1));
   hasher.add(request.is_automatic).add(request.searches_inputs_only).add(request.may_recompute);
+  hasher.add(request.microbatches);
   request.graph.hash_into(hasher);
   for (const Input& input : request.inputs) {
-    hasher.add(input.packed).add(input.sharding ? input.sharding->hash() : 0);
+    hasher.add(input.packed).add(input.is_batch).add(input.sharding ? input.sharding->hash() : 0);
     hasher.add(input.donated_to.value_or(-1)).add(input.offered_to.value_or(-1));
   }
   return hasher.digest();

@@ -24,6 +24,9 @@ struct Input {
   // An output that may take this input's memory. The offer changes no layout, and lapses unless the
   // two turn out to be laid out alike.
   std::optional<int> offered_to;
+
+  // Whether it has the batch's rows on dimension 0, as a value has that `ops::batch` marks.
+  bool is_batch = false;
 };
 
 struct Request {
@@ -47,6 +50,9 @@ struct Request {
 
   // Whether values may be computed again, if no order of the work meets the memory limit.
   bool may_recompute = true;
+
+  // In how many parts each device works through its rows of the batch, or ir::kFastestCount.
+  int64_t microbatches = 1;
 };
 
 // Returns `layout` with the dimensions that `asked` fixes as the user spelled them: with any axes

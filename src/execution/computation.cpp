@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ir/batch.h"
+#include "ir/call.h"
 #include "runtime/spans.h"
 
 namespace shardwise::execution {
@@ -25,17 +27,35 @@ std::optional<Sharding> place_on(const Mesh& mesh, const Value& value, const Con
   return sharding.mesh().has_same_devices(mesh) ? std::optional(sharding) : std::nullopt;
 }
 
+// The first marker decides. Those of a call have yet to be inlined.
+void complete_from_markers(Fitting& fitting, const ir::Graph& graph) {
+  for (const ir::Node& node : graph.nodes()) {
+    if (node.is(ir::ops::call)) complete_from_markers(fitting, *node.attrs.get<ir::Region>("body"));
+    if (!node.is(ir::ops::batch)) continue;
+    const int64_t limit = node.attrs.integer("memory_limit");
+    if (!fitting.memory_limit && limit > 0) fitting.memory_limit = limit;
+    if (!fitting.microbatches) fitting.microbatches = node.attrs.integer("microbatches");
+  }
+}
+
+compiler::Request request_for(ir::Graph graph, std::vector<compiler::Input> wishes, Fitting fitting,
+                              const std::optional<Search>& search) {
+  complete_from_markers(fitting, graph);
+  return {.graph = std::move(graph),
+          .inputs = std::move(wishes),
+          .memory_limit = fitting.memory_limit,
+          .is_automatic = search.has_value(),
+          .searches_inputs_only = search && search->is_of_inputs_only,
+          .may_recompute = fitting.may_recompute,
+          .microbatches = fitting.microbatches.value_or(1)};
+}
+
 }  // namespace
 
 Computation::Computation(ir::Graph graph, std::optional<Mesh> mesh,
-                         std::vector<compiler::Input> wishes, std::optional<int64_t> memory_limit,
-                         const std::optional<Search>& search, bool may_recompute)
-    : request_{.graph = std::move(graph),
-               .inputs = std::move(wishes),
-               .memory_limit = memory_limit,
-               .is_automatic = search.has_value(),
-               .searches_inputs_only = search && search->is_of_inputs_only,
-               .may_recompute = may_recompute},
+                         std::vector<compiler::Input> wishes, Fitting fitting,
+                         const std::optional<Search>& search)
+    : request_(request_for(std::move(graph), std::move(wishes), fitting, search)),
       key_(compiler::cache_key(request_, backend_of(Mesh()).target())),
       mesh_(std::move(mesh)),
       is_movable_(search ? search->is_movable : std::vector<bool>()) {}
@@ -63,11 +83,11 @@ Digest Computation::key_for(int64_t reserved) const {
 }
 
 CompiledPtr Computation::compile(const Placed& placed, int64_t reserved) const {
-  std::optional<int64_t> limit = request_.memory_limit;
-  if (limit) limit = std::max<int64_t>(*limit - reserved, 0);
-  return compile_and_keep(key_for(reserved),
-                          {request_.graph, placed.inputs, placed.mesh, limit, request_.is_automatic,
-                           request_.searches_inputs_only, request_.may_recompute});
+  compiler::Request request = request_;
+  request.inputs = placed.inputs;
+  request.mesh = placed.mesh;
+  if (auto& limit = request.memory_limit) limit = std::max<int64_t>(*limit - reserved, 0);
+  return compile_and_keep(key_for(reserved), request);
 }
 
 CompiledPtr Computation::program_for(const Values& inputs, const std::vector<Contents>& contents,

@@ -24,18 +24,26 @@ struct Search {
   bool is_of_inputs_only = false;
 };
 
+// How a Computation is made to fit; see compiler::Request. What is left open here is taken from
+// the graph's `batch` markers.
+struct Fitting {
+  std::optional<int64_t> memory_limit;
+  std::optional<int64_t> microbatches;
+  bool may_recompute = true;
+};
+
 // A graph that can be compiled for any values of its inputs' types, from any thread.
 class Computation {
  public:
   // Without a mesh, it runs where its largest input lies, or else on one device. `wishes`, one per
   // input, name the outputs that donors go to, and any layout that an input must be brought to.
   Computation(ir::Graph graph, std::optional<Mesh> mesh, std::vector<compiler::Input> wishes,
-              std::optional<int64_t> memory_limit = std::nullopt,
-              const std::optional<Search>& search = std::nullopt, bool may_recompute = true);
+              Fitting fitting = {}, const std::optional<Search>& search = std::nullopt);
 
   // The cache key of its Programs. It leaves out the mesh and the inputs' layouts.
   const Digest& key() const { return key_; }
   const std::optional<Mesh>& mesh() const { return mesh_; }
+  const std::optional<int64_t>& memory_limit() const { return request_.memory_limit; }
 
   // The Program for inputs, not aliases, that have these contents. Before it compiles one, it asks
   // `substitute`, if there is one, for another that will do. Changes no value.

@@ -14,6 +14,7 @@
 #include "execution/calls.h"
 #include "execution/consensus.h"
 #include "execution/launch.h"
+#include "execution/marked_launch.h"
 #include "execution/ownership.h"
 #include "lazy/cross_process_id.h"
 #include "lazy/extraction.h"
@@ -79,8 +80,9 @@ struct Work {
   ir::Graph graph;
   Values inputs;
   Values outputs;
-  std::vector<bool> is_spent;  // by input
-  Values values;               // in a job, for each of the graph's
+  std::vector<bool> is_spent;    // by input
+  Values values;                 // in a job, for each of the graph's
+  std::vector<NodePtr> markers;  // of the batch
 
   // Which tensors are alive differs between processes. All compute what any of them needs, and
   // overwrite only what none does.
@@ -102,9 +104,8 @@ struct Work {
   }
 
   // Moves the graph into the result.
-  CompiledPtr compile(const std::optional<Mesh>& mesh) {
-    return computation_of(std::move(graph), mesh, is_spent)
-        ->program_for(inputs, contents_of(inputs));
+  std::shared_ptr<const Computation> take_computation(const std::optional<Mesh>& mesh) {
+    return computation_of(std::move(graph), mesh, is_spent);
   }
 };
 
@@ -125,11 +126,17 @@ Work extract(const Group& group, std::unique_lock<std::mutex>& lock) {
       Claim::wait_for_one_to_end(lock);
       continue;
     }
-    Liveness liveness = liveness_of(*extraction, roots);
+    Liveness liveness = StepScope::current().stores_roots_only
+                            ? Liveness{roots, std::vector<bool>(extraction->inputs.size())}
+                            : liveness_of(*extraction, roots);
     Work work{.outputs = std::move(liveness.outputs), .is_spent = std::move(liveness.is_spent)};
     // Overwriting small inputs would only multiply Programs.
     for (size_t i = 0; i < work.is_spent.size(); ++i) {
       if (extraction->inputs[i]->type->bytes() <= kMaxPackedBytes) work.is_spent[i] = false;
+    }
+    for (const Extraction::Step& step : extraction->steps()) {
+      if (step.node && marks_a_batch(*step.node->op, step.node->attrs))
+        work.markers.push_back(step.node);
     }
     if (is_in_job()) work.values = extraction->all_values();
     work.graph = extraction->take_graph(work.outputs);
@@ -153,7 +160,11 @@ void launch(std::string_view name, const Group& group) {
   if (contains(work.is_spent, true)) claim.emplace(work.outputs);
   lock.unlock();
 
-  const CompiledPtr compiled = work.compile(group.mesh);
+  const auto computation = work.take_computation(group.mesh);
+  const CompiledPtr compiled = work.markers.empty()
+                                   ? computation->program_for(work.inputs, contents_of(work.inputs))
+                                   : compile_marked(*computation, work.inputs, work.markers);
+  work.markers.clear();  // they refer to the inputs
   store(work.outputs, launch_on(*compiled, work.inputs, work.is_spent));
 }
 
@@ -164,7 +175,8 @@ void rehearse(const Group& group, std::unordered_map<const Value*, Sharding>& la
   if (work.outputs.empty()) return;
   lock.unlock();
 
-  const CompiledPtr compiled = work.compile(group.mesh);
+  const CompiledPtr compiled =
+      work.take_computation(group.mesh)->program_for(work.inputs, contents_of(work.inputs));
   for (size_t i = 0; i < work.outputs.size(); ++i) {
     layouts.emplace(work.outputs[i].get(), compiled->outputs[i]);
   }
@@ -191,6 +203,8 @@ std::exception_ptr launch_what_can_run(const Values& values) {
   } catch (const StateError&) {
     throw;  // the whole process has failed, so no value would fare better
   } catch (const PeerError&) {
+    throw;
+  } catch (const StepRefusal&) {
     throw;
   } catch (const Error&) {
     if (values.size() == 1) return std::current_exception();

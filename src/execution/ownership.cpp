@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "ir/batch.h"
 #include "ir/ops.h"
 
 namespace shardwise::execution {
@@ -22,8 +23,10 @@ std::optional<int64_t> other_references(const void* object,
   return others;
 }
 
-bool is_cheap_to_repeat(const ir::Op& op) {
-  return op.has(ir::kView) || &op == &ir::ops::constant || &op == &ir::ops::iota;
+// The marker of a batch stays pending, so that the launches after an early read still find it.
+bool may_stay_pending(const ir::Op& op, const Value& result) {
+  const bool is_cheap = op.has(ir::kView) || &op == &ir::ops::constant || &op == &ir::ops::iota;
+  return (is_cheap && result.handles == 0) || &op == &ir::ops::batch;
 }
 
 Values needed_outside(Extraction& extraction, const Values& roots) {
@@ -46,7 +49,7 @@ Values needed_outside(Extraction& extraction, const Values& roots) {
       const Extraction::Visit* visit = result ? extraction.visit_of(*result) : nullptr;
       if (visit == nullptr || !visit->is_inner) continue;
       if (other_references<Value>(result.get(), {&result}) <= visit->uses) continue;
-      if (is_cheap_to_repeat(*node.op) && result->handles == 0 && !asked.contains(result.get())) {
+      if (may_stay_pending(*node.op, *result) && !asked.contains(result.get())) {
         for (const ValuePtr& operand : node.operands) leave_behind(operand);
       } else {
         needed.push_back(std::move(result));

@@ -14,7 +14,9 @@
 // to 16 bits before they meet v, and all else is computed in float32.
 //
 // With a key, a uint64 scalar, a weight is dropped where the uniform float32 number that this key
-// draws for its position is below `dropout`, and the rest are scaled up.
+// draws for its position is below `dropout`, and the rest are scaled up. The key may be followed by
+// an int64 vector that gives each row of the batch its number, where the batch is part of a larger
+// one.
 //
 // dk and dv sum over the device's own queries. They are shaped like k and v or, with
 // `per_query_head`, have one head for each query head, so that a cut may part a group of heads.
@@ -29,6 +31,7 @@ struct AttentionOperands {
   size_t required = 0;  // how many come before them
   std::optional<size_t> mask;
   std::optional<size_t> key;
+  std::optional<size_t> row_numbers;
 };
 
 // A uniform float32 number is this many of the top bits that Threefry gives, as a fraction.

@@ -93,6 +93,7 @@ Plan::Plan(std::shared_ptr<const Data> data) : data_(std::move(data)) {}
 int64_t Plan::peak_bytes() const { return shardwise::peak_bytes(*data_->program, data_->held); }
 double Plan::flops() const { return data_->flops(); }
 double Plan::recomputed_flops() const { return data_->program->recomputed_flops; }
+int64_t Plan::microbatches() const { return data_->program->microbatches; }
 int64_t Plan::bytes_exchanged() const { return data_->traffic().bytes; }
 double Plan::estimated_seconds() const { return data_->timeline().seconds; }
 const std::vector<Collective>& Plan::collectives() const { return data_->traffic().collectives; }

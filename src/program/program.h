@@ -113,6 +113,7 @@ struct Program {
   std::vector<int> class_of;  // by position in the mesh
 
   double recomputed_flops = 0;  // what meeting the memory limit has added, loops included
+  int64_t microbatches = 1;
 };
 
 // The bytes that a device of that class holds while the Program runs: inputs that are not packed,

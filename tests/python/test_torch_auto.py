@@ -137,7 +137,7 @@ def test_a_meta_model_is_searched_for_inference():
     ("layout", "options", "message"),
     [
         ("auto", {}, "needs a batch"),
-        ("fsdp", {"memory_limit": "1GiB"}, 'are for the layout "auto"'),
+        ("fsdp", {"example": {}}, 'is for the layout "auto"'),
         ({"forward(y)": ("x", None)}, {}, r"names no argument. forward takes \(x\)"),
         ({"forward(x)": ("z", None)}, {}, 'names the axis "z"'),
     ],

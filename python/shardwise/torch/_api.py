@@ -138,6 +138,22 @@ def _default_in_graph(tensor: torch.Tensor, layout: int, weight: Any) -> torch.T
     return tensor.view_as(tensor)  # a fake
 
 
+@whole_in_graphs
+def as_batch(
+    tensor: torch.Tensor, memory_limit: int | None, microbatches: int | None
+) -> torch.Tensor:
+    """A view of `tensor` that holds each launch which reads it to that limit and count."""
+    if not isinstance(tensor, MeshTensor):
+        return tensor.view_as(tensor) if tensor.device.type == DEVICE_TYPE else tensor  # a fake
+    storage, fitting = tensor._mesh_storage, (memory_limit, microbatches)
+    if tensor.is_complex() or (isinstance(storage, MarkedView) and storage.fitting == fitting):
+        return tensor
+    view: Any = torch.ops.aten.alias.default(tensor)
+    annotation = read(tensor).annotation
+    view._mesh_storage = MarkedView(storage.root, tensor._geometry, annotation, fitting)
+    return view  # type: ignore[no-any-return]
+
+
 @untraced
 def _mark(tensor: torch.Tensor, mesh: Any, spec: Any) -> None:
     target = _on_device("mark_sharding", tensor)

@@ -1,216 +1,166 @@
 #include "compiler/splitting/part_loop.h"
 
-#include <algorithm>
-#include <memory>
-#include <string>
-#include <tuple>
 #include <utility>
 
 #include "base/dtype.h"
 #include "base/lists.h"
-#include "ir/local_builder.h"
+#include "compiler/splitting/part_writer.h"
+#include "ir/region.h"
 
 namespace shardwise::compiler {
 namespace {
 
 using namespace ir;
 
-std::optional<TimeSplit> split_in(const Graph& graph, const PartLoop& loop, ValueId value) {
-  const auto found = loop.nodes.find(graph.producer_id(value));
-  if (found == loop.nodes.end()) return std::nullopt;
-  return found->second.results[value - graph.producer(value).results[0]];
+const Op& combiner_of(Reducer reducer) {
+  if (reducer == Reducer::Max) return ops::maximum;
+  if (reducer == Reducer::Min) return ops::minimum;
+  return reducer == Reducer::Product ? ops::multiply : ops::add;
 }
 
-bool is_made_inside(const Graph& graph, const PartLoop& loop, ValueId value,
-                    const std::optional<TimeSplit>& split) {
-  return graph.producer(value).is(ops::constant) ||
-         (split && split == split_in(graph, loop, value));
+Val identity_of(Builder& builder, Reducer reducer, const TensorType& type) {
+  if (reducer == Reducer::Sum) return builder.full(type, 0);
+  return broadcast(reduce(builder.full({type.dtype, {0}}, 0), {0}, reducer), type.shape, {});
 }
 
-Values::const_iterator find_equal(const Graph& graph, const Values& values, ValueId value) {
-  const Node& node = graph.producer(value);
-  return std::ranges::find_if(values, [&](ValueId other) {
-    const Node& twin = graph.producer(other);
-    return other == value ||
-           (node.is(ops::exchange) && twin.is(ops::exchange) && node.operands == twin.operands &&
-            node.attrs == twin.attrs && graph.layout(value) == graph.layout(other));
-  });
+Val constrained(Val x, const Sharding& sharding) {
+  return x.builder().emit(ops::constrain, {x}, {{"sharding", sharding}});
 }
 
-// The shape and the layout of a tensor, or of a view of it.
-struct Form {
-  Shape shape;
-  Layout layout;
-
-  Form(const Graph& graph, ValueId value)
-      : shape(graph.shape(value)), layout(graph.layout(value)) {}
-
-  Form& shorten(int64_t dim, int64_t divisor) {
-    shape[dim] /= divisor;
-    layout = shortened(std::move(layout), dim, divisor);
-    return *this;
-  }
-
-  // Views the split dimension as rounds, followed by dimensions of these lengths.
-  Form& in_rounds(int64_t dim, const Shape& lengths) {
-    shorten(dim, element_count(lengths));
-    shape.insert(shape.begin() + dim + 1, lengths.begin(), lengths.end());
-    const Layout whole = Layout::replicated(layout.mesh, lengths);
-    layout.dims.insert(layout.dims.begin() + dim + 1, whole.dims.begin(), whole.dims.end());
-    return *this;
-  }
-};
-
-ValueId reshape_to(LocalBuilder& builder, ValueId value, const Form& form) {
-  return builder.emit(ops::reshape, {value}, {{"shape", form.shape}}, form.layout);
+// The rows are cut as in `layout`, and the other dimensions are left open.
+Sharding rows_only(const Layout& layout, const Share& rows) {
+  const Sharding exact(layout);
+  Spec spec(layout.dims.size(), Split{.any = true});
+  spec[rows.dim] = exact.spec()[rows.dim];
+  return {layout.mesh, spec, exact.shape()};
 }
 
-// Looks up one part in a tensor that is viewed as (..., rounds, parts, run, ...).
-Attrs part_lookup(const Shape& table, const TimeSplit& split) {
-  Ints table_dims = sequence(std::ssize(table) - 1);
-  table_dims.insert(table_dims.begin() + split.dim + 1, -1);
-  return {{"table_dims", table_dims}, {"index_dims", Ints{}}, {"bounds", std::string("drop")}};
-}
-
-// The body's inputs are a carry for each result, the number of the part, and the loop's inputs.
-class BodyWriter {
+class LoopWriter {
  public:
-  BodyWriter(const Graph& graph, const PartLoop& loop)
-      : graph_(graph), loop_(loop), inputs_(inputs_of(graph, loop)), builder_(body_) {}
+  LoopWriter(Builder& outer, const Graph& graph, const PartLoop& loop, const LoopLayouts& layouts)
+      : outer_(outer), graph_(graph), loop_(loop), layouts_(layouts) {}
 
-  Region write(const Graph& outer, const Values& operands) {
-    for (ValueId operand : operands) {
-      body_.set_layout(body_.add_input(outer.type(operand)), outer.layout(operand));
+  // The state of each result before the run: the sum so far, or empty tables.
+  std::vector<Vals> start(const PartRun& run, std::vector<Vals> before) const {
+    before.resize(loop_.results.size());
+    for (size_t i = 0; i < before.size(); ++i) {
+      const auto& [value, share] = loop_.results[i];
+      const TensorType& type = graph_.type(value);
+      outer_.set_source(graph_.producer(value).source);
+      if (share.is_rows()) {
+        before[i].clear();
+        for (const Stretch& stretch : run.stretches()) {
+          before[i].push_back(
+              outer_.full({type.dtype, run.table_shape(type.shape, share, stretch)}, 0));
+        }
+      } else if (before[i].empty()) {
+        const TensorType sum{accumulator_of(type.dtype), type.shape};
+        before[i] = {as_sum(value, identity_of(outer_, share.reducer, sum))};
+      }
     }
-    number_ = body_.inputs()[loop_.results.size()];
-    for (const auto& [id, split] : loop_.nodes) write_part_of(graph_.node(id), split);
-    Values next;
-    for (ValueId result : loop_.results)
-      next.push_back(taken_in(body_.inputs()[next.size()], result));
-    const Layout& scalar = body_.layout(number_);
-    next.push_back(builder_.emit(ops::add, {number_, builder_.full(body_.type(number_), 1, scalar)},
-                                 {}, scalar));
-    body_.set_outputs(std::move(next));
-    return std::make_shared<const Graph>(std::move(body_));
+    return before;
+  }
+
+  // Emits the run's loop, and returns the state of each result after it.
+  std::vector<Vals> emit(const PartRun& run, std::vector<Vals> states, const Vals& inputs) const {
+    Graph body;
+    Builder builder(body);
+    Vals operands;
+    const auto pass = [&](const Vals& values, bool is_activation) {
+      Vals inside;
+      for (const Val& value : values)
+        inside.emplace_back(builder, body.add_input(value.type(), is_activation));
+      append(operands, values);
+      return inside;
+    };
+    std::vector<Vals> carries;
+    for (size_t i = 0; i < states.size(); ++i)
+      carries.push_back(pass(states[i], loop_.results[i].share.is_rows()));
+    const Source source = graph_.producer(loop_.results[0].value).source;
+    outer_.set_source(source);
+    builder.set_source(source);
+    const Val trip = pass({outer_.full({DType::Int64, {}}, 0)}, false)[0];
+    const auto part_of = [&](Val whole, const Share& rows, bool is_activation) {
+      return run.take_part(pass(run.tables_of(whole, rows), is_activation), rows, trip);
+    };
+
+    PartWriter writer(graph_, run,
+                      part_of(outer_.indices({run.all_rows()}, 0), Share::rows(0), false));
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const Need& need = loop_.work.inputs[i];
+      const bool is_activation = layouts_.is_activation[need.value];
+      writer.give(need, need.share.is_rows()
+                            ? as_part(need, run, part_of(inputs[i], need.share, is_activation))
+                            : pass({inputs[i]}, is_activation)[0]);
+    }
+    writer.write(loop_.work);
+
+    Vals next;
+    for (size_t i = 0; i < carries.size(); ++i) {
+      const Need& result = loop_.results[i];
+      builder.set_source(graph_.producer(result.value).source);
+      const Val part = writer.get(result);
+      if (result.share.is_rows()) {
+        append(next, run.put_part(carries[i], result.share, trip, as_part(result, run, part)));
+      } else {
+        const Val sum = carries[i][0];
+        next.push_back(as_sum(result.value, apply(combiner_of(result.share.reducer), sum,
+                                                  convert(part, sum.dtype()))));
+      }
+    }
+    next.push_back(trip + 1.0);
+
+    const Vals results =
+        outer_.emit_all(ops::repeat, operands,
+                        {{"body", make_region(std::move(body), next)}, {"trips", run.trips()}});
+    auto result = results.begin();
+    for (Vals& state : states) {
+      for (Val& value : state) value = *result++;
+    }
+    return states;
   }
 
  private:
-  ValueId operand_for(ValueId value, const std::optional<TimeSplit>& split) {
-    const Node& producer = graph_.producer(value);
-    if (producer.is(ops::constant)) {
-      return builder_.emit(ops::constant, {}, producer.attrs, graph_.layout(value));
-    }
-    if (is_made_inside(graph_, loop_, value, split)) return made_.at(value);
-    const int64_t index = find_equal(graph_, inputs_, value) - inputs_.cbegin();
-    const ValueId whole = body_.inputs()[loop_.results.size() + 1 + index];
-    if (!split) return whole;
-
-    const auto [entry, is_new] = looked_up_.try_emplace({whole, split->dim, split->run});
-    if (is_new) {
-      const Form table = Form(graph_, value).in_rounds(split->dim, {loop_.parts, split->run});
-      const Form part = Form(graph_, value).shorten(split->dim, loop_.parts);
-      const ValueId runs = builder_.emit(ops::gather, {reshape_to(builder_, whole, table), number_},
-                                         part_lookup(table.shape, *split),
-                                         Form(part).in_rounds(split->dim, {split->run}).layout);
-      entry->second = reshape_to(builder_, runs, part);
-    }
-    return entry->second;
+  Val as_sum(ValueId value, Val sum) const {
+    const auto layout = layouts_.sums.find(value);
+    return layout == layouts_.sums.end() ? sum : constrained(sum, Sharding(layout->second));
   }
 
-  void write_part_of(const Node& node, const NodeSplit& split) {
-    builder_.set_source(node.source);
-    Values operands;
-    for (size_t i = 0; i < node.operands.size(); ++i) {
-      operands.push_back(operand_for(node.operands[i], split.operands[i]));
-    }
-    Types types;
-    std::vector<Layout> layouts;
-    for (size_t i = 0; i < node.results.size(); ++i) {
-      Form form(graph_, node.results[i]);
-      if (const auto& result = split.results[i]) form.shorten(result->dim, loop_.parts);
-      types.push_back({graph_.dtype(node.results[i]), form.shape});
-      layouts.push_back(form.layout);
-    }
-    Attrs attrs = node.attrs;
-    if (std::ranges::count(attrs.entries(), "shape", &Attrs::Entry::first) > 0) {
-      attrs = attrs.with("shape", types[0].shape);
-    }
-    if (node.is(ops::dot) && !split.results[0]) {
-      attrs = attrs.with("dtype", types[0].dtype = accumulator_of(types[0].dtype));
-    }
-    const Values results = builder_.emit(*node.op, operands, attrs, types, layouts);
-    body_.set_reason(body_.producer_id(results[0]), node.reason);
-    for (size_t i = 0; i < results.size(); ++i) made_[node.results[i]] = results[i];
+  Val as_part(const Need& need, const PartRun& run, Val part) const {
+    const auto layout = layouts_.rows.find(need.value);
+    if (layout == layouts_.rows.end() || !layout->second.dims[need.share.dim].is_split())
+      return part;
+    return constrained(part, run.sharding_of(rows_only(layout->second, need.share), need.share));
   }
 
-  // The carry, with this trip's part of the result written into it or added to it.
-  ValueId taken_in(ValueId carry, ValueId result) {
-    builder_.set_source(graph_.producer(result).source);
-    const Layout& layout = body_.layout(carry);
-    ValueId part = made_.at(result);
-    if (const std::optional<TimeSplit> split = split_in(graph_, loop_, result)) {
-      part = reshape_to(builder_, part, Form(body_, part).in_rounds(split->dim, {split->run}));
-      const Attrs lookup = part_lookup(body_.shape(carry), *split);
-      return builder_.emit(ops::scatter, {carry, part, number_},
-                           lookup.with("combiner", std::string("set")), layout);
-    }
-    if (body_.dtype(part) != body_.dtype(carry)) {
-      part = builder_.emit(ops::convert, {part}, {{"dtype", body_.dtype(carry)}}, layout);
-    }
-    return builder_.emit(ops::add, {carry, part}, {}, layout);
-  }
-
+  Builder& outer_;
   const Graph& graph_;
   const PartLoop& loop_;
-  const Values inputs_;
-  Graph body_;
-  LocalBuilder builder_;
-  ValueId number_ = kNoValue;
-  std::map<ValueId, ValueId> made_;                                     // by value of `graph_`
-  std::map<std::tuple<ValueId, int64_t, int64_t>, ValueId> looked_up_;  // by input and split
+  const LoopLayouts& layouts_;
 };
 
 }  // namespace
 
-Values inputs_of(const Graph& graph, const PartLoop& loop) {
-  Values inputs;
-  for (const auto& [id, split] : loop.nodes) {
-    const Values& operands = graph.node(id).operands;
-    for (size_t i = 0; i < operands.size(); ++i) {
-      if (is_made_inside(graph, loop, operands[i], split.operands[i])) continue;
-      if (find_equal(graph, inputs, operands[i]) == inputs.cend()) inputs.push_back(operands[i]);
-    }
+Vals emit_loops(Builder& builder, const Graph& graph, const PartLoop& loop,
+                const std::vector<PartRun>& runs, const LoopLayouts& layouts, const Vals& inputs) {
+  const LoopWriter writer(builder, graph, loop, layouts);
+  std::vector<Vals> states;
+  std::vector<std::vector<Vals>> tables(loop.results.size());  // by result and run
+  for (const PartRun& run : runs) {
+    states = writer.emit(run, writer.start(run, std::move(states)), inputs);
+    for (size_t i = 0; i < states.size(); ++i) tables[i].push_back(states[i]);
   }
-  return inputs;
-}
-
-Values emit_loop(const Graph& graph, const PartLoop& loop, Graph& to, const Values& inputs) {
-  LocalBuilder builder(to);
-  builder.set_source(graph.producer(loop.results[0]).source);
-  Values carries;
-  for (ValueId result : loop.results) {
-    const std::optional<TimeSplit> split = split_in(graph, loop, result);
-    Form form(graph, result);
-    if (split) form.in_rounds(split->dim, {loop.parts, split->run});
-    const DType dtype = split ? graph.dtype(result) : accumulator_of(graph.dtype(result));
-    carries.push_back(builder.full({dtype, form.shape}, 0, form.layout));
-  }
-  carries.push_back(builder.full({DType::Int64, {}}, 0, {to.layout(carries[0]).mesh, {}}));
-  std::vector<Layout> layouts;
-  for (ValueId carry : carries) layouts.push_back(to.layout(carry));
-
-  const Values operands = joined(carries, inputs);
-  const Attrs attrs{{"body", BodyWriter(graph, loop).write(to, operands)}, {"trips", loop.parts}};
-  Values results = builder.emit(ops::repeat, operands, attrs, to.types(carries), layouts);
-  results.pop_back();
-  for (size_t i = 0; i < results.size(); ++i) {
-    const ValueId wanted = loop.results[i];
-    if (split_in(graph, loop, wanted)) {
-      results[i] = reshape_to(builder, results[i], Form(graph, wanted));
-    } else if (to.dtype(results[i]) != graph.dtype(wanted)) {
-      results[i] = builder.emit(ops::convert, {results[i]}, {{"dtype", graph.dtype(wanted)}},
-                                graph.layout(wanted));
+  Vals results;
+  for (const auto& [value, share] : loop.results) {
+    builder.set_source(graph.producer(value).source);
+    if (!share.is_rows()) {
+      results.push_back(convert(states[results.size()][0], graph.dtype(value)));
+      continue;
     }
+    const Val whole = join_tables(runs, tables[results.size()], share);
+    const auto layout = layouts.rows.find(value);
+    const bool is_cut = layout != layouts.rows.end() && layout->second.dims[share.dim].is_split();
+    results.push_back(is_cut ? constrained(whole, rows_only(layout->second, share)) : whole);
   }
   return results;
 }

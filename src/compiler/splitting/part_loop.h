@@ -1,25 +1,35 @@
 #pragma once
 
 #include <map>
+#include <optional>
+#include <vector>
 
-#include "compiler/splitting/time_split.h"
+#include "compiler/splitting/row_parts.h"
 
 namespace shardwise::compiler {
 
-// Some nodes of a partitioned graph, to be run as a loop with one trip for each part.
+// Some work, to be run once for each part.
 struct PartLoop {
-  int64_t parts = 1;
-  std::map<ir::NodeId, NodeSplit> nodes;
-  ir::Values results;  // of those nodes, which are wanted whole after the loop
+  PartWork work;
+  std::vector<Need> results;  // which are wanted whole after the loop
 };
 
-// The values that the loop reads from outside. Of equal exchanges, it reads only the first.
-ir::Values inputs_of(const ir::Graph& graph, const PartLoop& loop);
+// What a loop is told of the values that it reads and gives.
+struct LoopLayouts {
+  std::vector<bool> is_activation;  // by value
 
-// Appends a `repeat` to `to`, where `inputs` stand for inputs_of, and returns what stands for the
-// results. Split results are filled in part by part. Sums are accumulated on each device, in
-// float32 if they have 16 bits, so an exchange that reduces them still happens once, afterwards.
-ir::Values emit_loop(const ir::Graph& graph, const PartLoop& loop, ir::Graph& to,
-                     const ir::Values& inputs);
+  // A part of the rows is cut as the whole value is.
+  std::map<ir::ValueId, Layout> rows;
+
+  // A sum is accumulated in this layout. Over axes that it lacks, it is reduced after the loop.
+  std::map<ir::ValueId, Layout> sums;
+};
+
+// Emits a `repeat` for each run, where `inputs` are the whole values of the work's inputs, and
+// returns the whole results. Rows are filled in part by part. Terms are accumulated, in float32 if
+// they have 16 bits.
+ir::Vals emit_loops(ir::Builder& builder, const ir::Graph& graph, const PartLoop& loop,
+                    const std::vector<PartRun>& runs, const LoopLayouts& layouts,
+                    const ir::Vals& inputs);
 
 }  // namespace shardwise::compiler

@@ -1,45 +1,51 @@
 #include "compiler/splitting/split_over_time.h"
 
 #include <algorithm>
-#include <map>
 #include <utility>
 
+#include "base/dtype.h"
 #include "base/lists.h"
-#include "compiler/rewrite.h"
-#include "compiler/splitting/part_loop.h"
-#include "ir/ops.h"
+#include "compiler/value_kinds.h"
 
 namespace shardwise::compiler {
 namespace {
 
 using namespace ir;
 
-constexpr int kMaxLoops = 4;
-constexpr int kOutside = -1;
+Layout without_axes(Layout layout, const Shape& shape, AxisSet axes) {
+  for (size_t dim = 0; dim < shape.size(); ++dim) {
+    const Cuts& cuts = layout.dims[dim];
+    if ((cuts.axis_set() & axes) == 0) continue;
+    std::vector<int> kept = cuts.axes();
+    std::erase_if(kept, [&](int axis) { return (set_of({axis}) & axes) != 0; });
+    layout.dims[dim] =
+        kept.empty() ? Cuts::whole(shape[dim]) : Cuts::even(layout.mesh, kept, shape[dim]);
+  }
+  return layout;
+}
 
-// Loops are numbered in the order in which they run. The *level* of a value is the number of loops
-// that must have run before it is whole.
 class TimeSplitter {
  public:
-  TimeSplitter(const Graph& graph, const TimeSplitRequest& request)
+  TimeSplitter(const Graph& graph, const LoopPlan& plan, const TimeSplitOptions& options)
       : graph_(graph),
-        request_(request),
-        loop_of_(graph.node_count(), kOutside),
-        states_(graph.value_count()),
-        loops_(kMaxLoops, PartLoop{request.parts}),
-        now_(graph.value_count(), kNoValue) {}
+        plan_(plan),
+        options_(options),
+        runs_(PartRun::of(options.cuts, options.parts)),
+        builder_(result_),
+        now_(graph.value_count(), kNoValue) {
+    for (const ValueKind kind : value_kinds(graph)) {
+      layouts_.is_activation.push_back(kind == ValueKind::Activation);
+    }
+  }
 
-  std::optional<Graph> run() {
-    for (NodeId id = 0; id < graph_.node_count(); ++id) {
-      if (!place(id)) return std::nullopt;
-    }
-    find_what_is_wanted();
+  Graph run() {
     for (ValueId input : graph_.inputs()) {
-      now_[input] = result_.add_input(graph_.type(input));
-      result_.set_layout(now_[input], graph_.layout(input));
+      now_[input] =
+          result_.add_input(graph_.type(input), graph_.producer(input).attrs.flag("activation"));
     }
-    for (NodeId id = 0; id < graph_.node_count(); ++id) {
-      if (loop_of_[id] == kOutside && is_wanted(id)) emit(graph_.node(id).results[0]);
+    for (ValueId value = 0; value < graph_.value_count(); ++value) {
+      if (plan_.is_wanted[value] && plan_.loop_of[graph_.producer_id(value)] == kOutside)
+        emit(value);
     }
     for (ValueId output : graph_.outputs()) emit(output);
     result_.set_outputs(translated(graph_.outputs()));
@@ -47,117 +53,6 @@ class TimeSplitter {
   }
 
  private:
-  struct State {
-    std::optional<TimeSplit> split;
-    int first_loop = 0;  // that can compute its parts, if it is split
-    int level = 0;
-    bool is_wanted = false;  // whole
-  };
-
-  std::optional<NodeSplit> split_of(const Node& node) const {
-    if (node.results[0] == request_.start) {
-      return follow_result(graph_, node, 0, request_.split, request_.parts);
-    }
-    std::optional<NodeSplit> found;
-    for (size_t i = 0; i < node.operands.size(); ++i) {
-      const std::optional<TimeSplit>& split = states_[node.operands[i]].split;
-      if (!split) continue;
-      if (!found) found = follow_operand(graph_, node, i, *split, request_.parts);
-      if (!found || found->operands[i] != split) return std::nullopt;
-    }
-    return found;
-  }
-
-  bool place(NodeId id) {
-    const Node& node = graph_.node(id);
-    const Role role = request_.roles[id];
-    const std::optional<NodeSplit> split = role == Role::Outside ? std::nullopt : split_of(node);
-    int level = 0;
-    int loop = 0;
-    for (ValueId operand : node.operands) {
-      const State& state = states_[operand];
-      level = std::max(level, state.level);
-      loop = std::max(loop, state.split ? state.first_loop : state.level);
-    }
-    if (split ? loop == kMaxLoops : role == Role::Required) return false;
-    // A broadcast is made again wherever it is read, rather than be carried out of a loop.
-    if (split && !node.op->has(kFree)) {
-      loop_of_[id] = loop;
-      level = loop + 1;
-    }
-    for (size_t i = 0; i < node.results.size(); ++i) {
-      states_[node.results[i]] = {split ? split->results[i] : std::nullopt, loop, level};
-    }
-    if (split) splits_[id] = *split;
-    return true;
-  }
-
-  bool is_wanted(NodeId id) const {
-    return std::ranges::any_of(graph_.node(id).results,
-                               [&](ValueId value) { return states_[value].is_wanted; });
-  }
-
-  void want(const Values& values) {
-    for (ValueId value : values) {
-      if (std::exchange(states_[value].is_wanted, true)) continue;
-      const int loop = loop_of_[graph_.producer_id(value)];
-      if (loop != kOutside) loops_[loop].results.push_back(value);
-    }
-  }
-
-  void find_what_is_wanted() {
-    want(graph_.outputs());
-    for (int level = kMaxLoops; level >= 0; --level) {
-      if (level < kMaxLoops) {
-        fill(level);
-        want(inputs_of(graph_, loops_[level]));
-      }
-      for (NodeId id = graph_.node_count(); id-- > 0;) {
-        const Node& node = graph_.node(id);
-        if (loop_of_[id] == kOutside && states_[node.results[0]].level == level && is_wanted(id)) {
-          want(node.operands);
-        }
-      }
-    }
-  }
-
-  // How a loop computes the parts of an operand, unless it should read them from outside.
-  std::optional<NodeSplit> split_inside(int loop, ValueId value, const TimeSplit& split) const {
-    const NodeId id = graph_.producer_id(value);
-    const Node& node = graph_.node(id);
-    if (loop_of_[id] != loop && !node.op->has(kFree) &&
-        element_count(graph_.shape(value)) < request_.large_elements) {
-      return std::nullopt;
-    }
-    if (states_[value].split == split) return splits_.at(id);
-    if (splits_.contains(id)) return std::nullopt;
-    return follow_result(graph_, node, value - node.results[0], split, request_.parts);
-  }
-
-  // Gives a loop the nodes that lead to its results.
-  void fill(int index) {
-    PartLoop& loop = loops_[index];
-    std::vector<NodeId> work;
-    const auto include = [&](NodeId id, const NodeSplit& split) {
-      if (loop.nodes.emplace(id, split).second) work.push_back(id);
-    };
-    for (ValueId result : loop.results) {
-      include(graph_.producer_id(result), splits_.at(graph_.producer_id(result)));
-    }
-    while (!work.empty()) {
-      const Values& operands = graph_.node(work.back()).operands;
-      const NodeSplit& split = loop.nodes.at(work.back());
-      work.pop_back();
-      for (size_t i = 0; i < operands.size(); ++i) {
-        const std::optional<TimeSplit>& wanted = split.operands[i];
-        if (!wanted) continue;
-        if (const auto inside = split_inside(index, operands[i], *wanted)) {
-          include(graph_.producer_id(operands[i]), *inside);
-        }
-      }
-    }
-  }
-
   Values translated(Values values) const {
     for (ValueId& value : values) value = now_[value];
     return values;
@@ -171,35 +66,102 @@ class TimeSplitter {
         continue;
       }
       const Node& node = graph_.producer(path.back());
-      const int index = loop_of_[graph_.producer_id(path.back())];
-      const PartLoop* loop = index == kOutside ? nullptr : &loops_[index];
-      const Values inputs = loop != nullptr ? inputs_of(graph_, *loop) : node.operands;
+      const int index = plan_.loop_of[graph_.producer_id(path.back())];
+      const Values inputs =
+          index == kOutside ? node.operands : values_of(plan_.loops[index].work.inputs);
       const Values operands = translated(inputs);
       if (contains(operands, kNoValue)) {
         path.insert(path.end(), inputs.rbegin(), inputs.rend());
-        continue;
+      } else if (index != kOutside) {
+        emit_loop(plan_.loops[index], builder_.wrap(operands));
+      } else {
+        const NodeId id =
+            result_.add(*node.op, operands, node.attrs, graph_.types(node.results), node.source);
+        for (size_t i = 0; i < node.results.size(); ++i)
+          now_[node.results[i]] = result_.node(id).results[i];
       }
-      const Values& results = loop != nullptr ? loop->results : node.results;
-      const Values made = loop != nullptr ? emit_loop(graph_, *loop, result_, operands)
-                                          : copy_node(graph_, result_, node, operands);
-      for (size_t i = 0; i < made.size(); ++i) now_[results[i]] = made[i];
+    }
+  }
+
+  static Values values_of(const std::vector<Need>& needs) {
+    Values values;
+    for (const Need& need : needs) values.push_back(need.value);
+    return values;
+  }
+
+  void emit_loop(const PartLoop& loop, Vals inputs) {
+    // Over the rows' axes that split no weight, as with split optimizer state, sums stay local.
+    AxisSet local = options_.cuts.axis_set();
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const auto& [value, share] = loop.work.inputs[i];
+      const Layout& layout = graph_.layout(value);
+      if (share.is_rows()) {
+        layouts_.rows.emplace(value, layout);
+      } else if (!options_.gathers_once) {
+        if (!layouts_.is_activation[value]) local &= ~layout.axis_set();
+      } else if ((layout.axis_set() & local) != 0) {
+        builder_.set_source(graph_.producer(value).source);
+        const Sharding gathered(without_axes(layout, graph_.shape(value), local));
+        // The first constraint has a cast made before the gather, and not after it.
+        inputs[i] = builder_.emit(
+            ops::constrain,
+            {builder_.emit(ops::constrain, {inputs[i]}, {{"sharding", Sharding(layout)}})},
+            {{"sharding", gathered}});
+      }
+    }
+    for (const auto& [value, share] : loop.results) {
+      const Layout& layout = graph_.layout(value);
+      if (share.is_rows()) {
+        layouts_.rows.emplace(value, layout);
+      } else if (options_.lays_out_sums) {
+        layouts_.sums.emplace(value, without_axes(layout, graph_.shape(value), local));
+      }
+    }
+    const Vals results = emit_loops(builder_, graph_, loop, runs_, layouts_, inputs);
+    for (size_t i = 0; i < results.size(); ++i) {
+      const ValueId value = loop.results[i].value;
+      const auto sum = layouts_.sums.find(value);
+      const bool moves = sum != layouts_.sums.end() && sum->second != graph_.layout(value);
+      builder_.set_source(graph_.producer(value).source);
+      now_[value] = (moves ? builder_.emit(ops::constrain, {results[i]},
+                                           {{"sharding", Sharding(graph_.layout(value))}})
+                           : results[i])
+                        .id();
     }
   }
 
   const Graph& graph_;
-  const TimeSplitRequest& request_;
-  std::vector<int> loop_of_;  // by node: the loop that gives its results whole
-  std::map<NodeId, NodeSplit> splits_;
-  std::vector<State> states_;  // by value
-  std::vector<PartLoop> loops_;
+  const LoopPlan& plan_;
+  const TimeSplitOptions& options_;
+  const std::vector<PartRun> runs_;
+  LoopLayouts layouts_;
   Graph result_;
+  Builder builder_;
   Values now_;  // by value
 };
 
 }  // namespace
 
-std::optional<Graph> split_over_time(const Graph& graph, const TimeSplitRequest& request) {
-  return TimeSplitter(graph, request).run();
+Graph split_over_time(const Graph& graph, const LoopPlan& plan, const TimeSplitOptions& options) {
+  return TimeSplitter(graph, plan, options).run();
+}
+
+int64_t bytes_of_gathering_once(const Graph& graph, const LoopPlan& plan, const Cuts& cuts) {
+  int64_t bytes = 0;
+  for (const PartLoop& loop : plan.loops) {
+    int64_t weights = 0;
+    int64_t sums = 0;
+    for (const auto& [value, share] : joined(loop.work.inputs, loop.results)) {
+      if (share.is_rows()) continue;
+      const Layout& layout = graph.layout(value);
+      const int64_t gathered =
+          without_axes(layout, graph.shape(value), cuts.axis_set()).largest_box();
+      const DType dtype = share.is_term() ? accumulator_of(graph.dtype(value)) : graph.dtype(value);
+      (share.is_term() ? sums : weights) += (gathered - layout.largest_box()) * size_of(dtype);
+    }
+    if (weights > 0) bytes = std::max(bytes, weights + sums);
+  }
+  return bytes;
 }
 
 }  // namespace shardwise::compiler

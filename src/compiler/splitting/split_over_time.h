@@ -1,34 +1,29 @@
 #pragma once
 
-#include <optional>
-#include <vector>
-
-#include "compiler/splitting/time_split.h"
+#include "compiler/splitting/loop_plan.h"
 
 namespace shardwise::compiler {
 
-// What a split over time may and must do with a node.
-enum class Role : uint8_t {
-  Outside,   // it runs as it is
-  Optional,  // it runs in a loop if the split reaches it and can pass through it
-  Required,  // it must run in a loop
-};
-
-struct TimeSplitRequest {
-  ir::ValueId start = ir::kNoValue;  // the result from which the split spreads
-  TimeSplit split;
+struct TimeSplitOptions {
+  Cuts cuts;  // of the rows
   int64_t parts = 1;
-  std::vector<Role> roles;  // by node
 
-  // A loop does not read a value with this many elements from outside, if it can compute the parts.
-  int64_t large_elements = 0;
+  // Whether weights that the rows' axes split are gathered before the loops, and their gradients
+  // reduced afterwards. Otherwise each part does both.
+  bool gathers_once = false;
+
+  // Whether sums get the layouts that they have in the graph. A search would rather choose.
+  bool lays_out_sums = true;
 };
 
-// Rewrites a partitioned graph so that the nodes which the split reaches run in loops over its
-// parts. A node that needs a finished sum goes into a later loop, which computes the large values
-// again. There is no result if a required node cannot be split, or if it takes too many loops.
+// Rewrites a graph that has layouts, so that the plan's loops work through the rows in parts. The
+// result has no layouts, but constraints that lead to the same ones.
 //
 //   y = dot(x, w); s = sum(exp(y))   ->   for each part: s += sum(exp(dot(x[part], w)))
-std::optional<ir::Graph> split_over_time(const ir::Graph& graph, const TimeSplitRequest& request);
+ir::Graph split_over_time(const ir::Graph& graph, const LoopPlan& plan,
+                          const TimeSplitOptions& options);
+
+// The bytes that `gathers_once` adds on a device, in weights and sums.
+int64_t bytes_of_gathering_once(const ir::Graph& graph, const LoopPlan& plan, const Cuts& cuts);
 
 }  // namespace shardwise::compiler

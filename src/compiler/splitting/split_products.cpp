@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <functional>
-#include <numeric>
 #include <utility>
 
 #include "base/dtype.h"
@@ -16,9 +15,6 @@ using namespace ir;
 
 constexpr int64_t kWidening = 8;    // a wide product has this many times the elements of an operand
 constexpr size_t kMaxProducts = 8;  // each takes a pass over the graph
-
-// If the rows do not divide into as many parts as are wanted, up to this many times more will do.
-constexpr int64_t kMostExtraParts = 16;
 
 struct WideProduct {
   ValueId value = kNoValue;
@@ -99,23 +95,28 @@ std::vector<Role> roles_for(const Graph& graph, ValueId product) {
   return roles;
 }
 
-std::optional<Graph> split_product(const Graph& graph, ValueId product, int64_t least_parts) {
-  TimeSplitRequest request{.start = product,
-                           .roles = roles_for(graph, product),
-                           .large_elements = large_elements(graph, product)};
-  const std::vector<Cuts>& dims = graph.layout(product).dims;
-  Ints shares;  // by dimension: what every device's length is a multiple of
-  for (const Cuts& cuts : dims) {
-    const Ints sizes = cuts.sizes();
-    shares.push_back(std::accumulate(sizes.begin(), sizes.end(), int64_t{0},
-                                     [](int64_t a, int64_t b) { return std::gcd(a, b); }));
+// The fewest parts that have at most 1 / `least_parts` of the rows, or twice as many if that makes
+// them equal. There are none if a device has too few rows.
+std::optional<int64_t> parts_for(const Cuts& cuts, int64_t least_parts) {
+  const int64_t rows = cuts.largest_part();
+  if (rows < least_parts) return std::nullopt;
+  const int64_t parts = ceil_div(rows, rows / least_parts);
+  for (int64_t equal = parts; equal <= 2 * parts; ++equal) {
+    if (PartRun::of(cuts, equal).size() == 1) return equal;
   }
-  const int64_t most_parts = std::min(kMostExtraParts * least_parts, std::ranges::max(shares));
-  for (request.parts = least_parts; request.parts <= most_parts; ++request.parts) {
-    for (request.split.dim = 0; request.split.dim < std::ssize(dims); ++request.split.dim) {
-      if (shares[request.split.dim] % request.parts != 0) continue;
-      if (std::optional<Graph> result = split_over_time(graph, request)) return result;
-    }
+  return parts;
+}
+
+std::optional<Graph> split_product(const Graph& graph, ValueId product, int64_t least_parts) {
+  LoopRequest request{.roles = roles_for(graph, product), .reads_stored_weights = false};
+  for (int64_t dim = 0; dim < graph.type(product).rank(); ++dim) {
+    const Cuts& cuts = graph.layout(product).dims[dim];
+    const std::optional<int64_t> parts = parts_for(cuts, least_parts);
+    if (!parts) continue;
+    request.rows = graph.shape(product)[dim];
+    request.starts = {{product, Share::rows(dim)}};
+    const LoopPlan plan = plan_loops(graph, request);
+    if (!plan.obstacle) return split_over_time(graph, plan, {cuts, *parts, true});
   }
   return std::nullopt;
 }
@@ -127,7 +128,8 @@ int64_t widest_product(const Graph& graph) {
   return products.empty() ? 0 : products[0].bytes;
 }
 
-std::optional<Graph> split_products(const Graph& graph, int64_t part_bytes) {
+std::optional<Graph> split_products(const Graph& graph, int64_t part_bytes,
+                                    const std::function<Graph(Graph)>& lay_out) {
   std::optional<Graph> result;
   for (size_t tried = 0, refused = 0; tried < kMaxProducts; ++tried) {
     const Graph& current = result ? *result : graph;
@@ -135,7 +137,7 @@ std::optional<Graph> split_products(const Graph& graph, int64_t part_bytes) {
     if (refused >= products.size() || products[refused].bytes <= part_bytes) break;
     const auto [value, bytes] = products[refused];
     if (std::optional<Graph> split = split_product(current, value, ceil_div(bytes, part_bytes))) {
-      result = std::move(split);
+      result = lay_out(std::move(*split));
     } else {
       ++refused;
     }

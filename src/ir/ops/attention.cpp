@@ -15,7 +15,8 @@ namespace shardwise::ir {
 AttentionOperands::AttentionOperands(const Op& op, const Types& operands)
     : required(&op == &ops::attention ? 3 : 6) {
   size_t count = operands.size();
-  if (count > required && operands.back().dtype == DType::UInt64) key = --count;
+  if (count > required + 1 && operands.back().dtype == DType::Int64) row_numbers = --count;
+  if (count > required && operands[count - 1].dtype == DType::UInt64) key = --count;
   if (count > required) mask = required;
 }
 
@@ -39,7 +40,9 @@ Ints per_head(int64_t rows, int64_t columns) { return {kBatch, kHead, rows, colu
 // Checks q, k, v, the mask and the key, and gives (out, logsumexp).
 Types attended_types(const Op& op, const Types& operands) {
   const AttentionOperands at(op, operands);
-  expect_count(op, operands, at.required, at.required + (at.key ? 2 : 1));
+  expect_count(op, operands, at.required,
+               at.key.value_or(at.required) + (at.key && at.row_numbers ? 2 : 1));
+  expect(at.key.value_or(0) <= at.required + 1, op, operands, "at most one mask");
   const DType dtype = operands[0].dtype;
   const DType wide = accumulator_of(dtype);
   const Shape& q = operands[0].shape;
@@ -57,6 +60,7 @@ Types attended_types(const Op& op, const Types& operands) {
     expect_type(op, mask, {mask.dtype == wide ? wide : dtype, {q[0], q[1], q[2], k[2]}});
   }
   if (at.key) expect_type(op, operands[*at.key], {DType::UInt64, {}});
+  if (at.row_numbers) expect_type(op, operands[*at.row_numbers], {DType::Int64, {q[0]}});
   return {{dtype, {q[0], q[1], q[2], v[3]}}, {wide, {q[0], q[1], q[2]}}};
 }
 
@@ -112,6 +116,7 @@ FactorRule attention_factors(const Graph& graph, const Node& node) {
     rule.operands[1][kHead].window = rule.operands[2][kHead].window = shared;
   }
   if (at.key) rule.operands.emplace_back();
+  if (at.row_numbers) rule.operands.push_back(dims_of({kBatch}));
   return rule;
 }
 
@@ -211,8 +216,10 @@ class Scores {
     const Ints strides = dense_strides(shape);
     Val position = builder_.indices(shape, kKey);
     for (int64_t dim = 0; dim < kKey; ++dim) {
-      const Val offsets = builder_.indices({shape[dim]}, 0) * static_cast<double>(strides[dim]);
-      position = position + ir::broadcast(offsets, shape, {dim});
+      const Val numbers = dim == kBatch && at_.row_numbers ? operands_[*at_.row_numbers]
+                                                           : builder_.indices({shape[dim]}, 0);
+      position =
+          position + ir::broadcast(numbers * static_cast<double>(strides[dim]), shape, {dim});
     }
     const Val bits = apply(threefry, ir::broadcast(operands_[*at_.key], shape, {}),
                            ir::convert(position, DType::UInt64));

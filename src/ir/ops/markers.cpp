@@ -1,4 +1,5 @@
 #include "ir/backward.h"
+#include "ir/batch.h"
 #include "ir/factors.h"
 #include "ir/ops/checks.h"
 
@@ -39,6 +40,7 @@ const Op constrain{"constrain", kMarker, infer_constrain, aligned_factors, mark_
 const Op shard_like{"shard_like", kMarker, infer_shard_like, aligned_factors, mark_gradient};
 const Op stop_gradient{"stop_gradient", kMarker, infer_identity, aligned_factors};
 const Op barrier{"barrier", kMarker, infer_identity, aligned_factors, pass_gradient_on};
+const Op batch{"batch", kMarker, infer_identity, aligned_factors, pass_gradient_on};
 const Op constrain_value{.name = "constrain_value",
                          .infer = infer_constrain,
                          .gradient = pass_gradient_on,

@@ -1,5 +1,6 @@
 #include <array>
 
+#include "ir/batch.h"
 #include "ir/call.h"
 #include "ir/cond.h"
 #include "ir/custom_gradient.h"
@@ -122,6 +123,7 @@ const Op* find(std::string_view name) {
                                       &shard_like,
                                       &stop_gradient,
                                       &barrier,
+                                      &batch,
                                       &narrow,
                                       &exchange,
                                       &copy};

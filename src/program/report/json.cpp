@@ -122,6 +122,7 @@ std::string to_json(const Facts& facts) {
                {"peak_bytes", facts.memory.peak_bytes},
                {"flops", facts.flops},
                {"recomputed_flops", program.recomputed_flops},
+               {"microbatches", program.microbatches},
                {"bytes_exchanged", facts.traffic.bytes},
                {"estimated_seconds", facts.timeline.seconds},
                {"exchange_seconds", facts.timeline.exchange_seconds}};

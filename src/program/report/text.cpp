@@ -102,6 +102,9 @@ std::string to_text(const Facts& facts) {
     text += fmt::format("\n  repeats  {} of that, to meet the memory limit",
                         flops_to_string(facts.program.recomputed_flops));
   }
+  if (facts.program.microbatches > 1) {
+    text += fmt::format("\n  batch    in {} microbatches", facts.program.microbatches);
+  }
   text += "\n  traffic  ";
   text += moves ? fmt::format("{} in {}", bytes_to_string(facts.traffic.bytes),
                               counted(std::ssize(facts.traffic.collectives), "collective"))

@@ -3,6 +3,7 @@
 
 #include "backends/pjrt/module/module.h"
 #include "base/error.h"
+#include "ir/batch.h"
 #include "transforms/jit/trace_cache.h"
 
 namespace shardwise {
@@ -23,6 +24,7 @@ void print_warning(const std::string& text) { std::fprintf(stderr, "%s\n", text.
 struct Jitted::State {
   TensorFunction f;
   std::vector<int> donors;
+  int batch_arguments = 1;
   TraceCache cache;
 
   TraceCache::Traced trace(const std::vector<Tensor>& tensors) const {
@@ -32,17 +34,22 @@ struct Jitted::State {
     }
     std::vector<std::string> names(tensors.size());
     std::vector<TraceCache::Argument> arguments(tensors.size());
-    for (size_t i = 0; i < tensors.size(); ++i) {
+    std::vector<int> batch;
+    for (int i = 0; i < std::ssize(tensors); ++i) {
+      if (std::ssize(tensors) - i <= batch_arguments) batch.push_back(i);
       arguments[i].name = names[i] = fmt::format("arguments[{}]", i);
     }
-    return {std::make_shared<const Trace>(f, tensors, donors, names, cache.context()), arguments};
+    return {std::make_shared<const Trace>(f, tensors, donors, batch, names, cache.context()),
+            arguments};
   }
 };
 
 Jitted::Jitted(TensorFunction f, JitOptions options) {
   JitContext context{.automatic = std::move(options.automatic)};
-  if (options.memory_limit) context.memory_limit = options.memory_limit->bytes();
-  state_.reset(new State{std::move(f), sorted_donors(options.donate),
+  if (options.memory_limit) context.fitting.memory_limit = options.memory_limit->bytes();
+  if (options.microbatches)
+    context.fitting.microbatches = options.microbatches->count().value_or(ir::kFastestCount);
+  state_.reset(new State{std::move(f), sorted_donors(options.donate), options.batch_arguments,
                          TraceCache("the function", std::move(context), print_warning)});
 }
 

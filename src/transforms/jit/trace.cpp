@@ -43,8 +43,8 @@ void check_not_inlined(std::string_view name, const std::vector<Tensor>& argumen
 }
 
 Trace::Trace(const TensorFunction& f, const std::vector<Tensor>& arguments,
-             const std::vector<int>& donors, std::vector<std::string> names,
-             std::shared_ptr<JitContext> context)
+             const std::vector<int>& donors, const std::vector<int>& batch,
+             std::vector<std::string> names, std::shared_ptr<JitContext> context)
     : context_(std::move(context)) {
   const lazy::TransformScope scope(lazy::TransformScope::Kind::Jit);
   CallInputs call_inputs(scope.run());
@@ -58,6 +58,7 @@ Trace::Trace(const TensorFunction& f, const std::vector<Tensor>& arguments,
     positions[tracers.back().value.get()] = i;
     stand_ins.push_back(lazy::make_tensor(tracers.back()));
   }
+  if (context_->fitting.microbatches) note_batch(batch);
   const Bindings returned = lazy::bindings_of(f(stand_ins));
 
   // What was recorded before the trace, or has been computed during it, is captured.
@@ -129,9 +130,29 @@ Trace::Trace(const TensorFunction& f, const std::vector<Tensor>& arguments,
     inputs_.push_back(origin);
   }
   call_inputs_ = call_inputs.take();
-  computation_.emplace(extraction.take_graph(outputs), std::move(mesh), wishes(),
-                       context_->memory_limit, search(), context_->may_recompute);
+  computation_.emplace(extraction.take_graph(outputs), std::move(mesh), wishes(), context_->fitting,
+                       search());
   warn_of_unpaired(donors);
+}
+
+// Scalars may travel with the batch, and stay whole.
+void Trace::note_batch(const std::vector<int>& batch) {
+  const Argument* first = nullptr;
+  for (const int position : batch) {
+    Argument& argument = arguments_.at(position);
+    if (argument.type.shape.empty()) continue;
+    argument.is_batch = true;
+    if (first == nullptr) first = &argument;
+    if (argument.type.shape[0] == first->type.shape[0]) continue;
+    fail<ShapeError>(
+        "jit: the batch's tensors differ in rows: `{}` has shape {}, and `{}` has {}. With "
+        "microbatches the last argument is the batch, so pass other tensors in an earlier one.",
+        first->name, to_string(first->type.shape), argument.name, to_string(argument.type.shape));
+  }
+  if (first != nullptr) return;
+  fail<ShapeError>(
+      "jit: with microbatches the last argument is the batch, but it holds no tensor with rows. "
+      "Pass the batch last.");
 }
 
 std::optional<execution::Search> Trace::search() const {
@@ -146,8 +167,9 @@ std::optional<execution::Search> Trace::search() const {
 std::vector<compiler::Input> Trace::wishes() const {
   std::vector<compiler::Input> wishes(inputs_.size());
   for (const Argument& argument : arguments_) {
-    if (context_->automatic && argument.input)
-      wishes[*argument.input].sharding = argument.annotation;
+    if (!argument.input) continue;
+    wishes[*argument.input].is_batch = argument.is_batch;
+    if (context_->automatic) wishes[*argument.input].sharding = argument.annotation;
   }
   for (const Result& result : results_) {
     if (!result.donor || result.origin.kind != Origin::Kind::Output) continue;

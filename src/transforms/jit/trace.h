@@ -33,10 +33,9 @@ struct JitContext {
     execution::CompiledPtr compiled;
   };
 
-  std::optional<int64_t> memory_limit;
+  execution::Fitting fitting;
   std::optional<Mesh> automatic;
-  bool searches_inputs_only = false;  // see compiler::Request
-  bool may_recompute = true;
+  bool searches_inputs_only = false;    // see compiler::Request
   std::deque<Precompiled> precompiled;  // guarded by the graph's lock; newest first
 };
 
@@ -54,10 +53,11 @@ struct Staged {
 class Trace {
  public:
   // `donors` are positions among the arguments, in order. `names` are for messages and plans, and
-  // have one entry per argument.
+  // have one entry per argument. `batch` has the positions of the batch's tensors, and counts only
+  // if the context has microbatches.
   Trace(const TensorFunction& f, const std::vector<Tensor>& arguments,
-        const std::vector<int>& donors, std::vector<std::string> names,
-        std::shared_ptr<JitContext> context);
+        const std::vector<int>& donors, const std::vector<int>& batch,
+        std::vector<std::string> names, std::shared_ptr<JitContext> context);
 
   // Gives each result a name for messages and plans, which otherwise number them.
   void name_results(std::vector<std::string> names) { result_names_ = std::move(names); }
@@ -96,6 +96,7 @@ class Trace {
     TensorType type;
     std::optional<Sharding> annotation;
     std::optional<size_t> input;  // its position among the computation's inputs, if it is one
+    bool is_batch = false;
   };
 
   struct Result {
@@ -113,7 +114,10 @@ class Trace {
     std::chrono::steady_clock::time_point start = std::chrono::steady_clock::now();
   };
 
+  const std::optional<int64_t>& memory_limit() const { return computation_->memory_limit(); }
+
   // In trace.cpp.
+  void note_batch(const std::vector<int>& batch);
   std::vector<compiler::Input> wishes() const;
   std::optional<execution::Search> search() const;
   void warn_of_unpaired(const std::vector<int>& donors);
@@ -127,9 +131,6 @@ class Trace {
   execution::CompiledPtr find_precompiled(const Call& call) const;
   execution::CompiledPtr program_for(const Call& call,
                                      const std::vector<lazy::Contents>& contents) const;
-  execution::CompiledPtr within_limit(execution::CompiledPtr compiled, const Call& call,
-                                      const std::vector<lazy::Contents>& contents,
-                                      bool is_alone) const;
   bool is_spent(const Call& call, int donor, const lazy::ValuePtr& holder) const;
   std::vector<bool> spent_inputs(const Call& call) const;
   std::vector<bool> take_donors(const std::vector<Tensor>& arguments, const Call& call,
@@ -161,11 +162,9 @@ class Trace {
                             const std::vector<lazy::Contents>& contents) const;
   HeldTensors planned_beside(const execution::Compiled& compiled, const Call& call,
                              const std::vector<lazy::Contents>& contents) const;
-  execution::CompiledPtr with_headroom(execution::CompiledPtr compiled, const Call& call,
-                                       const std::vector<lazy::Contents>& contents,
-                                       const HeldTensors& held) const;
-  [[noreturn]] void refuse_over_limit(const Call& call, const std::vector<lazy::Contents>& contents,
-                                      std::optional<int64_t> vendor_peak) const;
+  execution::CompiledPtr within_limit(execution::CompiledPtr compiled, const Call& call,
+                                      const std::vector<lazy::Contents>& contents,
+                                      bool is_alone) const;
   int64_t early_bytes(const execution::Compiled& compiled, const Call& call) const;
   int64_t peak_of_call(std::string_view name, const execution::Compiled& compiled,
                        const Call& call) const;

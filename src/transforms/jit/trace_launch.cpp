@@ -13,33 +13,11 @@
 #include "lazy/scopes.h"
 #include "mesh/hardware.h"
 #include "runtime/interrupt.h"
-#include "runtime/processes/rendezvous.h"
 #include "tensor/annotation.h"
 #include "transforms/jit/argument_layouts.h"
 #include "transforms/jit/trace.h"
 
 namespace shardwise {
-namespace {
-
-constexpr int kPluginRetries = 2;
-
-// The peak memory that the plugin reports, if there is a limit to check. The processes of a job
-// must all refuse a call or all accept it, but their figures may differ, and a process with no
-// device in the mesh has none. So for a call that will run, they take the largest.
-std::optional<int64_t> vendor_peak_to_check(const execution::Compiled& compiled, bool is_alone) {
-  if (!compiled.memory_limit || !compiled.program->mesh.plugin()) return std::nullopt;
-  const std::optional<int64_t> own = compiled.compile_on_plugin();
-  if (is_alone || !is_in_job()) return own;
-  const execution::Turn turn;
-  const std::string mine = std::to_string(own.value_or(-1));
-  int64_t largest = -1;
-  for (const std::string& figure : rendezvous(Channel::Main, "jit", mine, lazy::current_source())) {
-    largest = std::max<int64_t>(largest, std::stoll(figure));
-  }
-  return largest >= 0 ? std::optional(largest) : std::nullopt;
-}
-
-}  // namespace
 
 Trace::Call Trace::gather(const std::vector<Tensor>& arguments) const {
   Call call{lazy::bindings_of(arguments), &arguments};
@@ -92,7 +70,7 @@ Trace::Call Trace::gather_in_layouts(const execution::Compiled& compiled,
     if (input && !compiled.asked[*input].packed)
       moves.emplace_back(arguments[i], compiled.inputs[*input]);
   }
-  if (context_->memory_limit) move_one_at_a_time(moves, *context_->memory_limit);
+  if (memory_limit()) move_one_at_a_time(moves, *memory_limit());
   bring_to_layouts(moves);
   call = gather(arguments);
   call.start = start;
@@ -123,27 +101,8 @@ execution::CompiledPtr Trace::program_for(const Call& call,
                                           const std::vector<lazy::Contents>& contents) const {
   execution::CompiledPtr compiled =
       computation_->program_for(call.inputs, contents, [&] { return find_precompiled(call); });
-  if (!context_->memory_limit) return compiled;
+  if (!memory_limit()) return compiled;
   return within_limit(std::move(compiled), call, contents, call.is_dry);
-}
-
-// A plan may fill the limit, and the plugin then need a little more. So that much is reserved, and
-// the compiler asked again. `is_alone` is for a process that others do not wait for.
-execution::CompiledPtr Trace::within_limit(execution::CompiledPtr compiled, const Call& call,
-                                           const std::vector<lazy::Contents>& contents,
-                                           bool is_alone) const {
-  const int64_t limit = context_->memory_limit.value();
-  const HeldTensors held = planned_beside(*compiled, call, contents);
-  compiled = with_headroom(std::move(compiled), call, contents, held);
-  std::optional<int64_t> vendor_peak = vendor_peak_to_check(*compiled, is_alone);
-  const bool may_retry = vendor_peak && compiled->peak_with(held) <= limit;
-  for (int retries = 0; compiled->peak_with(held, vendor_peak) > limit; ++retries) {
-    if (!may_retry || retries == kPluginRetries) refuse_over_limit(call, contents, vendor_peak);
-    const int64_t beyond_plan = compiled->peak_with(held, vendor_peak) - compiled->planned_peak;
-    compiled = computation_->own_program_for(call.inputs, contents, beyond_plan);
-    vendor_peak = vendor_peak_to_check(*compiled, is_alone);
-  }
-  return compiled;
 }
 
 std::vector<Tensor> Trace::run(const std::vector<Tensor>& arguments) const {
@@ -158,14 +117,14 @@ std::vector<Tensor> Trace::run(const std::vector<Tensor>& arguments) const {
     return results_of(call, outputs);
   }
   if (output_meshes_.empty()) {
-    if (context_->memory_limit) program_for(call, foresee(call));
+    if (memory_limit()) program_for(call, foresee(call));
     return pass_through(arguments, call);
   }
   if (computation_->mesh()) check_can_run("jit", *computation_->mesh());
 
   // A limit is enforced before even the arguments are computed.
   execution::CompiledPtr compiled;
-  if (context_->memory_limit || context_->automatic) compiled = program_for(call, foresee(call));
+  if (memory_limit() || context_->automatic) compiled = program_for(call, foresee(call));
   return bring_and_launch("jit", std::move(compiled), arguments, std::move(call));
 }
 
@@ -175,7 +134,7 @@ std::vector<Tensor> Trace::bring_and_launch(std::string_view name, execution::Co
   std::vector<std::string> names;
   for (size_t i = 0; is_in_job() && i < arguments_.size(); ++i) names.push_back(arguments_[i].name);
   const execution::LeafOrder order(names);
-  if (!context_->memory_limit) {
+  if (!memory_limit()) {
     if (compiled) call = gather_in_layouts(*compiled, arguments, std::move(call));
     renew_call_inputs(call);
     execution::compute(name, call.inputs);
@@ -183,8 +142,7 @@ std::vector<Tensor> Trace::bring_and_launch(std::string_view name, execution::Co
     return results_of(call, launch(*compiled, arguments, call));
   }
   Backend& backend = execution::backend_of(compiled->program->mesh);
-  execution::QueuedCall queued{.limit = *context_->memory_limit,
-                               .early = early_bytes(*compiled, call)};
+  execution::QueuedCall queued{.limit = *memory_limit(), .early = early_bytes(*compiled, call)};
   execution::wait_for_earlier_calls(backend, queued.limit, queued.early);
   call = gather_in_layouts(*compiled, arguments, std::move(call));
   renew_call_inputs(call);
@@ -270,7 +228,7 @@ std::vector<lazy::ResidentPtr> Trace::launch(const execution::Compiled& compiled
   {
     const std::vector<lazy::Contents> contents = lazy::contents_of(call.inputs);
     own = computation_->own_program_for(call.inputs, contents);
-    if (context_->memory_limit) own = within_limit(std::move(own), call, contents, false);
+    if (memory_limit()) own = within_limit(std::move(own), call, contents, false);
   }
   return execution::launch_on(*own, call.inputs, spent, take);
 }

@@ -10,6 +10,7 @@
 #include "execution/consensus.h"
 #include "execution/evaluate.h"
 #include "execution/launch.h"
+#include "execution/memory_limit.h"
 #include "execution/save_pins.h"
 #include "lazy/placeholder.h"
 #include "tensor/annotation.h"
@@ -137,40 +138,24 @@ HeldTensors Trace::planned_beside(const execution::Compiled& compiled, const Cal
   return held;
 }
 
-// The compiler trades memory for speed up to the limit. If that left too little for `held`, this
-// compiles again with those bytes reserved.
-execution::CompiledPtr Trace::with_headroom(execution::CompiledPtr compiled, const Call& call,
-                                            const Contents& contents,
-                                            const HeldTensors& held) const {
-  const std::optional<int64_t>& limit = context_->memory_limit;
-  if (!limit || compiled->planned_peak > *limit || compiled->peak_with(held) <= *limit)
-    return compiled;
-  const int64_t reserved = DeviceBytes(compiled->program->mesh, held).most();
-  return computation_->own_program_for(call.inputs, contents, reserved);
-}
-
-void Trace::refuse_over_limit(const Call& call, const Contents& contents,
-                              std::optional<int64_t> vendor_peak) const {
-  execution::CompiledPtr compiled = computation_->own_program_for(call.inputs, contents);
-  const HeldTensors held = planned_beside(*compiled, call, contents);
-  compiled = with_headroom(std::move(compiled), call, contents, held);
-  const int64_t planned = compiled->peak_with(held);
-  const int64_t peak = compiled->peak_with(held, vendor_peak);
-  const int64_t limit = context_->memory_limit.value();
+// `is_alone` is for a process that others do not wait for.
+execution::CompiledPtr Trace::within_limit(execution::CompiledPtr compiled, const Call& call,
+                                           const Contents& contents, bool is_alone) const {
+  const execution::LimitedLaunch launch{*computation_, call.inputs, contents,
+                                        planned_beside(*compiled, call, contents)};
+  std::optional<execution::Turn> turn;
+  if (!is_alone && compiled->program->mesh.plugin()) turn.emplace();
+  const auto attempt = launch.within_limit(std::move(compiled), !is_alone);
+  if (attempt.fits) return attempt.compiled;
   const bool has_searched = context_->automatic.has_value();
-  const char* subject = vendor_peak    ? "program that the plugin has compiled needs"
-                        : has_searched ? "smallest limit that the search can meet is"
-                                       : "leanest schedule found needs";
-  throw MemoryLimitError(
+  throw launch.refusal(
+      "jit", attempt,
+      has_searched ? "smallest limit that the search can meet is" : "leanest schedule found needs",
       fmt::format(
-          "jit: the {} {} ({} bytes) on one device, but memory_limit is {} ({} bytes). The largest "
-          "tensors at {}:\n{}\n{}, donate the arguments that results replace, use a "
-          "smaller batch, or raise the limit. The error's plan has the details.",
-          subject, bytes_to_string(peak), peak, bytes_to_string(limit), limit,
-          vendor_peak ? "the plan's own peak of " + bytes_to_string(planned) : "that peak",
-          describe_largest_tensors(*compiled->program, port_names(), held),
-          has_searched ? "Use more devices or fewer annotations" : "Split those over more devices"),
-      std::make_shared<const Plan>(plan_of(*compiled, held)));
+          "{}, donate the arguments that results replace, use {}a smaller batch",
+          has_searched ? "Use more devices or fewer annotations" : "Split those over more devices",
+          context_->fitting.microbatches ? "" : "microbatches or "),
+      port_names());
 }
 
 namespace {
@@ -226,7 +211,7 @@ int64_t Trace::early_bytes(const execution::Compiled& compiled, const Call& call
 // this waits for the save. Any other excess is a MemoryLimitError.
 int64_t Trace::peak_of_call(std::string_view name, const execution::Compiled& compiled,
                             const Call& call) const {
-  const int64_t limit = context_->memory_limit.value();
+  const int64_t limit = memory_limit().value();
   const std::optional<int64_t> vendor_peak = compiled.compile_on_plugin();
   const Contents contents = lazy::contents_of(call.inputs);
   const HeldTensors others = joined(unread_arguments(*compiled.program, call, contents),

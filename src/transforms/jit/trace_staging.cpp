@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "execution/memory_limit.h"
 #include "lazy/placeholder.h"
 #include "mesh/hardware.h"
 #include "tensor/annotation.h"
@@ -38,7 +39,8 @@ Staged Trace::stage(const std::vector<Tensor>& arguments) const {
   const std::vector<lazy::Contents> contents = foresee(call);
   execution::CompiledPtr compiled = computation_->own_program_for(call.inputs, contents);
   const HeldTensors held = planned_beside(*compiled, call, contents);
-  return staged_with(with_headroom(std::move(compiled), call, contents, held), call, held);
+  const execution::LimitedLaunch launch{*computation_, call.inputs, contents, held};
+  return staged_with(launch.with_headroom(std::move(compiled)), call, held);
 }
 
 Staged Trace::staged_with(const execution::CompiledPtr& compiled, const Call& call,
@@ -72,7 +74,7 @@ Staged Trace::compile(const std::vector<Tensor>& arguments) const {
   const std::vector<lazy::Contents> contents = foresee(call);
   execution::CompiledPtr compiled = computation_->own_program_for(call.inputs, contents);
   const HeldTensors held = planned_beside(*compiled, call, contents);
-  if (context_->memory_limit) compiled = within_limit(std::move(compiled), call, contents, true);
+  if (memory_limit()) compiled = within_limit(std::move(compiled), call, contents, true);
   compiled->compile_on_plugin();
   Staged staged = staged_with(compiled, call, held);
 

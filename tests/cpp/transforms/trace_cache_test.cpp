@@ -33,8 +33,9 @@ class TraceCaching : public testing::Test {
     return cache.for_call({x}, std::make_shared<Number>(n), [&] {
       ++traces;
       const auto f = [](const Tensors& tensors) { return tensors; };
-      return TraceCache::Traced{std::make_shared<Trace>(Trace(f, {x}, {}, {"x"}, cache.context())),
-                                {{"x"}, {"n", 0, n}}};
+      return TraceCache::Traced{
+          std::make_shared<Trace>(Trace(f, {x}, {}, {}, {"x"}, cache.context())),
+          {{"x"}, {"n", 0, n}}};
     });
   }
 

@@ -43,7 +43,7 @@ _count = itertools.count()
 def describe_other(argument: Any) -> int | None:
     """A number for an argument that is no mesh tensor, number or list. None if it has none."""
     if isinstance(argument, MarkedView):
-        argument = argument.geometry, argument.sharding
+        argument = argument.geometry, argument.sharding, argument.fitting
     elif type(argument) is torch.Tensor:
         if not argument.is_cpu or argument.ndim > 0 or argument.requires_grad:
             return None
@@ -80,7 +80,7 @@ class StandIns:
         given = argument._mesh_storage
         storage: Any = Storage(next(values), given.root.geometry)
         if isinstance(given, MarkedView):
-            storage = MarkedView(storage, given.geometry, given.sharding)
+            storage = MarkedView(storage, given.geometry, given.sharding, given.fitting)
         self.tensors.append(view_of(storage, argument._geometry))
         return self.tensors[-1]
 

@@ -6,6 +6,7 @@ still to run. And a loop that reads nothing would grow one graph for ever.
 """
 
 import threading
+import weakref
 from typing import Any
 
 import torch
@@ -21,15 +22,34 @@ class _Recorded(threading.local):
         self.backward = False
         self.update = False
         self.inferences: set[int] = set()  # the models that have run without gradients
+        self.fitted: set[int] = set()  # those that have run under a limit, or in microbatches
+        self.awaits_backward = False  # one of those has, with gradients
 
 
 _recorded = _Recorded()
 
+models: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
+_optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+
+
+def _kept_for_optimizers() -> list[sw.Tensor]:
+    """The fitted models' gradients and optimizer state, unless the step reads those anyway."""
+    if _recorded.update:
+        return []
+    kept: list[Any] = []
+    for model in (models[key] for key in _recorded.fitted if key in models):
+        for weight in model.parameters():
+            kept.append(weight.grad)
+            kept += [v for o in _optimizers for v in o.state.get(weight, {}).values()]
+    return [x._mesh_storage.root.value for x in kept if hasattr(x, "_mesh_storage")]
+
 
 def end(wait: bool = False) -> None:
-    _recorded.backward = _recorded.update = False
+    beside = _kept_for_optimizers()
+    _recorded.backward = _recorded.update = _recorded.awaits_backward = False
     _recorded.inferences.clear()
-    sw.sync(wait=wait)
+    _recorded.fitted.clear()
+    _core.end_step(beside, wait)
 
 
 def _is_tracing() -> bool:
@@ -46,17 +66,24 @@ def note_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     first = next((p for group in optimizer.param_groups for p in group["params"]), None)
     if first is not None and first.device.type == "mesh" and not _is_tracing():
         _recorded.update = True
+        _optimizers.add(optimizer)
 
 
 def before_read(value: sw.Tensor) -> sw.Tensor:
     """A finished value launches nothing, so that one process of a job can read it alone."""
     has_step = _recorded.backward or _recorded.update
-    if has_step and value.state == "pending" and _core.can_capture([]):  # and so is not tracing
+    if not (has_step or _recorded.awaits_backward) or value.state != "pending":
+        return value
+    if not _core.can_capture([]):  # it is tracing
+        return value
+    if has_step:
         end()
+    else:
+        _core.compute_alone(value, _kept_for_optimizers())  # and not the whole batch's activations
     return value
 
 
-def before_forward(model: int, trains: bool) -> None:
+def before_forward(model: int, trains: bool, is_fitted: bool) -> None:
     """Ends the step that an optimizer has finished, or this model's last batch of inference."""
     if _is_tracing():
         return
@@ -65,3 +92,6 @@ def before_forward(model: int, trains: bool) -> None:
         end()
     if not trains:
         _recorded.inferences.add(model)
+    if is_fitted:
+        _recorded.fitted.add(model)
+        _recorded.awaits_backward |= trains

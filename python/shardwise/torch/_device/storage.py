@@ -89,28 +89,46 @@ class Storage:
         self.version += 1
 
 
-class MarkedView:
-    """A part of a storage with an annotation of its own, which the views of that part see too."""
+Fitting = tuple[int | None, int | None]  # a memory limit, and a count of microbatches
 
-    def __init__(self, root: Storage, geometry: Geometry, sharding: sw.Sharding) -> None:
+
+class MarkedView:
+    """A part of a storage with an annotation of its own, which the views of that part see too.
+
+    With `fitting`, it is also marked as a tensor of the batch.
+    """
+
+    def __init__(
+        self,
+        root: Storage,
+        geometry: Geometry,
+        sharding: sw.Sharding | None,
+        fitting: Fitting | None = None,
+    ) -> None:
         self.root = root
         self.geometry = geometry
         self.sharding = sharding
+        self.fitting = fitting
         self._refresh(None)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "MarkedView":
-        return MarkedView(copy.deepcopy(self.root, memo), self.geometry, self.sharding)
+        return MarkedView(
+            copy.deepcopy(self.root, memo), self.geometry, self.sharding, self.fitting
+        )
 
     def _refresh(self, recomputation: int | None) -> None:
         part = self.root.read(self.geometry, self.geometry.shape, recomputation)
-        self._value = sw.shard(part, self.sharding)
+        if self.sharding is not None:
+            part = sw.shard(part, self.sharding)
+        self._value = part if self.fitting is None else _core.mark_batch(part, *self.fitting)
         self._made_for = self.root.version, recomputation
 
     def read(self, view: Geometry, shape: Shape, recomputation: int | None = None) -> sw.Tensor:
         window = slices_for(self.geometry, view) if view.dtype == self.geometry.dtype else None
         if window is None and view != self.geometry:
             return self.root.read(view, shape, recomputation)
-        if self._made_for != (self.root.version, recomputation):
+        has_lost_mark = self.fitting is not None and self._value.state == "resident"
+        if has_lost_mark or self._made_for != (self.root.version, recomputation):
             self._refresh(recomputation)
         if window is None or view == self.geometry:
             return shaped(self._value, shape)

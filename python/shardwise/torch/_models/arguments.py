@@ -1,14 +1,16 @@
 """The layouts that a model gives to the arguments of its forward pass."""
 
+import contextlib
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
 import shardwise as sw
-from shardwise.torch._api import with_default_layout
+from shardwise.torch._api import as_batch, with_default_layout
+from shardwise.torch._device.storage import Fitting
 from shardwise.torch._device.tensor import DEVICE_TYPE
 from shardwise.torch._models import batches
 
@@ -24,6 +26,10 @@ def name_in(pattern: object) -> str | None:
     return match[1] if match else None
 
 
+def _has_rows_of(value: Any, main: torch.Tensor) -> bool:
+    return isinstance(value, torch.Tensor) and value.ndim > 0 and value.shape[0] == main.shape[0]
+
+
 class Marker:
     """A forward pre-hook that ends the step before it, and marks arguments with no annotation."""
 
@@ -34,6 +40,7 @@ class Marker:
         self.key = batches.watch(model)
         self.specs: Specs = {}
         self.rows: tuple[sw.Mesh, Any] | None = None  # the mesh and axes that split the batch
+        self.fitting: Fitting | None = None
 
     def __call__(
         self, model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -48,8 +55,10 @@ class Marker:
             values = [v.to(DEVICE_TYPE) if isinstance(v, torch.Tensor) else v for v in values]
             main = self._main_among(names, values)
             assert main is not None
-        batches.before_forward(main, self.key)
+        batches.before_forward(main, self.key, self.fitting is not None)
         values = [self._marked(name, values[i], main, weight) for i, name in enumerate(names)]
+        if self.fitting is not None:
+            values = [as_batch(v, *self.fitting) if _has_rows_of(v, main) else v for v in values]
         return tuple(values[: len(args)]), {n: values[len(args) + i] for i, n in enumerate(kwargs)}
 
     def _main_among(self, names: list[str], values: list[Any]) -> torch.Tensor | None:
@@ -67,7 +76,7 @@ class Marker:
         if name in self.specs:
             mesh, spec = self.specs[name]
             return with_default_layout(value, mesh, spec) if len(spec) in (0, value.ndim) else value
-        if self.rows is None or value.ndim == 0 or value.shape[0] != main.shape[0]:
+        if self.rows is None or not _has_rows_of(value, main):
             return value
         mesh, axes = self.rows
         return with_default_layout(value, mesh, (axes, *[None] * (value.ndim - 1)), weight)
@@ -103,17 +112,46 @@ def by_patterns(model: torch.nn.Module, mesh: sw.Mesh, patterns: Mapping[str, An
     return specs
 
 
-def mark(model: torch.nn.Module, specs: Specs, rows: tuple[sw.Mesh, Any] | None = None) -> None:
-    """Has the model give `specs` to those arguments, and split the rows of the others.
+def _markers_for(model: torch.nn.Module) -> list[Marker]:
+    """The model's own marker, and then those of transformers' models inside it.
 
-    PEFT and `generate` pass by the outer model's hooks, so transformers' inner models get one too.
+    PEFT and `generate` pass by the outer model's hooks, so the inner ones need theirs.
     """
     inner = [m for m in model.modules() if m is not model and hasattr(m, "main_input_name")]
+    markers = []
     for module in (model, *inner):
         marker = _marker_of(module)
         if marker is None:
             marker = Marker(module)
             module.register_forward_pre_hook(marker, with_kwargs=True)
+        markers.append(marker)
+    return markers
+
+
+def mark(model: torch.nn.Module, specs: Specs, rows: tuple[sw.Mesh, Any] | None = None) -> None:
+    """Has the model give `specs` to those arguments, and split the rows of the others."""
+    markers = _markers_for(model)
+    markers[0].specs = markers[0].specs | specs
+    for marker in markers:
         marker.rows = rows or marker.rows
-        if module is model:
-            marker.specs = marker.specs | specs
+
+
+@contextlib.contextmanager
+def fitting(
+    model: torch.nn.Module, memory_limit: int | None, microbatches: int | None
+) -> Iterator[None]:
+    """Holds the model's steps to this limit and count from now on, unless the block fails.
+
+    What is None stays as it was.
+    """
+    markers = [] if memory_limit is None and microbatches is None else _markers_for(model)
+    before = [marker.fitting for marker in markers]
+    for marker in markers:
+        limit, count = marker.fitting or (None, None)
+        marker.fitting = memory_limit or limit, count if microbatches is None else microbatches
+    try:
+        yield
+    except BaseException:
+        for marker, old in zip(markers, before, strict=True):
+            marker.fitting = old
+        raise

@@ -47,9 +47,7 @@ def search(
         }
         return step.function(parameters, optimizer, buffers), tensors
 
-    jitted = Jitted(
-        function, step.donated, memory_limit, mesh, inputs_only=True, may_recompute=False
-    )
+    jitted = Jitted(function, step.donated, memory_limit, mesh, inputs_only=True)
     with torch.random.fork_rng([0], device_type="mesh"):
         plan = jitted.compile(*step.arguments()).plan
     parameters, _, buffers = plan.input_shardings

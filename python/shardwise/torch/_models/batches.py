@@ -19,6 +19,7 @@ _shapes: dict[int, set[tuple[int, ...]]] = {}  # of each model's batches, up to 
 def watch(model: torch.nn.Module) -> int:
     """The number by which `before_forward` knows the model, as a compiled graph can hold it."""
     _shapes[id(model)] = set()
+    steps.models[id(model)] = model
     return id(model)
 
 
@@ -39,9 +40,9 @@ def _note_shape(model: int, shape: tuple[int, ...]) -> None:
 
 @whole_in_graphs
 @torch.fx.node.has_side_effect
-def before_forward(argument: torch.Tensor, model: int) -> None:
+def before_forward(argument: torch.Tensor, model: int, is_fitted: bool) -> None:
     if isinstance(argument, MeshTensor):  # and not one of Dynamo's fakes
         trains = torch.is_grad_enabled()
-        at_each_call(functools.partial(steps.before_forward, model, trains))
+        at_each_call(functools.partial(steps.before_forward, model, trains, is_fitted))
         if trains:
             at_each_call(functools.partial(_note_shape, model, tuple(argument.shape)))

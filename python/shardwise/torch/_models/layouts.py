@@ -21,8 +21,8 @@ M = TypeVar("M", bound=torch.nn.Module)
 Layout = list[sw.Sharding | None]  # in the order of `model.parameters()`
 
 WAY_TO_FIT = (
-    "Use more devices or fewer annotations, turn on gradient checkpointing, use a smaller batch, "
-    "or raise the limit. The error's plan has the details."
+    "Use more devices or fewer annotations, use microbatches or a smaller batch, or raise "
+    "the limit. The error's plan has the details."
 )
 
 
@@ -32,7 +32,7 @@ def shard_module(
     layout: str | Mapping[str, Any] = "axes",
     example: Mapping[str, Any] | None = None,
     memory_limit: float | str | None = None,
-    *,
+    microbatches: int | str | None = None,
     compute_dtype: torch.dtype | None = None,
 ) -> M:
     """Moves the model to the mesh device, marks its parameters, and returns it.
@@ -49,8 +49,11 @@ def shard_module(
     the others.
 
     "auto" searches for the layouts of all that has no annotation yet, the batch included, that make
-    an AdamW step on `example` fastest within `memory_limit`, per device. `example` holds forward's
+    an AdamW step on `example` fastest within `memory_limit`. `example` holds forward's
     keyword arguments. If no gradient is needed, as under `no_grad`, the step is one forward pass.
+
+    `memory_limit`, per device, and `microbatches` hold for every later step, as they do in `jit`.
+    The rows are those of forward's main input, and the count is capped at the rows there are.
 
     With `compute_dtype`, the model computes in that dtype, and its weights, gradients and optimizer
     state keep theirs.
@@ -62,16 +65,26 @@ def shard_module(
     if not isinstance(mesh, sw.Mesh):
         raise sw.ShardingError(f"shard_module: the mesh is {mesh!r}. Give an sw.Mesh.")
     _precision.check(compute_dtype)
+    limit, count = _core.memory_limit_of(memory_limit), _core.microbatches_of(microbatches)
     for tensor in _members.members(module).values():
         drop_old_mark(tensor)
+    with _arguments.fitting(module, limit, count):
+        if layout == "auto":
+            _mark_by_search(module, mesh, example, limit)
+        elif example is None:
+            _mark_by_rule(module, mesh, layout)
+        else:
+            raise sw.ShardingError(
+                'shard_module: `example` is for the layout "auto". Leave it out.'
+            )
+    if compute_dtype is not None:
+        _precision.compute_in(module, compute_dtype)
+    return model
+
+
+def _mark_by_rule(module: torch.nn.Module, mesh: sw.Mesh, layout: str | Mapping[str, Any]) -> None:
     axes = tuple(mesh.shape)
-    if layout == "auto":
-        _mark_by_search(module, mesh, example, memory_limit)
-    elif example is not None or memory_limit is not None:
-        raise sw.ShardingError(
-            'shard_module: `example` and `memory_limit` are for the layout "auto". Leave them out.'
-        )
-    elif isinstance(layout, Mapping):
+    if isinstance(layout, Mapping):
         arguments = _arguments.by_patterns(module, mesh, layout)
         mark(module, by_patterns(module, mesh, layout))
         _arguments.mark(module, arguments)
@@ -89,9 +102,6 @@ def shard_module(
             f'shard_module: {layout!r} is no layout. Give "axes", "auto", "fsdp", "tensor", or a '
             "dict from patterns to specs."
         )
-    if compute_dtype is not None:
-        _precision.compute_in(module, compute_dtype)
-    return model
 
 
 def _mark_by_axes(model: torch.nn.Module, mesh: sw.Mesh) -> None:
@@ -109,7 +119,7 @@ def _mark_by_axes(model: torch.nn.Module, mesh: sw.Mesh) -> None:
 
 
 def _mark_by_search(
-    model: torch.nn.Module, mesh: sw.Mesh, example: object, memory_limit: float | str | None
+    model: torch.nn.Module, mesh: sw.Mesh, example: object, memory_limit: int | None
 ) -> None:
     if not isinstance(example, Mapping):
         raise sw.ShardingError(

@@ -63,6 +63,7 @@ Attention::Attention(const Step& step)
   const bool is_gradient = step.node.is(ops::attention_grad);
   match_heads(step, k, v);
   if (at.key) dropout_key = step.operands[*at.key];
+  if (at.row_numbers) row_numbers = step.operands[*at.row_numbers];
   if (is_causal(step.graph, step.node)) {
     const int64_t all_queries = step.graph.shape(step.node.operands[0])[kRows];
     lead = distances(begins_of(step.from(0), kRows), 1, keys() - all_queries, {0});

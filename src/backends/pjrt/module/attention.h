@@ -30,6 +30,7 @@ struct Attention {
   std::optional<PerReplica> lead;
 
   std::optional<Val> dropout_key;
+  std::optional<Val> row_numbers;
 
   // Of a gradient. They hold zeros for the padding among the queries, as q and the mask do.
   Val out, logsumexp, dout;

@@ -245,7 +245,8 @@ class Loops {
     };
     const Val head =
         times(iota(writer_, shape, kKeyHeads), shape[kGroup]) + iota(writer_, shape, kGroup);
-    Val position = iota(writer_, shape, kBatch) + begin(kBatch);
+    Val position = attention_.row_numbers ? broadcast(*attention_.row_numbers, shape, {kBatch})
+                                          : iota(writer_, shape, kBatch) + begin(kBatch);
     position = times(position, whole[kHeads]) + head + begin(kHeads);
     position = times(position, whole[kRows]) +
                convert(rows.positions(shape, kQueries), DType::Int64) + begin(kRows);

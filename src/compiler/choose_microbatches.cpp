@@ -1,0 +1,153 @@
+#include "compiler/choose_microbatches.h"
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "base/error.h"
+#include "compiler/splitting/microbatches.h"
+#include "ir/batch.h"
+#include "program/cost.h"
+
+namespace shardwise::compiler {
+namespace {
+
+// Every count is tried if their graphs have no more nodes than this together.
+constexpr int64_t kNodeBudget = 10'000;
+
+// Rising counts, from 1 to `rows`: those that divide the rows, and others where these lie far
+// apart.
+Ints counts_for(int64_t rows) {
+  Ints counts = {1};
+  while (counts.back() < rows) {
+    const int64_t most = std::min(2 * counts.back(), rows);
+    int64_t count = counts.back() + 1;
+    while (count < most && rows % count != 0) ++count;
+    counts.push_back(count);
+  }
+  return counts;
+}
+
+struct Candidate {
+  Program program;
+  int64_t peak = 0;
+  double seconds = 0;
+};
+
+class Chooser {
+ public:
+  Chooser(const Request& request, const Target& target, CompileWhole compile)
+      : request_(request),
+        target_(target),
+        compile_(compile),
+        limit_(request.memory_limit.value_or(INT64_MAX)),
+        costs_(with_a_core_each(target.rates, request.mesh.size())) {}
+
+  Program with_count(int64_t count) {
+    const int64_t rows = batcher().most_parts();
+    if (count > rows && std::ranges::any_of(request_.inputs, &Input::is_batch)) {
+      fail<ShapeError>(
+          "jit: microbatches is {}, but no device has more than {} of the batch's rows. Give at "
+          "most that, or a larger batch.",
+          count, rows);
+    }
+    if (rows > 1) batcher().check_can_split();
+    return compiled(std::min(count, rows), request_.may_recompute).program;
+  }
+
+  // Parts take memory in proportion to their rows, and smaller ones take longer. So the fastest
+  // count is the first that fits as it is, or a smaller one that recomputes.
+  Program fastest() {
+    if (!request_.memory_limit) return compile_(request_, target_);
+    Candidate whole = compiled(1, false);
+    if (fits(whole)) return std::move(whole.program);
+    const Ints counts = counts_for(batcher().can_split() ? batcher().most_parts() : 1);
+    const bool tries_all = std::ssize(counts) * whole.program.graph.node_count() <= kNodeBudget;
+
+    int64_t index = std::ssize(counts) - 1;
+    Candidate best = compiled(counts[index], request_.may_recompute);
+    if (!tries_all && fits(best) && best.program.recomputed_flops == 0) {
+      index = first_that_fits(counts, whole.peak, best);
+    }
+    while (index-- > 0) {
+      if (!fits(best) && !tries_all) index = 0;  // which needs no accumulators
+      Candidate other = compiled(counts[index], request_.may_recompute);
+      // The leanest must not depend on the limit, so it is one of the two ends.
+      if (is_better(other, best) && (fits(other) || index == 0)) {
+        best = std::move(other);
+      } else if (!tries_all) {
+        break;
+      }
+    }
+    return std::move(best.program);
+  }
+
+ private:
+  const Microbatcher& batcher() {
+    if (!batcher_) batcher_.emplace(request_);
+    return *batcher_;
+  }
+
+  bool fits(const Candidate& candidate) const { return candidate.peak <= limit_; }
+
+  bool is_better(const Candidate& a, const Candidate& b) const {
+    return std::pair(std::max(a.peak, limit_), a.seconds) <
+           std::pair(std::max(b.peak, limit_), b.seconds);
+  }
+
+  // The index of the first count that should fit with no recomputation, going by the peaks of one
+  // part and of the most. `best` has the most, and becomes that of the index.
+  int64_t first_that_fits(const Ints& counts, int64_t whole_peak, Candidate& best) {
+    const int64_t rows = counts.back();
+    const double per_row = static_cast<double>(whole_peak - best.peak) /
+                           static_cast<double>(std::max<int64_t>(rows - 1, 1));
+    const auto room = static_cast<double>(limit_ - best.peak);
+    for (int64_t index = 1; index + 1 < std::ssize(counts); ++index) {
+      if (per_row * static_cast<double>(ceil_div(rows, counts[index]) - 1) > room) continue;
+      Candidate other = compiled(counts[index], request_.may_recompute);
+      if (!is_better(other, best)) continue;
+      best = std::move(other);
+      return index;
+    }
+    return std::ssize(counts) - 1;
+  }
+
+  Candidate judged(Request request, int64_t count, bool may_recompute) {
+    request.may_recompute = may_recompute;
+    Program program = compile_(request, target_);
+    program.microbatches = count;
+    const int64_t peak = peak_bytes(program);
+    const double seconds = request.memory_limit ? costs_.simulate(program).seconds : 0;
+    return {std::move(program), peak, seconds};
+  }
+
+  // Weights are gathered once for all parts if the limit leaves room, and that is faster.
+  Candidate compiled(int64_t count, bool may_recompute) {
+    if (count == 1) return judged(request_, 1, may_recompute);
+    Candidate each = judged(batcher().split(count, false), count, may_recompute);
+    if (!request_.memory_limit || !fits(each) || each.program.recomputed_flops > 0) return each;
+    const int64_t bytes = batcher().bytes_of_gathering_once();
+    // A limit is spent on overlap too, so the peak says only roughly what is left.
+    if (bytes == 0 || bytes > limit_ - each.peak / 2) return each;
+    Candidate once = judged(batcher().split(count, true), count, false);
+    return std::move(fits(once) && once.seconds <= each.seconds ? once : each);
+  }
+
+  const Request& request_;
+  const Target& target_;
+  const CompileWhole compile_;
+  const int64_t limit_;
+  CostModel costs_;
+  std::optional<Microbatcher> batcher_;
+};
+
+}  // namespace
+
+Program compile_in_microbatches(const Request& request, const Target& target,
+                                CompileWhole compile) {
+  Chooser chooser(request, target, compile);
+  return request.microbatches == ir::kFastestCount ? chooser.fastest()
+                                                   : chooser.with_count(request.microbatches);
+}
+
+}  // namespace shardwise::compiler

@@ -1,0 +1,149 @@
+#include "compiler/splitting/microbatches.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "base/error.h"
+#include "compiler/rewrite.h"
+#include "compiler/sharding/propagate.h"
+#include "compiler/simplify/simplify.h"
+#include "ir/batch.h"
+
+namespace shardwise::compiler {
+namespace {
+
+using namespace ir;
+
+bool is_marker(const Node& node) { return node.is(ops::batch); }
+
+// The batch's inputs, and then the results of markers, that have at least two rows.
+Values batch_of(const Request& request) {
+  const Graph& graph = request.graph;
+  Values batch;
+  for (size_t i = 0; i < request.inputs.size(); ++i) {
+    if (request.inputs[i].is_batch) batch.push_back(graph.inputs()[i]);
+  }
+  for (const Node& node : graph.nodes()) {
+    if (is_marker(node)) batch.push_back(node.results[0]);
+  }
+  std::erase_if(batch, [&](ValueId x) { return graph.shape(x).empty() || graph.shape(x)[0] < 2; });
+  return batch;
+}
+
+// A broadcast that is laid out like another value does not need that value, but would have it
+// computed whole, or wait for it. So it gets the layout itself or, ahead of a search, none.
+Graph with_broadcasts_unhooked(const Graph& graph, bool is_automatic) {
+  Graph result;
+  rewrite(graph, result, [&](const Node& node, const Values& operands) -> Values {
+    if (!node.is(ops::shard_like) || !graph.producer(node.operands[0]).is(ops::broadcast) ||
+        graph.producer(node.operands[1]).is(ops::parameter)) {
+      return copy_node(graph, result, node, operands);
+    }
+    if (is_automatic) return {operands[0]};
+    const Attrs attrs{{"sharding", Sharding(graph.layout(node.results[0]))}};
+    return copy_node(graph, result, {&ops::constrain, {}, attrs, node.results, node.source},
+                     {operands[0]});
+  });
+  return without_dead_nodes(result);
+}
+
+// The cuts of the first value that has all its rows on devices of their own.
+std::optional<Cuts> cuts_of_rows(const Graph& graph, const Shares& shares, int64_t rows) {
+  for (ValueId value = 0; value < graph.value_count(); ++value) {
+    const Share& share = shares[value];
+    if (!share.is_rows() || graph.shape(value)[share.dim] != rows * share.inner) continue;
+    const Cuts& cuts = graph.layout(value).dims[share.dim];
+    Ints sizes = cuts.sizes();
+    const auto has_whole_rows = [&](int64_t size) { return size % share.inner == 0; };
+    if (!cuts.is_split() || !std::ranges::all_of(sizes, has_whole_rows)) continue;
+    for (int64_t& size : sizes) size /= share.inner;
+    return Cuts::of_sizes(cuts.axes(), sizes);
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Microbatcher::Microbatcher(const Request& request) : request_(request) {
+  Graph& graph = request_.graph;
+  graph = simplify(graph);
+  propagate(graph, request_.inputs, request_.mesh);
+  graph = with_broadcasts_unhooked(graph, request_.is_automatic);
+
+  const Values batch = batch_of(request_);
+  if (batch.empty()) return;
+  rows_.rows = graph.shape(batch[0])[0];
+  for (ValueId value : batch) {
+    const int64_t length = graph.shape(value)[0];
+    if (length % rows_.rows == 0) rows_.starts.emplace(value, Share::rows(0, length / rows_.rows));
+  }
+  rows_.roles.assign(graph.node_count(), Role::Optional);
+  plan_ = plan_loops(graph, rows_);
+  cuts_ = cuts_of_rows(graph, plan_.shares, rows_.rows);
+  if (!cuts_ && !request_.is_automatic) cuts_ = Cuts::whole(rows_.rows);
+}
+
+int64_t Microbatcher::most_parts() const { return cuts_ ? cuts_->largest_part() : rows_.rows; }
+
+// For a search, each part takes its rows from as many equal blocks as it can, so that whichever
+// cuts are chosen, few rows have to move.
+Cuts Microbatcher::cuts_for(int64_t parts) const {
+  if (cuts_) return *cuts_;
+  int64_t blocks = std::gcd<int64_t>(rows_.rows, request_.mesh.size());
+  while (rows_.rows % blocks != 0 || rows_.rows / blocks < parts) --blocks;
+  return Cuts::of_sizes({}, Ints(blocks, rows_.rows / blocks));
+}
+
+void Microbatcher::check_can_split() const {
+  if (!plan_.obstacle) return;
+  const Node& node = request_.graph.node(*plan_.obstacle);
+  fail<ShardingError>(
+      "microbatches: the {}{} needs all {} rows of the batch before any of them can go on, as "
+      "batch "
+      "norm does in training. A part of the batch would give another answer. Use "
+      "microbatches=\"auto\" or none, or an op that treats each row alone.",
+      node.is(ops::repeat) ? "loop" : fmt::format("`{}`", node.op->name),
+      node.source.is_known() ? " at " + node.source.to_string() : "", rows_.rows);
+}
+
+Request Microbatcher::split(int64_t parts, bool gathers_once) const {
+  const TimeSplitOptions options{cuts_for(parts), parts, gathers_once, !request_.is_automatic};
+  LoopRequest rows = rows_;
+  rows.reads_stored_weights = false;
+  Request request = request_;
+  request.graph = split_over_time(request_.graph,
+                                  gathers_once ? plan_loops(request_.graph, rows) : plan_, options);
+  for (Input& input : request.inputs) input.is_batch = false;
+
+  // A marker of this batch that is left outside the loops has done its work.
+  const Graph& graph = request.graph;
+  Graph rest;
+  rewrite(graph, rest, [&](const Node& node, const Values& operands) {
+    const bool is_done = is_marker(node) && graph.shape(node.results[0])[0] % rows_.rows == 0;
+    return is_done ? operands : copy_node(graph, rest, node, operands);
+  });
+  request.graph = std::move(rest);
+  if (batch_of(request).empty()) return request;
+  const Microbatcher other(request);
+  if (!other.can_split() || other.most_parts() < 2) return request;
+  return other.split(std::min(parts, other.most_parts()), gathers_once);
+}
+
+int64_t Microbatcher::bytes_of_gathering_once() const {
+  if (!cuts_ || request_.is_automatic) return 0;
+  LoopRequest rows = rows_;
+  rows.reads_stored_weights = false;
+  return compiler::bytes_of_gathering_once(request_.graph, plan_loops(request_.graph, rows),
+                                           *cuts_);
+}
+
+std::optional<Graph> without_batch_markers(const Graph& graph) {
+  if (std::ranges::none_of(graph.nodes(), is_marker)) return std::nullopt;
+  Graph result;
+  rewrite(graph, result, [&](const Node& node, const Values& operands) {
+    return is_marker(node) ? operands : copy_node(graph, result, node, operands);
+  });
+  return result;
+}
+
+}  // namespace shardwise::compiler

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "compiler/splitting/time_split.h"
+#include "ir/builder.h"
+
+// Which rows each part has. Every device deals out its own rows, in order, and its first parts get
+// one more if they do not divide. Nothing is padded: parts of another size are another loop.
+//
+//   7 rows, cut 4,3, in 3 parts:   one trip has rows 0, 1 and 4; two more have 2 and 5, 3 and 6.
+namespace shardwise::compiler {
+
+// Neighbouring devices that have equally many rows, and what they do in one loop.
+struct Stretch {
+  int64_t first_row = 0;
+  int64_t devices = 0;
+  int64_t held = 0;    // rows, on each of them
+  int64_t offset = 0;  // among those, of the loop's first
+  int64_t size = 0;    // of a device's part
+};
+
+// The parts of one size, which are the trips of one loop.
+class PartRun {
+ public:
+  // The runs of `parts` parts, of rows that are cut so.
+  static std::vector<PartRun> of(const Cuts& cuts, int64_t parts);
+
+  int64_t trips() const { return trips_; }
+  int64_t all_rows() const { return cuts_.parts().back().end; }
+  int64_t part_rows() const;
+  const std::vector<Stretch>& stretches() const { return stretches_; }
+
+  // For a part's share of a value that has this shape or sharding.
+  Shape shape_of(Shape whole, const Share& share) const;
+  Sharding sharding_of(const Sharding& whole, const Share& share) const;
+
+  // Whether the layout cuts the rows as the devices have them.
+  bool is_aligned(const Layout& layout, const Share& rows) const;
+
+  // A *table* holds the rows of one stretch for all trips. Its dimension of rows is viewed as
+  // (outer, devices, trips, size * inner), so a trip finds its part on its own device.
+  Shape table_shape(const Shape& whole, const Share& rows, const Stretch& stretch) const;
+  ir::Vals tables_of(ir::Val whole, const Share& rows) const;
+  ir::Val take_part(const ir::Vals& tables, const Share& rows, ir::Val trip) const;
+  ir::Vals put_part(const ir::Vals& tables, const Share& rows, ir::Val trip, ir::Val part) const;
+
+ private:
+  PartRun(Cuts cuts, int64_t parts, int64_t first, int64_t trips);
+
+  Cuts cuts_;
+  int64_t trips_;
+  Ints sizes_;                      // of a part, for each of the cuts
+  std::vector<Stretch> stretches_;  // those that have any rows in these parts
+};
+
+// The value whose rows are in these tables, which are given for each run.
+ir::Val join_tables(const std::vector<PartRun>& runs, const std::vector<ir::Vals>& tables,
+                    const Share& rows);
+
+}  // namespace shardwise::compiler
