@@ -10,8 +10,10 @@
 #include "compiler/scheduling/lower.h"
 #include "compiler/scheduling/recompute.h"
 #include "compiler/search/search.h"
+#include "compiler/sharding/defer_reductions.h"
 #include "compiler/sharding/lay_out.h"
 #include "compiler/sharding/partition.h"
+#include "compiler/sharding/partition_bodies.h"
 #include "compiler/sharding/propagate.h"
 #include "compiler/splitting/microbatches.h"
 #include "compiler/splitting/split_products.h"
@@ -63,62 +65,51 @@ void describe_ports(Program& program, const Graph& graph, const std::vector<Inpu
 }
 
 // Runs the passes between partitioning and `fit`, on a graph and on the bodies of its loops.
-class Lowerer {
- public:
-  // With `part_bytes`, wide products that are larger are computed in parts.
-  explicit Lowerer(const Target& target, std::optional<int64_t> part_bytes = std::nullopt)
-      : target_(target), part_bytes_(part_bytes) {}
+// `laid_out` is the request's graph with its layouts, and `partitioned` is what `partition` made of
+// it and of those bodies.
+Unscheduled lowered(const Request& request, const Target& target, const Graph& laid_out,
+                    const Graph& partitioned) {
+  Unscheduled result{{.mesh = request.mesh, .platform = target.platform}};
+  Program& program = result.program;
+  describe_ports(program, laid_out, request.inputs);
+  after_pass("partition", partitioned, ir::verify_partitioned);
+  program.graph = lower(partitioned);
+  after_pass("lower", program.graph, ir::verify_partitioned);
+  program.graph = recompute(std::move(program.graph), target);
+  after_pass("recompute", program.graph, ir::verify_partitioned);
 
-  // `laid_out` is the request's graph with its layouts, and `partitioned` is what `partition` made
-  // of it.
-  Unscheduled run(const Request& request, const Graph& laid_out, const Graph& partitioned) {
-    Unscheduled result{{.mesh = request.mesh, .platform = target_.platform}};
-    Program& program = result.program;
-    describe_ports(program, laid_out, request.inputs);
-    after_pass("partition", partitioned, ir::verify_partitioned);
-    program.graph = lower(partitioned);
-    after_pass("lower", program.graph, ir::verify_partitioned);
-    program.graph = recompute(std::move(program.graph), target_);
-    after_pass("recompute", program.graph, ir::verify_partitioned);
+  for (const ir::Node& node : program.graph.nodes()) {
+    if (!node.is(ir::ops::repeat)) continue;
+    const Request body = body_request(program.graph, node, program.mesh);
+    result.bodies.push_back(lowered(body, target, body.graph, body.graph));
+  }
+  return result;
+}
 
-    for (const ir::Node& node : program.graph.nodes()) {
-      if (!node.is(ir::ops::repeat)) continue;
-      result.bodies.push_back(run_on_body(body_request(program.graph, node, program.mesh)));
+// The same, with wide products of more than `part_bytes` in parts, at any depth. There is no result
+// if none can be.
+std::optional<Unscheduled> lowered_in_parts(const Request& request, const Target& target,
+                                            const Graph& laid_out, int64_t part_bytes) {
+  bool has_split = false;
+  const auto in_parts = [&](Request own, const Graph& whole) {
+    for (size_t i = 0; i < own.inputs.size(); ++i) {
+      std::optional<Sharding>& sharding = own.inputs[i].sharding;
+      if (own.inputs[i].packed) continue;
+      sharding = Sharding(as_spelled(whole.layout(whole.inputs()[i]), sharding));
     }
-    return result;
-  }
-
-  // The same from a graph that has its layouts. Its inputs keep theirs.
-  Unscheduled run(Request request, const Graph& laid_out) {
-    const auto lay_out_again = [&](Graph graph) {
-      for (size_t i = 0; i < request.inputs.size(); ++i) {
-        std::optional<Sharding>& sharding = request.inputs[i].sharding;
-        if (!request.inputs[i].packed)
-          sharding = Sharding(as_spelled(laid_out.layout(laid_out.inputs()[i]), sharding));
-      }
-      request.graph = std::move(graph);
-      return lay_out(request, target_);
-    };
-    const auto split =
-        part_bytes_ ? split_products(laid_out, *part_bytes_, lay_out_again) : std::nullopt;
-    has_split_ = has_split_ || split.has_value();
-    const Graph& graph = split ? *split : laid_out;
-    return run(request, graph, partition(graph, target_.platform));
-  }
-
-  bool has_split() const { return has_split_; }
-
- private:
-  Unscheduled run_on_body(const Request& body) {
-    // The search makes bodies that are partitioned already.
-    if (body.graph.has_layout(body.graph.inputs()[0])) return run(body, body.graph, body.graph);
-    return run(body, lay_out(body, target_));
-  }
-
-  const Target& target_;
-  const std::optional<int64_t> part_bytes_;
-  bool has_split_ = false;
-};
+    const std::optional<Graph> split = split_products(whole, part_bytes, [&](Graph graph) {
+      own.graph = std::move(graph);
+      return lay_out(own, target);
+    });
+    has_split = has_split || split.has_value();
+    return split.value_or(whole);
+  };
+  const Graph graph = in_parts(request, laid_out);
+  const Graph partitioned =
+      partition_bodies(partition(graph, target.platform), request.mesh, target, in_parts);
+  if (!has_split) return std::nullopt;
+  return lowered(request, target, graph, defer_reductions(partitioned));
+}
 
 int64_t widest_product_in(const Program& program) {
   int64_t bytes = widest_product(program.graph);
@@ -154,10 +145,9 @@ Program with_parts_if_better(Program whole, const Request& request, const Target
   const Ints sizes = part_sizes_for(whole);
   Program best = std::move(whole);
   for (const int64_t part_bytes : sizes) {
-    Lowerer lowerer(target, part_bytes);
-    Unscheduled unscheduled = lowerer.run(request, laid_out);
-    if (!lowerer.has_split()) continue;
-    Program program = fit(std::move(unscheduled), target, limit, true);
+    auto unscheduled = lowered_in_parts(request, target, laid_out, part_bytes);
+    if (!unscheduled) continue;
+    Program program = fit(std::move(*unscheduled), target, limit, true);
     // A loop may happen to repeat less of the elementwise work that `recompute` adds for speed.
     program.recomputed_flops = std::max(total_flops(program) - least_flops, 0.0);
     if (rank(program) < rank(best)) best = std::move(program);
@@ -166,8 +156,9 @@ Program with_parts_if_better(Program whole, const Request& request, const Target
 }
 
 Program complete(const Request& request, const Target& target, const Graph& laid_out,
-                 const Graph& partitioned) {
-  Program program = fit(Lowerer(target).run(request, laid_out, partitioned), target,
+                 const Graph& outline) {
+  const Graph partitioned = defer_reductions(partition_bodies(outline, request.mesh, target));
+  Program program = fit(lowered(request, target, laid_out, partitioned), target,
                         request.memory_limit, request.may_recompute);
   if (request.memory_limit && request.may_recompute) {
     program = with_parts_if_better(std::move(program), request, target, laid_out);

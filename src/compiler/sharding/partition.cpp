@@ -10,6 +10,7 @@
 #include "compiler/sharding/partial_sums.h"
 #include "compiler/sharding/precedence.h"
 #include "compiler/sharding/reasons.h"
+#include "compiler/sharding/unreduced.h"
 #include "ir/local_builder.h"
 #include "ir/local_reshape.h"
 #include "program/route.h"
@@ -34,13 +35,16 @@ struct Unfinished {
 // Values of the global graph are called `x` and `y` here, and those of the new one `local`.
 class Partitioner {
  public:
-  Partitioner(const Graph& graph, const Platform& platform, const Decisions* decisions)
+  Partitioner(const Graph& graph, const Platform& platform, const Decisions* decisions,
+              const Node* repeat = nullptr)
       : graph_(graph),
         platform_(platform),
         decisions_(decisions),
         precedence_(graph),
         users_(graph.users()),
         uses_(use_counts(graph)),
+        trips_(repeat != nullptr ? std::max<int64_t>(repeat->attrs.integer("trips"), 1) : 1),
+        is_accumulated_(accumulated_values(graph, trips_ > 1 ? repeat->results.size() : 0)),
         builder_(result_),
         copies_(graph.value_count()),
         last_steps_(decisions != nullptr ? graph.value_count() : 0) {}
@@ -251,9 +255,13 @@ class Partitioner {
     double cost = 0;
     for (size_t i = 0; i < node.results.size(); ++i) {
       const ValueId y = node.results[i];
-      cost += exchange_cost({placement.layout_of(rule.results[i], graph_.shape(y)),
-                             graph_.layout(y), placement.terms_of(rule.results[i]).axes},
-                            graph_.dtype(y));
+      const Terms terms = placement.terms_of(rule.results[i]);
+      const Exchange exchange{placement.layout_of(rule.results[i], graph_.shape(y)),
+                              graph_.layout(y), terms.axes};
+      const bool is_deferred =
+          is_accumulated_[y] && terms.reducer == Reducer::Sum && exchange.from == exchange.to;
+      cost +=
+          exchange_cost(exchange, graph_.dtype(y)) / static_cast<double>(is_deferred ? trips_ : 1);
     }
     return cost;
   }
@@ -398,6 +406,8 @@ class Partitioner {
   const Precedence precedence_;
   const std::vector<std::vector<NodeId>> users_;
   const std::vector<int> uses_;
+  const int64_t trips_;  // of the loop whose body this is
+  const std::vector<bool> is_accumulated_;
   Graph result_;
   LocalBuilder builder_;
   NodeId explained_ = 0;
@@ -414,6 +424,10 @@ class Partitioner {
 
 Graph partition(const Graph& graph, const Platform& platform, const Decisions* decisions) {
   return Partitioner(graph, platform, decisions).run();
+}
+
+Graph partition_body(const Graph& body, const Platform& platform, const Node& repeat) {
+  return Partitioner(body, platform, nullptr, &repeat).run();
 }
 
 }  // namespace shardwise::compiler

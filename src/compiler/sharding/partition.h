@@ -36,4 +36,8 @@ struct Decisions {
 ir::Graph partition(const ir::Graph& graph, const Platform& platform = {},
                     const Decisions* decisions = nullptr);
 
+// The same for the body of `repeat`. A sum that the loop only adds up is taken to be reduced once
+// for all trips, as defer_reductions will have it.
+ir::Graph partition_body(const ir::Graph& body, const Platform& platform, const ir::Node& repeat);
+
 }  // namespace shardwise::compiler

@@ -98,7 +98,12 @@ void Placement::match(const TensorRule& tensor, const Layout& layout) {
 void Placement::propose(int factor, Cuts cuts, bool is_weak) {
   if (const std::optional<Cuts>& held = cuts_[factor]) {
     const bool is_better = !is_weak || cuts.largest_part() < held->largest_part();
-    if (!is_weak_[factor] || held->axis_set() != cuts.axis_set() || !is_better) return;
+    const bool replaces = is_weak_[factor] && held->axis_set() == cuts.axis_set() && is_better;
+    const AxisSet more = cuts.axis_set() & ~held->axis_set();
+    const bool refines = more != 0 && (more & axes_) == 0 &&
+                         (held->axis_set() & ~cuts.axis_set()) == 0 &&
+                         covers({mesh_, {*held}}, {mesh_, {cuts}});
+    if (!replaces && !refines) return;
   } else if ((cuts.axis_set() & axes_) != 0) {
     std::vector<int> free = cuts.axes();
     std::erase_if(free, [&](int axis) { return (axes_ >> axis & 1U) != 0; });

@@ -22,7 +22,8 @@ constexpr DimSet dim_bit(size_t dim) { return DimSet{1} << dim; }
 //   ik,kj->ij following <data, _> and then <data, model>:   i = data, j = model, k whole.
 //
 // Cuts are *weak* if the compiler's arithmetic made them (a slice, a rounding) and not the user.
-// Better cuts over the same axes replace weak ones.
+// Better cuts over the same axes replace weak ones. Any cuts give way to those that split each
+// of their parts further, over axes that are still free.
 class Placement {
  public:
   // Which factors a tensor may fill in.
