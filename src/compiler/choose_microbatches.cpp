@@ -44,8 +44,9 @@ class Chooser {
         costs_(with_a_core_each(target.rates, request.mesh.size())) {}
 
   Program with_count(int64_t count) {
-    const int64_t rows = batcher().most_parts();
-    if (count > rows && std::ranges::any_of(request_.inputs, &Input::is_batch)) {
+    const bool is_capped = std::ranges::none_of(request_.inputs, &Input::is_batch);
+    const int64_t rows = is_capped ? batcher().most_parts() : batcher().most_rows_given();
+    if (count > rows && !is_capped) {
       fail<ShapeError>(
           "jit: microbatches is {}, but no device has more than {} of the batch's rows. Give at "
           "most that, or a larger batch.",

@@ -5,7 +5,7 @@ from harness import FLOATS, assert_matches
 from random_programs import random_program
 
 
-def check_step(step, weights, batch, mesh, draw, about):
+def check_step(step, weights, batch, mesh, draw, about, may_refuse=False):
     """`step` takes the weights and the batch. Returns whether it ran in more than one part."""
     rows = draw.spec(mesh, batch[0].shape)[0]
     specs = [draw.spec(mesh, x.shape) if draw.chance() else () for x in weights]
@@ -24,16 +24,16 @@ def check_step(step, weights, batch, mesh, draw, about):
     try:
         program = sw.jit(step, microbatches=count, memory_limit=limit).compile(*arguments())
     except sw.ShardingError as error:
-        assert "needs all" in str(error), about
+        assert may_refuse and "needs all" in str(error), about
         return False
-    assert program.plan.microbatches == count, about
+    assert program.plan.microbatches in (1, count), about  # 1 if nothing reads the batch
     results = [sw.tree_leaves(f(*arguments())) for f in (program, whole)]
     for actual, wanted in zip(*results, strict=True):
         try:
             assert_matches(actual, wanted)
         except AssertionError as error:
             raise AssertionError(f"{about}\n{count=}") from error
-    return count > 1
+    return program.plan.microbatches > 1
 
 
 def check_random_program(draw):
@@ -57,7 +57,7 @@ def check_random_program(draw):
         [x for x, own in zip(case.arrays, is_batch, strict=True) if own == side]
         for side in (False, True)
     )
-    return check_step(step, weights, batch, case.mesh, draw, case.description)
+    return check_step(step, weights, batch, case.mesh, draw, case.description, may_refuse=True)
 
 
 def _attention(x, w, seed):

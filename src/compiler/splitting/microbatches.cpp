@@ -85,10 +85,16 @@ Microbatcher::Microbatcher(const Request& request) : request_(request) {
 
 int64_t Microbatcher::most_parts() const { return cuts_ ? cuts_->largest_part() : rows_.rows; }
 
+int64_t Microbatcher::most_rows_given() const {
+  if (rows_.starts.empty() || !cuts_) return rows_.rows;
+  const auto& [value, share] = *rows_.starts.begin();
+  return request_.graph.layout(value).dims[0].is_split() ? most_parts() : rows_.rows;
+}
+
 // For a search, each part takes its rows from as many equal blocks as it can, so that whichever
 // cuts are chosen, few rows have to move.
 Cuts Microbatcher::cuts_for(int64_t parts) const {
-  if (cuts_) return *cuts_;
+  if (cuts_) return parts <= most_parts() ? *cuts_ : Cuts::whole(rows_.rows);
   int64_t blocks = std::gcd<int64_t>(rows_.rows, request_.mesh.size());
   while (rows_.rows % blocks != 0 || rows_.rows / blocks < parts) --blocks;
   return Cuts::of_sizes({}, Ints(blocks, rows_.rows / blocks));

@@ -15,6 +15,9 @@ class Microbatcher {
   // The rows of the device that has most, or 1 if the graph has no batch to split.
   int64_t most_parts() const;
 
+  // The same as the batch arrives, which may be before it is cut.
+  int64_t most_rows_given() const;
+
   // Throws a ShardingError that names the line, if the graph needs all rows at once.
   void check_can_split() const;
   bool can_split() const { return !plan_.obstacle; }
