@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "compiler/simplify/counting_indices.h"
 #include "ir/reshape_groups.h"
 #include "program/program.h"
 
@@ -270,6 +271,7 @@ constexpr std::array kRules = {
     fold_transposed_operand,
     fold_transposed_result,
     merge_disjoint_updates,
+    share_counted_dimension,
 };
 
 }  // namespace

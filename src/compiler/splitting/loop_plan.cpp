@@ -36,7 +36,7 @@ class Planner {
         uses_(use_counts(graph)),
         kinds_(value_kinds(graph)),
         states_(graph.value_count()),
-        plan_{.loop_of = std::vector<int>(graph.node_count(), kOutside),
+        plan_{.loop_of = std::vector<int>(graph.value_count(), kOutside),
               .is_wanted = std::vector<bool>(graph.value_count()),
               .shares = Shares(graph.value_count())} {}
 
@@ -158,6 +158,22 @@ class Planner {
       note_unsplit(id, has_rows, state);
     }
     for (ValueId result : node.results) states_[result] = state;
+    if (split && split->body && state.is_late) place_whole_results(id, *split);
+  }
+
+  void place_whole_results(NodeId id, const NodeSplit& split) {
+    const Node& node = graph_.node(id);
+    Values& operands = plan_.whole_operands[id] = node.operands;
+    int level = 0;
+    for (size_t i = 0; i < operands.size(); ++i) {
+      if (!split.operands[i].is_whole()) operands[i] = kNoValue;
+      if (operands[i] != kNoValue) level = std::max(level, states_[operands[i]].level);
+    }
+    for (size_t i = 0; i < node.results.size(); ++i) {
+      if (!split.results[i].is_whole()) continue;
+      states_[node.results[i]] = {level, level};
+      plan_.loop_of[node.results[i]] = kOutside;
+    }
   }
 
   void place_split(NodeId id, const NodeSplit& split, State& state) {
@@ -168,7 +184,7 @@ class Planner {
     state.is_late |= is_heavy || !waits_for_heavy_work_;
     state.first_loop = first_loop_for(node, split);
     if (state.is_late && is_given_by_its_loop(node, split)) {
-      plan_.loop_of[id] = state.first_loop;
+      for (ValueId result : node.results) plan_.loop_of[result] = state.first_loop;
       state.level = state.first_loop + 1;
       if (std::cmp_less(plan_.loops.size(), state.level)) plan_.loops.resize(state.level);
     }
@@ -206,11 +222,11 @@ class Planner {
         return std::pair(states_[x].level, !plan_.shares[x].is_rows());
       });
     };
-    for (NodeId id = graph_.producer_id(latest(node));;) {
-      if (plan_.loop_of[id] != kOutside || graph_.node(id).operands.empty()) return id;
-      const ValueId operand = latest(graph_.node(id));
-      if (plan_.shares[operand].is_rows() && !splits_.contains(id)) return id;
-      id = graph_.producer_id(operand);
+    for (ValueId value = latest(node);;) {
+      const NodeId id = graph_.producer_id(value);
+      if (plan_.loop_of[value] != kOutside || graph_.node(id).operands.empty()) return id;
+      value = latest(graph_.node(id));
+      if (plan_.shares[value].is_rows() && !splits_.contains(id)) return id;
     }
   }
 
@@ -219,7 +235,7 @@ class Planner {
   void want(ValueId value) {
     if (plan_.is_wanted[value]) return;
     plan_.is_wanted[value] = true;
-    const int loop = plan_.loop_of[graph_.producer_id(value)];
+    const int loop = plan_.loop_of[value];
     if (loop != kOutside) plan_.loops[loop].results.push_back({value, plan_.shares[value]});
   }
 
@@ -228,18 +244,17 @@ class Planner {
       states_[output].is_read_whole = true;
       want(output);
     }
-    std::vector<std::vector<NodeId>> outside(plan_.loops.size() + 1);  // by level
-    for (NodeId id = graph_.node_count(); id-- > 0;) {
-      if (plan_.loop_of[id] == kOutside)
-        outside[states_[graph_.node(id).results[0]].level].push_back(id);
+    std::vector<Values> outside(plan_.loops.size() + 1);  // by level
+    for (ValueId value = graph_.value_count(); value-- > 0;) {
+      if (plan_.loop_of[value] == kOutside) outside[states_[value].level].push_back(value);
     }
     std::vector<int> runs(graph_.node_count());
     for (int level = static_cast<int>(plan_.loops.size()); level >= 0; --level) {
-      for (const NodeId id : outside[level]) {
-        const Node& node = graph_.node(id);
-        if (std::ranges::none_of(node.results, [&](ValueId y) { return plan_.is_wanted[y]; }))
-          continue;
-        for (ValueId operand : node.operands) want(operand);
+      for (const ValueId value : outside[level]) {
+        if (!plan_.is_wanted[value]) continue;
+        for (ValueId operand : operands_outside(graph_, plan_, graph_.producer_id(value))) {
+          if (operand != kNoValue) want(operand);
+        }
       }
       if (level == 0) return;
       PartLoop& loop = plan_.loops[level - 1];
@@ -262,7 +277,8 @@ class Planner {
     const NodeId id = graph_.producer_id(need.value);
     const Node& node = graph_.node(id);
     const State& state = states_[need.value];
-    if (plan_.loop_of[id] == loop && need.share == plan_.shares[need.value]) return splits_.at(id);
+    if (plan_.loop_of[need.value] == loop && need.share == plan_.shares[need.value])
+      return splits_.at(id);
     if (need.share.is_whole())
       return is_repeated(need.value) ? std::optional(NodeSplit::whole(node)) : std::nullopt;
 
@@ -306,6 +322,11 @@ class Planner {
 };
 
 }  // namespace
+
+const Values& operands_outside(const Graph& graph, const LoopPlan& plan, NodeId id) {
+  const auto own = plan.whole_operands.find(id);
+  return own != plan.whole_operands.end() ? own->second : graph.node(id).operands;
+}
 
 LoopPlan plan_loops(const Graph& graph, LoopRequest request) {
   Planner planner(graph, request, true);

@@ -32,14 +32,21 @@ constexpr int kOutside = -1;
 
 struct LoopPlan {
   std::vector<PartLoop> loops;  // in the order in which they run; some may have no results
-  std::vector<int> loop_of;     // by node: the loop that gives its results whole, or kOutside
+  std::vector<int> loop_of;     // by value: the loop that gives it whole, or kOutside
   std::vector<bool> is_wanted;  // by value: whether something needs it whole
   Shares shares;                // by value
+
+  // A `repeat` that runs in parts may also have results that do not depend on the rows. For those
+  // it runs outside too, on these operands. The rest are kNoValue, and may be anything.
+  std::map<ir::NodeId, ir::Values> whole_operands;
 
   // If the split is of no use, a node that needs all rows at once: one that is required, one after
   // which heavy work would run more than twice, or one behind which all of that work lies.
   std::optional<ir::NodeId> obstacle;
 };
+
+// What a node needs if it runs outside the loops.
+const ir::Values& operands_outside(const ir::Graph& graph, const LoopPlan& plan, ir::NodeId id);
 
 LoopPlan plan_loops(const ir::Graph& graph, LoopRequest request);
 

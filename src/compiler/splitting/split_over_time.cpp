@@ -1,6 +1,7 @@
 #include "compiler/splitting/split_over_time.h"
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "base/dtype.h"
@@ -44,8 +45,7 @@ class TimeSplitter {
           result_.add_input(graph_.type(input), graph_.producer(input).attrs.flag("activation"));
     }
     for (ValueId value = 0; value < graph_.value_count(); ++value) {
-      if (plan_.is_wanted[value] && plan_.loop_of[graph_.producer_id(value)] == kOutside)
-        emit(value);
+      if (plan_.is_wanted[value] && plan_.loop_of[value] == kOutside) emit(value);
     }
     for (ValueId output : graph_.outputs()) emit(output);
     result_.set_outputs(translated(graph_.outputs()));
@@ -65,21 +65,33 @@ class TimeSplitter {
         path.pop_back();
         continue;
       }
-      const Node& node = graph_.producer(path.back());
-      const int index = plan_.loop_of[graph_.producer_id(path.back())];
-      const Values inputs =
-          index == kOutside ? node.operands : values_of(plan_.loops[index].work.inputs);
-      const Values operands = translated(inputs);
-      if (contains(operands, kNoValue)) {
-        path.insert(path.end(), inputs.rbegin(), inputs.rend());
-      } else if (index != kOutside) {
-        emit_loop(plan_.loops[index], builder_.wrap(operands));
+      const NodeId id = graph_.producer_id(path.back());
+      const int index = plan_.loop_of[path.back()];
+      const Values inputs = index == kOutside ? operands_outside(graph_, plan_, id)
+                                              : values_of(plan_.loops[index].work.inputs);
+      const size_t depth = path.size();
+      std::copy_if(inputs.rbegin(), inputs.rend(), std::back_inserter(path),
+                   [&](ValueId input) { return input != kNoValue && now_[input] == kNoValue; });
+      if (path.size() > depth) continue;
+      if (index == kOutside) {
+        emit_node(graph_.node(id), inputs);
       } else {
-        const NodeId id =
-            result_.add(*node.op, operands, node.attrs, graph_.types(node.results), node.source);
-        for (size_t i = 0; i < node.results.size(); ++i)
-          now_[node.results[i]] = result_.node(id).results[i];
+        emit_loop(plan_.loops[index], builder_.wrap(translated(inputs)));
       }
+    }
+  }
+
+  void emit_node(const Node& node, Values operands) {
+    builder_.set_source(node.source);
+    for (size_t i = 0; i < operands.size(); ++i) {
+      operands[i] = operands[i] != kNoValue ? now_[operands[i]]
+                                            : builder_.full(graph_.type(node.operands[i]), 0).id();
+    }
+    const NodeId id =
+        result_.add(*node.op, operands, node.attrs, graph_.types(node.results), node.source);
+    for (size_t i = 0; i < node.results.size(); ++i) {
+      if (plan_.loop_of[node.results[i]] == kOutside)
+        now_[node.results[i]] = result_.node(id).results[i];
     }
   }
 
