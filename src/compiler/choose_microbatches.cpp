@@ -122,7 +122,7 @@ class Chooser {
     return {std::move(program), peak, seconds};
   }
 
-  // Weights are gathered once for all parts if the limit leaves room, and that is faster.
+  // Weights are gathered once for all parts if the limit leaves room.
   Candidate compiled(int64_t count, bool may_recompute) {
     if (count == 1) return judged(request_, 1, may_recompute);
     Candidate each = judged(batcher().split(count, false), count, may_recompute);
@@ -131,7 +131,7 @@ class Chooser {
     // A limit is spent on overlap too, so the peak says only roughly what is left.
     if (bytes == 0 || bytes > limit_ - each.peak / 2) return each;
     Candidate once = judged(batcher().split(count, true), count, false);
-    return std::move(fits(once) && once.seconds <= each.seconds ? once : each);
+    return std::move(fits(once) ? once : each);
   }
 
   const Request& request_;

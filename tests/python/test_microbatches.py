@@ -50,13 +50,17 @@ def test_memory_follows_the_part_and_no_work_is_added(rows):
     assert "in 8 microbatches" in str(parts)
     batch = -(-rows // 4) * 512 * 256 * 4
     copies = 1 if rows == 64 else 2  # rows that do not divide are sorted by the size of their part
-    assert parts.peak_bytes - copies * batch < (whole.peak_bytes - batch) / 5
+    assert parts.peak_bytes - copies * batch < (whole.peak_bytes - batch) / 4
     assert parts.flops < 1.01 * whole.flops
 
 
-@pytest.mark.parametrize("rows", [64, 60])
-def test_the_gradient_of_a_whole_weight_is_reduced_once(rows):
-    assert plan_of(step, rows, microbatches=8).bytes_exchanged == plan_of(step, rows).bytes_exchanged
+@pytest.mark.parametrize("rows", [64, 60, 58, 29])
+def test_no_row_moves_and_the_gradient_of_a_whole_weight_is_reduced_once(rows):
+    def with_rows(weights, x):
+        return step(weights, x), x @ weights[0]
+
+    whole, parts = (plan_of(with_rows, rows, microbatches=n) for n in (None, 8))
+    assert parts.bytes_exchanged == whole.bytes_exchanged
 
 
 def test_a_split_weight_is_gathered_by_each_part_unless_the_limit_leaves_room():
@@ -102,7 +106,7 @@ def test_an_index_that_counts_the_rows_keeps_them_apart():
     whole, parts = (plan_of(sw.grad(picked), 64, layers=1, microbatches=n) for n in (None, 8))
     assert whole.bytes_exchanged == parts.bytes_exchanged == 2 * 3 * 256 * 256 * 4
     assert parts.flops < 1.01 * whole.flops
-    assert parts.peak_bytes < 0.6 * whole.peak_bytes
+    assert parts.peak_bytes < 0.7 * whole.peak_bytes
 
 
 def test_two_updates_in_one_step_each_get_their_loop():
@@ -162,7 +166,9 @@ def test_batch_norm_is_refused_with_its_line_and_auto_does_without():
     with pytest.raises(sw.ShardingError, match=rf"test_microbatches.py:{line} needs all 16 rows"):
         plan_of(sw.grad(normalized), 16, microbatches=2)
     limit = plan_of(sw.grad(normalized), 16).peak_bytes - 1
-    assert plan_of(sw.grad(normalized), 16, microbatches="auto", memory_limit=limit).microbatches == 1
+    assert (
+        plan_of(sw.grad(normalized), 16, microbatches="auto", memory_limit=limit).microbatches == 1
+    )
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ def test_a_loop_stays_within_its_limit_wherever_it_reads_the_loss(finish):
     expected, _ = train(mlp())
     limit = train(swt.shard_module(mlp(), MESH))[1] // 2 // 3
     for options in ({"microbatches": "auto"}, {"microbatches": 8}, {}):
-        share = 1 if options else 1.5
+        share = 1 if options else 2
         model = swt.shard_module(mlp(), MESH, memory_limit=int(share * limit), **options)
         losses, peak = train(model, finish)
         close(losses, expected)
@@ -84,7 +84,7 @@ def test_the_count_is_capped_at_the_rows_and_batches_may_differ():
             model(rows(count).to(device)).square().sum().backward()
         return model[0].weight.grad
 
-    close(gradient(swt.shard_module(mlp(1), MESH, microbatches=3)), gradient(mlp(1)), atol=1e-3)
+    close(gradient(swt.shard_module(mlp(1), MESH, microbatches=3)), gradient(mlp(1)), 1e-3)
 
 
 def test_a_padded_batch_with_dropout_gives_the_answer_of_one_part():

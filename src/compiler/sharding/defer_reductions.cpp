@@ -298,6 +298,18 @@ class Deferrer {
 
   // ---- Around a loop
 
+  // An accumulator goes on from the terms of an earlier one, as in a loop that follows another.
+  ValueId initial_terms(ValueId x, ValueId copy, DType dtype, AxisSet axes) {
+    const Sum* sum = sum_of(x);
+    if (sum != nullptr && sum->summands.size() == 1 && sum->finished == kNoValue &&
+        sum->carry == kNoValue) {
+      const Unreduced& terms = sum->summands[0].terms;
+      if (terms.axes == axes && result_.layout(terms.value) == graph_.layout(x))
+        return converted(builder_, terms.value, dtype);
+    }
+    return as_terms(builder_, converted(builder_, copy, dtype), axes);
+  }
+
   // A stack is otherwise better reduced row by row, since those exchanges overlap with the loop.
   Values visit_loop(const Node& node, Values operands) {
     const int64_t trips = node.attrs.integer("trips");
@@ -311,7 +323,7 @@ class Deferrer {
     for (const auto& [carry, accumulator] : inner.accumulators_) {
       const DType dtype = body->dtype(body->inputs()[carry]);
       operands[carry] =
-          as_terms(builder_, converted(builder_, operands[carry], dtype), accumulator.next.axes);
+          initial_terms(node.operands[carry], operands[carry], dtype, accumulator.next.axes);
     }
     std::vector<Layout> layouts;
     for (ValueId y : node.results) layouts.push_back(graph_.layout(y));

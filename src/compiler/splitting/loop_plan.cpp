@@ -300,8 +300,9 @@ class Planner {
     const Node& node = graph_.producer(value);
     if (node.op->has(kFree)) return true;
     if (node.is(ops::parameter) || splits_.contains(graph_.producer_id(value))) return false;
+    if (node.op->has(kView) || node.is(ops::barrier)) return true;
     if (!request_.reads_stored_weights) return false;
-    if (node.op->has(kView) || node.is(ops::barrier) || node.is(ops::convert)) return true;
+    if (node.is(ops::convert)) return true;
     return states_[value].level == 0 && kinds_[value] != ValueKind::Activation;
   }
 

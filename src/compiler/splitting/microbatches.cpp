@@ -47,19 +47,17 @@ Graph with_broadcasts_unhooked(const Graph& graph, bool is_automatic) {
   return without_dead_nodes(result);
 }
 
-// The cuts of the first value that has all its rows on devices of their own.
-std::optional<Cuts> cuts_of_rows(const Graph& graph, const Shares& shares, int64_t rows) {
-  for (ValueId value = 0; value < graph.value_count(); ++value) {
-    const Share& share = shares[value];
-    if (!share.is_rows() || graph.shape(value)[share.dim] != rows * share.inner) continue;
-    const Cuts& cuts = graph.layout(value).dims[share.dim];
-    Ints sizes = cuts.sizes();
-    const auto has_whole_rows = [&](int64_t size) { return size % share.inner == 0; };
-    if (!cuts.is_split() || !std::ranges::all_of(sizes, has_whole_rows)) continue;
-    for (int64_t& size : sizes) size /= share.inner;
-    return Cuts::of_sizes(cuts.axes(), sizes);
+// The cuts of the rows in that value, if devices have different rows, and each in one piece.
+std::optional<Cuts> cuts_of_rows(const Graph& graph, const Need& rows, int64_t count) {
+  const auto& [value, share] = rows;
+  if (!share.is_rows() || graph.shape(value)[share.dim] != count * share.inner) return std::nullopt;
+  const Cuts& cuts = graph.layout(value).dims[share.dim];
+  Ints sizes = cuts.sizes();
+  for (int64_t& size : sizes) {
+    if (size % share.inner != 0) return std::nullopt;
+    size /= share.inner;
   }
-  return std::nullopt;
+  return cuts.is_split() ? std::optional(Cuts::of_sizes(cuts.axes(), sizes)) : std::nullopt;
 }
 
 }  // namespace
@@ -79,7 +77,10 @@ Microbatcher::Microbatcher(const Request& request) : request_(request) {
   }
   rows_.roles.assign(graph.node_count(), Role::Optional);
   plan_ = plan_loops(graph, rows_);
-  cuts_ = cuts_of_rows(graph, plan_.shares, rows_.rows);
+  for (ValueId value = 0; value < graph.value_count() && !cuts_; ++value) {
+    cuts_ = cuts_of_rows(graph, {value, plan_.shares[value]}, rows_.rows);
+    mesh_ = graph.layout(value).mesh;
+  }
   if (!cuts_ && !request_.is_automatic) cuts_ = Cuts::whole(rows_.rows);
 }
 
@@ -113,7 +114,8 @@ void Microbatcher::check_can_split() const {
 }
 
 Request Microbatcher::split(int64_t parts, bool gathers_once) const {
-  const TimeSplitOptions options{cuts_for(parts), parts, gathers_once, !request_.is_automatic};
+  const TimeSplitOptions options{mesh_, cuts_for(parts), parts, gathers_once,
+                                 !request_.is_automatic};
   LoopRequest rows = rows_;
   rows.reads_stored_weights = false;
   Request request = request_;

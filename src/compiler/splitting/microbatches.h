@@ -35,6 +35,7 @@ class Microbatcher {
   Request request_;  // its graph has layouts, and keeps only the markers of other batches
   LoopRequest rows_;
   LoopPlan plan_;
+  Mesh mesh_;
   std::optional<Cuts> cuts_;  // of the rows, unless a search has yet to choose them
 };
 

@@ -27,14 +27,6 @@ Val constrained(Val x, const Sharding& sharding) {
   return x.builder().emit(ops::constrain, {x}, {{"sharding", sharding}});
 }
 
-// The rows are cut as in `layout`, and the other dimensions are left open.
-Sharding rows_only(const Layout& layout, const Share& rows) {
-  const Sharding exact(layout);
-  Spec spec(layout.dims.size(), Split{.any = true});
-  spec[rows.dim] = exact.spec()[rows.dim];
-  return {layout.mesh, spec, exact.shape()};
-}
-
 class LoopWriter {
  public:
   LoopWriter(Builder& outer, const Graph& graph, const PartLoop& loop, const LoopLayouts& layouts)
@@ -120,17 +112,18 @@ class LoopWriter {
     return states;
   }
 
- private:
   Val as_sum(ValueId value, Val sum) const {
     const auto layout = layouts_.sums.find(value);
     return layout == layouts_.sums.end() ? sum : constrained(sum, Sharding(layout->second));
   }
 
+ private:
   Val as_part(const Need& need, const PartRun& run, Val part) const {
     const auto layout = layouts_.rows.find(need.value);
     if (layout == layouts_.rows.end() || !layout->second.dims[need.share.dim].is_split())
       return part;
-    return constrained(part, run.sharding_of(rows_only(layout->second, need.share), need.share));
+    return constrained(part,
+                       run.sharding_of(only_along(layout->second, need.share.dim), need.share));
   }
 
   Builder& outer_;
@@ -154,13 +147,15 @@ Vals emit_loops(Builder& builder, const Graph& graph, const PartLoop& loop,
   for (const auto& [value, share] : loop.results) {
     builder.set_source(graph.producer(value).source);
     if (!share.is_rows()) {
-      results.push_back(convert(states[results.size()][0], graph.dtype(value)));
+      // What reads the sum must not have a say in the layout of the accumulator.
+      results.push_back(
+          convert(writer.as_sum(value, states[results.size()][0]), graph.dtype(value)));
       continue;
     }
-    const Val whole = join_tables(runs, tables[results.size()], share);
+    const Val whole = PartRun::join(runs, tables[results.size()], share);
     const auto layout = layouts.rows.find(value);
     const bool is_cut = layout != layouts.rows.end() && layout->second.dims[share.dim].is_split();
-    results.push_back(is_cut ? constrained(whole, rows_only(layout->second, share)) : whole);
+    results.push_back(is_cut ? constrained(whole, only_along(layout->second, share.dim)) : whole);
   }
   return results;
 }

@@ -1,7 +1,6 @@
 #include "compiler/splitting/row_parts.h"
 
 #include <algorithm>
-#include <map>
 #include <numeric>
 #include <set>
 #include <string>
@@ -67,20 +66,20 @@ Ints scaled(Ints sizes, int64_t factor) {
 
 }  // namespace
 
-std::vector<PartRun> PartRun::of(const Cuts& cuts, int64_t parts) {
+std::vector<PartRun> PartRun::of(const Mesh& mesh, const Cuts& cuts, int64_t parts) {
   std::set<int64_t> ends = {parts};
   for (const int64_t held : cuts.sizes()) ends.insert(held % parts);
   std::vector<PartRun> runs;
   int64_t first = 0;
   for (const int64_t end : ends) {
-    if (end > first) runs.push_back(PartRun(cuts, parts, first, end - first));
+    if (end > first) runs.push_back(PartRun(mesh, cuts, parts, first, end - first));
     first = end;
   }
   return runs;
 }
 
-PartRun::PartRun(Cuts cuts, int64_t parts, int64_t first, int64_t trips)
-    : cuts_(std::move(cuts)), trips_(trips) {
+PartRun::PartRun(Mesh mesh, Cuts cuts, int64_t parts, int64_t first, int64_t trips)
+    : mesh_(std::move(mesh)), cuts_(std::move(cuts)), trips_(trips) {
   for (const Range& range : cuts_.parts()) {
     const int64_t held = range.end - range.begin;
     const int64_t size = held / parts + (first < held % parts ? 1 : 0);
@@ -104,18 +103,20 @@ Shape PartRun::shape_of(Shape whole, const Share& share) const {
   return whole;
 }
 
-bool PartRun::is_aligned(const Layout& layout, const Share& rows) const {
-  return layout.dims[rows.dim].sizes() == scaled(cuts_.sizes(), rows.inner);
-}
-
-// Other cuts of the rows give way to even ones over the same axes.
+// The dimension may be cut as the devices have the rows, or between whole sets of rows. Any other
+// cuts give way to even ones over the same axes.
 Sharding PartRun::sharding_of(const Sharding& whole, const Share& share) const {
   if (!share.is_rows()) return whole;
   Spec spec = whole.spec();
   Split& split = spec[share.dim];
   split = {.axes = split.axes, .any = split.any};
-  if (!split.axes.empty() && is_aligned(whole.layout(), share)) {
+  Ints sizes = whole.layout().dims[share.dim].sizes();
+  const auto has_sets = [&](int64_t size) { return size % (all_rows() * share.inner) == 0; };
+  if (!split.axes.empty() && sizes == scaled(cuts_.sizes(), share.inner)) {
     split.sizes = scaled(sizes_, share.inner);
+  } else if (!split.axes.empty() && std::ranges::all_of(sizes, has_sets)) {
+    for (int64_t& size : sizes) size = size / all_rows() * part_rows();
+    split.sizes = sizes;
   }
   return {whole.mesh(), spec, shape_of(whole.shape(), share)};
 }
@@ -123,6 +124,23 @@ Sharding PartRun::sharding_of(const Sharding& whole, const Share& share) const {
 Shape PartRun::table_shape(const Shape& whole, const Share& rows, const Stretch& stretch) const {
   const int64_t outer = whole[rows.dim] / (all_rows() * rows.inner);
   return with_dims(whole, rows.dim, 1, {outer, stretch.devices, trips_, stretch.size * rows.inner});
+}
+
+Val PartRun::cut_as(Val x, int64_t dim, const Ints& shares) const {
+  if (cuts_.axes().empty() || std::cmp_equal(stretches_[0].devices, sizes_.size())) return x;
+  Layout layout = Layout::replicated(mesh_, x.shape());
+  const int64_t each = x.shape()[dim] / std::reduce(shares.begin(), shares.end());
+  layout.dims[dim] = Cuts::of_sizes(cuts_.axes(), scaled(shares, each));
+  return x.builder().emit(ops::constrain, {x}, {{"sharding", only_along(layout, dim)}});
+}
+
+Val PartRun::on_own_devices(Val x, int64_t dim, const Stretch& stretch) const {
+  const int64_t end = stretch.first_row + stretch.devices * stretch.held;
+  Ints shares;
+  for (const Range& own : cuts_.parts()) {
+    shares.push_back(own.size() > 0 && own.begin >= stretch.first_row && own.end <= end ? 1 : 0);
+  }
+  return cut_as(x, dim, shares);
 }
 
 Vals PartRun::tables_of(Val whole, const Share& rows) const {
@@ -133,24 +151,27 @@ Vals PartRun::tables_of(Val whole, const Share& rows) const {
   Vals tables;
   for (const Stretch& at : stretches_) {
     const Val own = slice_along(sets, dim + 1, at.first_row * inner, at.devices * at.held * inner);
-    const Val by_device = regrouped(own, dim + 1, 1, {at.devices, at.held * inner});
-    tables.push_back(
-        reshape(slice_along(by_device, dim + 2, at.offset * inner, trips_ * at.size * inner),
-                table_shape(whole.shape(), rows, at)));
+    const Val by_device = on_own_devices(
+        regrouped(on_own_devices(own, dim + 1, at), dim + 1, 1, {at.devices, at.held * inner}),
+        dim + 1, at);
+    const Val used = slice_along(by_device, dim + 2, at.offset * inner, trips_ * at.size * inner);
+    tables.push_back(reshape(used, table_shape(whole.shape(), rows, at)));
   }
   return tables;
 }
 
 Val PartRun::take_part(const Vals& tables, const Share& rows, Val trip) const {
   Vals pieces;
-  for (const Val& table : tables) {
+  for (const Stretch& at : stretches_) {
+    const Val table = tables[pieces.size()];
     const Val piece = trip.builder().emit(ops::gather, {table, trip}, trip_lookup(table, rows));
-    pieces.push_back(merged(piece, rows.dim + 1));
+    pieces.push_back(on_own_devices(merged(piece, rows.dim + 1), rows.dim + 1, at));
   }
-  return merged(concatenated(pieces, rows.dim + 1), rows.dim);
+  return merged(cut_as(concatenated(pieces, rows.dim + 1), rows.dim + 1, sizes_), rows.dim);
 }
 
 Vals PartRun::put_part(const Vals& tables, const Share& rows, Val trip, Val part) const {
+  const int64_t dim = rows.dim + 1;
   const Val sets =
       regrouped(part, rows.dim, 1, {tables[0].shape()[rows.dim], part_rows() * rows.inner});
   Vals next;
@@ -158,29 +179,43 @@ Vals PartRun::put_part(const Vals& tables, const Share& rows, Val trip, Val part
   for (const Stretch& at : stretches_) {
     const Val table = tables[next.size()];
     const int64_t length = at.devices * at.size * rows.inner;
-    const Val piece = regrouped(slice_along(sets, rows.dim + 1, start, length), rows.dim + 1, 1,
-                                {at.devices, at.size * rows.inner});
+    const Val own =
+        on_own_devices(slice_along(cut_as(sets, dim, sizes_), dim, start, length), dim, at);
+    const Val piece =
+        on_own_devices(regrouped(own, dim, 1, {at.devices, at.size * rows.inner}), dim, at);
     const Attrs lookup = trip_lookup(table, rows).with("combiner", std::string("set"));
-    next.push_back(trip.builder().emit(ops::scatter, {table, piece, trip}, lookup));
+    next.push_back(
+        on_own_devices(trip.builder().emit(ops::scatter, {table, piece, trip}, lookup), dim, at));
     start += length;
   }
   return next;
 }
 
-Val join_tables(const std::vector<PartRun>& runs, const std::vector<Vals>& tables,
-                const Share& rows) {
-  std::map<int64_t, Vals> by_first_row;
-  for (size_t run = 0; run < runs.size(); ++run) {
-    for (size_t i = 0; i < tables[run].size(); ++i) {
-      by_first_row[runs[run].stretches()[i].first_row].push_back(
-          merged(tables[run][i], rows.dim + 2));
-    }
-  }
+Val PartRun::join(const std::vector<PartRun>& runs, const std::vector<Vals>& tables,
+                  const Share& rows) {
+  // The first run has every stretch, since a device's first part is its largest.
   Vals stretches;
-  for (const auto& [first_row, pieces] : by_first_row) {
-    stretches.push_back(merged(concatenated(pieces, rows.dim + 2), rows.dim + 1));
+  for (const Stretch& at : runs[0].stretches()) {
+    Vals pieces;
+    for (size_t run = 0; run < runs.size(); ++run) {
+      const std::vector<Stretch>& own = runs[run].stretches();
+      const auto found = std::ranges::find(own, at.first_row, &Stretch::first_row);
+      if (found != own.end())
+        pieces.push_back(merged(tables[run][found - own.begin()], rows.dim + 2));
+    }
+    const Val by_device =
+        runs[0].on_own_devices(concatenated(pieces, rows.dim + 2), rows.dim + 1, at);
+    stretches.push_back(runs[0].on_own_devices(merged(by_device, rows.dim + 1), rows.dim + 1, at));
   }
-  return merged(concatenated(stretches, rows.dim + 1), rows.dim);
+  const Val sets = concatenated(stretches, rows.dim + 1);
+  return merged(runs[0].cut_as(sets, rows.dim + 1, runs[0].cuts_.sizes()), rows.dim);
+}
+
+Sharding only_along(const Layout& layout, int64_t dim) {
+  const Sharding exact(layout);
+  Spec spec(layout.dims.size(), Split{.any = true});
+  spec[dim] = exact.spec()[dim];
+  return {layout.mesh, spec, exact.shape()};
 }
 
 }  // namespace shardwise::compiler

@@ -25,7 +25,7 @@ struct Stretch {
 class PartRun {
  public:
   // The runs of `parts` parts, of rows that are cut so.
-  static std::vector<PartRun> of(const Cuts& cuts, int64_t parts);
+  static std::vector<PartRun> of(const Mesh& mesh, const Cuts& cuts, int64_t parts);
 
   int64_t trips() const { return trips_; }
   int64_t all_rows() const { return cuts_.parts().back().end; }
@@ -36,9 +36,6 @@ class PartRun {
   Shape shape_of(Shape whole, const Share& share) const;
   Sharding sharding_of(const Sharding& whole, const Share& share) const;
 
-  // Whether the layout cuts the rows as the devices have them.
-  bool is_aligned(const Layout& layout, const Share& rows) const;
-
   // A *table* holds the rows of one stretch for all trips. Its dimension of rows is viewed as
   // (outer, devices, trips, size * inner), so a trip finds its part on its own device.
   Shape table_shape(const Shape& whole, const Share& rows, const Stretch& stretch) const;
@@ -46,17 +43,26 @@ class PartRun {
   ir::Val take_part(const ir::Vals& tables, const Share& rows, ir::Val trip) const;
   ir::Vals put_part(const ir::Vals& tables, const Share& rows, ir::Val trip, ir::Val part) const;
 
- private:
-  PartRun(Cuts cuts, int64_t parts, int64_t first, int64_t trips);
+  // The value whose rows are in these tables, which are given for each run.
+  static ir::Val join(const std::vector<PartRun>& runs, const std::vector<ir::Vals>& tables,
+                      const Share& rows);
 
+ private:
+  PartRun(Mesh mesh, Cuts cuts, int64_t parts, int64_t first, int64_t trips);
+
+  // `x`, with that dimension cut in proportion to `shares`, or over the devices of one stretch.
+  // Unless all devices are alike, propagation would even such cuts out, and so move rows.
+  ir::Val cut_as(ir::Val x, int64_t dim, const Ints& shares) const;
+  ir::Val on_own_devices(ir::Val x, int64_t dim, const Stretch& stretch) const;
+
+  Mesh mesh_;
   Cuts cuts_;
   int64_t trips_;
   Ints sizes_;                      // of a part, for each of the cuts
   std::vector<Stretch> stretches_;  // those that have any rows in these parts
 };
 
-// The value whose rows are in these tables, which are given for each run.
-ir::Val join_tables(const std::vector<PartRun>& runs, const std::vector<ir::Vals>& tables,
-                    const Share& rows);
+// That dimension is cut as in `layout`, and the others are left open.
+Sharding only_along(const Layout& layout, int64_t dim);
 
 }  // namespace shardwise::compiler

@@ -31,7 +31,7 @@ class TimeSplitter {
       : graph_(graph),
         plan_(plan),
         options_(options),
-        runs_(PartRun::of(options.cuts, options.parts)),
+        runs_(PartRun::of(options.mesh, options.cuts, options.parts)),
         builder_(result_),
         now_(graph.value_count(), kNoValue) {
     for (const ValueKind kind : value_kinds(graph)) {

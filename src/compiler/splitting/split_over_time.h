@@ -5,6 +5,7 @@
 namespace shardwise::compiler {
 
 struct TimeSplitOptions {
+  Mesh mesh;
   Cuts cuts;  // of the rows
   int64_t parts = 1;
 

@@ -102,7 +102,8 @@ std::optional<int64_t> parts_for(const Cuts& cuts, int64_t least_parts) {
   if (rows < least_parts) return std::nullopt;
   const int64_t parts = ceil_div(rows, rows / least_parts);
   for (int64_t equal = parts; equal <= 2 * parts; ++equal) {
-    if (PartRun::of(cuts, equal).size() == 1) return equal;
+    const auto divides = [&](const Range& range) { return range.size() % equal == 0; };
+    if (std::ranges::all_of(cuts.parts(), divides)) return equal;
   }
   return parts;
 }
@@ -116,7 +117,8 @@ std::optional<Graph> split_product(const Graph& graph, ValueId product, int64_t 
     request.rows = graph.shape(product)[dim];
     request.starts = {{product, Share::rows(dim)}};
     const LoopPlan plan = plan_loops(graph, request);
-    if (!plan.obstacle) return split_over_time(graph, plan, {cuts, *parts, true});
+    if (!plan.obstacle)
+      return split_over_time(graph, plan, {graph.layout(product).mesh, cuts, *parts, true});
   }
   return std::nullopt;
 }

@@ -81,14 +81,14 @@ TEST(TimeSplit, PassesAReshapeIfOneDimensionHasAllTheRows) {
 }
 
 TEST(PartRun, PartsOfAnotherSizeAreAnotherRun) {
-  const auto runs = PartRun::of(Cuts::of_sizes({0}, {4, 4, 2, 0}), 3);
+  const auto runs = PartRun::of(grid(), Cuts::of_sizes({}, {4, 4, 2, 0}), 3);
   ASSERT_EQ(runs.size(), 3);
   Ints rows;
   for (const PartRun& run : runs) rows.push_back(run.trips() * run.part_rows());
   EXPECT_EQ(rows, (Ints{5, 3, 2}));
   EXPECT_EQ(runs[2].stretches().size(), 1);
   EXPECT_EQ(runs[2].stretches()[0].offset, 3);
-  EXPECT_EQ(PartRun::of(Cuts::of_sizes({0}, {6, 6}), 3).size(), 1);
+  EXPECT_EQ(PartRun::of(grid(), Cuts::of_sizes({0}, {6, 6}), 3).size(), 1);
 }
 
 }  // namespace
