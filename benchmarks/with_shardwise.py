@@ -1,6 +1,7 @@
 """The workloads in Shardwise."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 
@@ -147,10 +148,7 @@ def training_step(loss_of, size, memory_limit=None):
     return sw.jit(step, donate=(0, 1), memory_limit=memory_limit)
 
 
-def staged_model(name, variant, size, backend=None, memory_limit=None):
-    """A function that compiles the model's Program, and one that runs it and waits."""
-    mesh, rng = sw.Mesh(MESHES[variant], backend=backend), np.random.default_rng(0)
-    loss_of, table, arrays = model_of(name, size, rng)
+def initial_params(table, mesh, rng):
     params = {}
     for key, (shape, spec) in table.items():
         if len(shape) > 1:
@@ -158,6 +156,14 @@ def staged_model(name, variant, size, backend=None, memory_limit=None):
         else:
             array = np.full(shape, key.endswith("gain"), np.float32)
         params[key] = resident(array, mesh, spec)
+    return params
+
+
+def staged_model(name, variant, size, backend=None, memory_limit=None):
+    """A function that compiles the model's Program, and one that runs it and waits."""
+    mesh, rng = sw.Mesh(MESHES[variant], backend=backend), np.random.default_rng(0)
+    loss_of, table, arrays = model_of(name, size, rng)
+    params = initial_params(table, mesh, rng)
     batch = [resident(array, mesh, ("data", *[None] * (array.ndim - 1))) for array in arrays]
 
     if name == "forward":
@@ -199,6 +205,25 @@ def fitted_job(variant, size):
     plan = compile_step().plan
     note = f"{plan.peak_bytes >> 20:,} MiB, {plan.recomputed_flops / plan.flops:.1%} recomputed"
     return Job(run, note=lambda: note)
+
+
+def microbatches_job(variant, size):
+    """The loss and gradients of 8 rows, from one call in microbatches or from a call for each."""
+    mesh, rng = sw.Mesh(MESHES["one"]), np.random.default_rng(0)
+    size = replace(size, batch=8, length=4 * size.length if size != SIZES["tiny"] else size.length)
+    _, table, text = model_of("step", size, rng)
+    params = initial_params(table, mesh, rng)
+    count = size.batch if variant == "microbatches" else None
+    parts = [text] if count else np.split(text, size.batch, axis=1)
+    batches = [[resident(array, mesh, ()) for array in part] for part in parts]
+    gradient = sw.value_and_grad(lambda params, batch: gpt_loss(size, params, *batch))
+    step = sw.jit(gradient, microbatches=count)
+
+    def run():
+        for batch in batches:
+            sw.sync(step(params, batch))
+
+    return Job(run)
 
 
 def decoding_job(variant, size):
@@ -284,6 +309,8 @@ def exchange_job(workload, size):
 def prepare(workload, variant, size, rank, scratch):
     if workload in COMPILE_MESHES:
         return Job(placeholder_step(gpt_loss, sw.Mesh(COMPILE_MESHES[workload]), size))
+    if workload == "microbatches":
+        return microbatches_job(variant, size)
     if variant in ("half", "layer"):
         return fitted_job(variant, size)
     if workload in ("forward", "step"):

@@ -18,6 +18,8 @@ CONTENDERS = {
         Contender("shardwise", "mpi-dp", "Shardwise on MPI, data-parallel", 8, **ON_MPI),
         Contender("shardwise", "half", "Shardwise, half the temporaries", 4.5),
         Contender("shardwise", "layer", "Shardwise, the peak of remat on each layer", 4.5),
+        Contender("shardwise", "singles", "Shardwise, a call for each row", 4.5),
+        Contender("shardwise", "microbatches", "Shardwise, a microbatch for each row", 4.5),
         Contender("mesh", "tp", 'torch on "mesh", tensor-parallel', 4.5),
         Contender("stablehlo", "tp", "Imported, tensor-parallel", 4.5),
         Contender("stablehlo", "one", "Imported, one device", 4.5),
@@ -79,6 +81,9 @@ WORKLOADS = {
         "shardwise-one shardwise-half shardwise-layer torch-checkpoint torch-budget",
         rounds=3,
         work=None,
+    ),
+    "microbatches": Workload(
+        "Loss and gradients of 8 rows", "shardwise-singles shardwise-microbatches", 3, 1
     ),
     "decode": Workload("Decoding a token", "shardwise-tp shardwise-one floor-threads"),
     "attention": Workload("Attention, {tokens:,} tokens", "shardwise-tp torch-eager"),

@@ -1,4 +1,4 @@
-"""Microbatches: each device works through its rows in parts, and the answer is the whole batch's."""
+"""Each device works through its rows in microbatches, and the answer is the whole batch's."""
 
 import json
 
