@@ -155,6 +155,28 @@ def test_the_search_lays_out_a_step_in_microbatches():
         close(actual, expected)
 
 
+def test_a_step_from_jax_with_a_scan_and_dropout():
+    jax = pytest.importorskip("jax")
+
+    def loss_of(stack, x):
+        def layer(x, row):
+            keep = jax.random.bernoulli(jax.random.fold_in(jax.random.key(0), row[1]), 0.8, x.shape)
+            return x + keep * jax.numpy.tanh(x @ row[0].T), None
+
+        return (jax.lax.scan(layer, x, (stack, np.arange(len(stack))))[0] ** 2).mean()
+
+    arrays = random(6, 8, 8), random(16, 32, 8)
+    gradient = jax.jit(jax.value_and_grad(loss_of))
+    imported = sw.from_stablehlo(gradient.lower(*arrays).as_text())
+    arguments = arrays[0], sw.shard(arrays[1], MESH, ("x", None, None))
+    whole, parts = (sw.jit(imported, microbatches=n).compile(*arguments) for n in (None, 4))
+    for actual, expected in zip(parts(*arguments), gradient(*arrays), strict=True):
+        close(actual, expected)
+    assert parts.plan.peak_bytes < whole.plan.peak_bytes / 2
+    assert parts.plan.flops < 1.05 * whole.plan.flops
+    assert parts.plan.bytes_exchanged == whole.plan.bytes_exchanged
+
+
 def normalized(weights, x):
     h = x @ weights[0]
     mean = sw.mean(h, axis=0)

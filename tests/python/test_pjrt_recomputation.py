@@ -1,11 +1,12 @@
-"""A plugin runs what the compiler recomputes, or works through in parts, under a memory limit."""
+"""A plugin runs what the compiler recomputes, or works through in parts."""
 
 import numpy as np
 import pytest
 
 import shardwise as sw
 from harness import assert_matches
-from plugins import mesh_of
+from microbatched_programs import check_random_model
+from plugins import PluginDraw, mesh_of
 
 
 @pytest.mark.parametrize("devices", [1, 3])
@@ -26,3 +27,23 @@ def test_a_step_under_a_limit_has_the_same_gradients(devices):
     assert lean.plan.recomputed_flops > 0
     for actual, expected in zip(lean(*arguments), free(*arguments), strict=True):
         assert_matches(actual, expected)
+
+
+def test_random_models_in_microbatches():
+    assert sum(check_random_model(PluginDraw("microbatches", n)) for n in range(4)) > 0
+
+
+def test_attention_in_microbatches_drops_the_same_weights():
+    torch, swt = pytest.importorskip("torch"), pytest.importorskip("shardwise.torch")
+
+    def gradient(x):
+        q = swt.wrap(x).requires_grad_()
+        out = torch.nn.functional.scaled_dot_product_attention(q, q, q, dropout_p=0.3)
+        return swt.unwrap(torch.autograd.grad(out.square().sum(), q)[0])
+
+    array = np.random.default_rng(0).standard_normal((7, 2, 5, 4), np.float32)
+    x, results = sw.shard(array, mesh_of(x=2), ("x", None, None, None)), []
+    for count in (None, 3):
+        torch.manual_seed(0)
+        results.append(sw.jit(gradient, microbatches=count)(x))
+    assert_matches(*results)

@@ -84,7 +84,7 @@ def test_a_limit_splits_the_weights_and_is_kept():
     with pytest.raises(sw.MemoryLimitError, match="smallest limit") as refusal:
         swt.shard_module(model, MESH, "auto", example=batch, memory_limit="1MiB")
     assert str(refusal.value).startswith("shard_module: the smallest")
-    assert "checkpointing" in str(refusal.value) and "remat" not in str(refusal.value)
+    assert "microbatches" in str(refusal.value) and "remat" not in str(refusal.value)
     assert swt.patterns(model) == {}
     limit = refusal.value.plan.peak_bytes
     assert limit < 4 * sum(p.numel() for p in model.parameters()) * 1.3

@@ -5,7 +5,7 @@ import copy
 import pytest
 
 import shardwise as sw
-from hugging_face import hf, llama, token_rows
+from hugging_face import assert_same_weights, hf, llama, token_rows, trained
 from torch_probes import close, swt, torch
 
 nn = torch.nn
@@ -100,6 +100,16 @@ def test_a_padded_batch_with_dropout_gives_the_answer_of_one_part():
 
     for actual, expected in zip(results(microbatches=3), results(), strict=True):
         close(actual, expected.cpu())
+
+
+def test_the_trainer_and_generate_take_a_fitted_model(tmp_path):
+    reference = llama()
+    model = swt.shard_module(llama(), MESH, memory_limit="4MiB", microbatches=2)
+    for each in (reference, model):
+        trained(each, tmp_path)
+    assert_same_weights(model, reference)
+    options = {"max_new_tokens": 4, "do_sample": False}
+    close(model.generate(token_rows(), **options), reference.generate(token_rows(), **options))
 
 
 def test_a_classifier_that_looks_up_each_rows_last_token_takes_one_pass():

@@ -42,9 +42,11 @@ def train_beside_the_cpu():
     expected = train(reference, (torch.cat([tokens_of(p, i) for p in processes]) for i in steps))
 
     mesh = sw.Mesh({"data": sw.process_count(), "model": 2})
-    for layout in ("fsdp", {"2.weight": ("model", None), "4.weight": (None, "model")}):
+    patterns = {"2.weight": ("model", None), "4.weight": (None, "model")}
+    fitted = {"memory_limit": "1MiB", "microbatches": 2}
+    for layout, options in ("fsdp", {}), (patterns, {}), ("axes", fitted):
         model = copy.deepcopy(initial).to("mesh")
-        swt.shard_module(model, mesh, layout)
+        swt.shard_module(model, mesh, layout, **options)
         loader = (tokens_of(sw.process_index(), i) for i in steps)
         losses = train(model, sw.prefetch(loader, mesh, ("data", None), local=True))
         assert losses == pytest.approx(expected, rel=1e-4)

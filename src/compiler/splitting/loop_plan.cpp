@@ -49,7 +49,7 @@ class Planner {
 
   bool has_heavy_rows() const { return has_heavy_rows_; }
 
-  // Heavy results that do not follow from the starts, but whose rows a loop computes.
+  // Results of heavy work or of loops that do not follow from the starts, but whose rows are read.
   const std::map<ValueId, Share>& further_starts() const { return further_starts_; }
 
  private:
@@ -94,6 +94,7 @@ class Planner {
       loop = own;
     }
     if (!loop || node.op->has(kHeavy) || node.op->has(kFree)) return std::nullopt;
+    if (node.is(ops::repeat)) operands = with_starts(node, operands);
     std::optional<NodeSplit> split = follower_.forwards(node, operands);
     return split && first_loop_for(node, *split) == loop ? split : std::nullopt;
   }
@@ -114,11 +115,23 @@ class Planner {
     return !shape.empty() && shape[0] > 0 && shape[0] % request_.rows == 0;
   }
 
+  // The shares of a loop's operands, with rows for each carry whose result is a start.
+  Shares with_starts(const Node& loop, Shares operands) const {
+    for (size_t i = 0; i < loop.results.size(); ++i) {
+      const auto start = request_.starts.find(loop.results[i]);
+      if (start != request_.starts.end() && operands[i].is_whole()) operands[i] = start->second;
+    }
+    return operands;
+  }
+
   std::optional<NodeSplit> split_of(NodeId id) const {
     const Node& node = graph_.node(id);
     if (request_.roles[id] == Role::Outside) return std::nullopt;
     if (auto split = split_of_terms(node)) return split;
     const Shares operands = finished(node.operands);
+    if (node.is(ops::repeat)) {
+      if (auto split = follower_.forwards(node, with_starts(node, operands))) return split;
+    }
     if (auto split = follower_.forwards(node, operands)) return split;
     if (const auto start = request_.starts.find(node.results[0]); start != request_.starts.end()) {
       return follower_.backwards({start->first, start->second});
@@ -260,16 +273,23 @@ class Planner {
       PartLoop& loop = plan_.loops[level - 1];
       loop.work = work_for(graph_, loop.results,
                            [&](const Need& need) { return split_for(need, level - 1); });
-      for (const Need& input : loop.work.inputs) want(input.value);
+      for (const Need& input : loop.work.inputs) {
+        want(input.value);
+        if (splits_.contains(graph_.producer_id(input.value))) note_further_start(input);
+      }
       for (const auto& [id, split] : loop.work.nodes) {
-        if (!has_heavy_work(graph_.node(id))) continue;
-        if (!splits_.contains(id))
-          further_starts_.emplace(graph_.node(id).results[0], split.results[0]);
+        const Node& node = graph_.node(id);
+        if (!has_heavy_work(node)) continue;
+        for (size_t i = 0; i < node.results.size(); ++i) note_further_start({node.results[i], split.results[i]});
         if (++runs[id] <= kMostRunsOfANode) continue;
         plan_.obstacle = first_barrier_.value_or(id);
         return;
       }
     }
+  }
+
+  void note_further_start(const Need& need) {
+    if (need.share.is_rows() && plan_.shares[need.value].is_whole()) further_starts_.emplace(need.value, need.share);
   }
 
   // How a loop computes a share, unless it should read it from outside.
@@ -291,7 +311,7 @@ class Planner {
         return std::nullopt;
     }
     if (is_own) return splits_.at(id);
-    return state.is_late ? std::nullopt : follower_.backwards(need);
+    return state.is_late || splits_.contains(id) ? std::nullopt : follower_.backwards(need);
   }
 
   // Whether each part makes the whole value for itself. Outside, the copies of all weights would
@@ -335,7 +355,8 @@ LoopPlan plan_loops(const Graph& graph, LoopRequest request) {
   if (plan.obstacle) return plan;
   if (!planner.has_heavy_rows()) return Planner(graph, request, false).run();
   if (planner.further_starts().empty()) return plan;
-  // The gradient of a mean starts from a constant, and meets the rows only later.
+  // The gradient of a mean starts from a constant, and dropout's masks from a seed. They meet the
+  // rows only later.
   request.starts.insert(planner.further_starts().begin(), planner.further_starts().end());
   LoopPlan further = Planner(graph, request, true).run();
   return std::move(further.obstacle ? plan : further);

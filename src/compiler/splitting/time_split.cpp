@@ -196,8 +196,12 @@ std::optional<NodeSplit> Follower::forwards(const Node& node, const Shares& oper
 
 std::optional<NodeSplit> Follower::backwards(const Need& result) const {
   const Node& node = graph_.producer(result.value);
-  if (node.is(ops::parameter) || node.is(ops::repeat)) return std::nullopt;
-  return along(node, false, result.value - node.results[0], result.share);
+  const size_t index = result.value - node.results[0];
+  if (node.is(ops::parameter)) return std::nullopt;
+  if (!node.is(ops::repeat)) return along(node, false, index, result.share);
+  Shares operands(node.operands.size());
+  operands[index] = result.share;
+  return through_loop(node, operands);
 }
 
 Share Follower::unsplit(const Node& node, const Shares& operands) const {
@@ -262,9 +266,11 @@ std::optional<NodeSplit> Follower::through_loop(const Node& node, const Shares& 
   }
   const auto split_for = [&](const Need& need) -> std::optional<NodeSplit> {
     const Node& producer = body.producer(need.value);
-    if (need.share != needed_as(shares.values[need.value])) return follower.backwards(need);
-    if (producer.is(ops::parameter)) return NodeSplit{{}, {need.share}};
     const auto own = shares.splits.find(body.producer_id(need.value));
+    if (need.share != needed_as(shares.values[need.value])) {
+      return own == shares.splits.end() ? follower.backwards(need) : std::nullopt;
+    }
+    if (producer.is(ops::parameter)) return NodeSplit{{}, {need.share}};
     return own != shares.splits.end() ? own->second : NodeSplit::whole(producer);
   };
   // The rows that nothing gives are looked up, in values that may need more such rows.
