@@ -283,6 +283,15 @@ std::optional<NodeSplit> Follower::through_loop(const Node& node, const Shares& 
     }
     if (wanted.size() == known) break;
   }
+  // An operand of which only rows are read is better given as those.
+  Shares narrower = operands;
+  for (const auto& [value, share] : inside.work.inputs) {
+    const Node& producer = body.producer(value);
+    if (producer.is(ops::parameter)) narrower[producer.attrs.integer("index")] = share;
+  }
+  if (narrower != operands) {
+    if (std::optional<NodeSplit> better = through_loop(node, narrower)) return better;
+  }
   split.body = std::make_shared<const BodySplit>(std::move(inside));
   return split;
 }
