@@ -190,10 +190,11 @@ ModelLayout by_axis_names(const ModelParameters& parameters, const Mesh& mesh) {
   return layout;
 }
 
-// Where it can, it splits a dimension that is whole. Then each part lies inside its device's shard,
-// whatever the cuts.
+// Each part lies inside its device's shard. Default blocks do not nest, so where no dimension is
+// whole, each shard is cut on its own.
 Sharding optimizer_state_layout(const Sharding& weight) {
   const Names replica = AxisUses(weight.mesh()).replica;
+  if (replica.empty()) return weight;
   Spec spec = weight.spec();
   const auto is_whole = [](const Split& split) { return split.axes.empty(); };
   if (spec.empty() || std::any_of(spec.begin(), spec.end(), is_whole)) {
@@ -204,8 +205,16 @@ Sharding optimizer_state_layout(const Sharding& weight) {
   for (int dim = 1; dim < std::ssize(spec); ++dim) {
     if (shard_length(dim) > shard_length(longest)) longest = dim;
   }
-  append(spec[longest].axes, replica);
-  return {weight.mesh(), spec, weight.shape()};
+  Split& split = spec[longest];
+  const int64_t replicas = weight.mesh().shape()[weight.mesh().axis_index(replica[0])].size;
+  Ints sizes;
+  for (const int64_t size : weight.sizes(longest)) {
+    const int64_t block = ceil_div(size, replicas);
+    for (int64_t i = 0; i < replicas; ++i)
+      sizes.push_back(std::clamp<int64_t>(size - i * block, 0, block));
+  }
+  split = {.axes = joined(split.axes, replica), .sizes = std::move(sizes)};
+  return {weight.mesh(), plain_spec({weight.mesh(), spec, weight.shape()}), weight.shape()};
 }
 
 std::vector<std::pair<std::string, Spec>> patterns_of(const ModelParameters& parameters) {

@@ -4,6 +4,7 @@
 
 #include <random>
 
+#include "mesh/layout.h"
 #include "mesh/name_patterns.h"
 #include "shardwise/error.h"
 
@@ -120,6 +121,71 @@ TEST(ModelLayouts, LayersThatAreAlikeShareAPattern) {
               ElementsAre(Pair("h.0.w", spec(".x")), Pair("h.*.w", spec("x."))));
   model.push_back({{"h.3.w"}, {8, 6}});  // which the wildcard would mark too
   EXPECT_EQ(patterns_of(model).size(), 3);
+}
+
+Mesh cube() { return Mesh({{"replica", 2}, {"data", 3}, {"model", 4}}); }
+
+// The axes of each dimension, as in "model*replica,data".
+std::string axes_of(const std::optional<Sharding>& sharding) {
+  if (!sharding) return "none";
+  std::string text;
+  for (const Split& split : sharding->spec()) {
+    for (const std::string& axis : split.axes) text += (axis == split.axes[0] ? "" : "*") + axis;
+    text += ",";
+  }
+  return text.substr(0, text.size() - 1);
+}
+
+TEST(ModelLayouts, AxesHaveTheUsesOfTheirNames) {
+  const AxisUses uses(Mesh({{"model", 2}, {"data", 1}, {"replica", 2}}));
+  EXPECT_THAT(uses.batch, ElementsAre("data", "replica"));
+  EXPECT_THAT(uses.replica, ElementsAre("replica"));
+  EXPECT_THAT(uses.data, ElementsAre("data"));
+  EXPECT_THAT(uses.model, ElementsAre("model"));
+  EXPECT_THAT(AxisUses(Mesh({{"model", 2}})).batch, ElementsAre());
+  EXPECT_THAT([] { return AxisUses(grid()); },
+              ThrowsMessage<ShardingError>(HasSubstr(R"(no use for the axis "x")")));
+}
+
+TEST(ModelLayouts, AxisNamesSplitByRoleAndStoreTheRestSplit) {
+  const auto weight = [](Shape shape, Role role) {
+    return ModelParameter{.names = {"w"}, .shape = std::move(shape), .role = role};
+  };
+  ModelParameters model = {weight({48, 24}, Role::ColumnParallel),
+                           weight({48}, Role::ColumnParallel),
+                           weight({24, 48}, Role::RowParallel),
+                           weight({24}, Role::RowParallel),
+                           weight({50, 24}, Role::Table),
+                           weight({24, 24}, Role::Other),
+                           weight({24}, Role::Other),
+                           weight({}, Role::Other),
+                           weight({24, 24}, Role::ColumnParallel)};
+  model.back().annotation = Sharding(cube(), Spec(2), {24, 24});
+  std::vector<std::string> found;
+  for (const auto& sharding : by_axis_names(model, cube())) found.push_back(axes_of(sharding));
+  EXPECT_THAT(found, ElementsAre("model,data", "model", "data,model", "data", "model,data",
+                                 "data*model,", "data", "", "none"));
+  EXPECT_EQ(axes_of(by_axis_names(model, Mesh({{"replica", 2}}))[0]), ",");
+}
+
+TEST(ModelLayouts, OptimizerStateIsAPartOfTheWeightsShard) {
+  const auto state_of = [](const Shape& shape, const Spec& entries) {
+    const Sharding weight(cube(), entries, shape);
+    const Sharding state = optimizer_state_layout(weight);
+    EXPECT_TRUE(covers(weight.layout(), state.layout())) << axes_of(state);
+    return axes_of(state);
+  };
+  const Split data{{"data"}};
+  const Split model{{"model"}};
+  EXPECT_EQ(state_of({24, 24}, {{}, {}}), "replica,");
+  EXPECT_EQ(state_of({25, 24}, {data, {}}), "data,replica");
+  EXPECT_EQ(state_of({96, 24}, {model, data}), "model*replica,data");
+  EXPECT_EQ(state_of({24, 24}, {model, data}), "model,data*replica");
+  EXPECT_EQ(state_of({13}, {data}), "data*replica");
+  EXPECT_EQ(state_of({}, {}), "");
+
+  const Sharding weight(Mesh({{"data", 2}}), {data}, {8});
+  EXPECT_TRUE(optimizer_state_layout(weight) == weight);
 }
 
 TEST(ModelLayouts, PatternsGiveTheAnnotationsAgain) {

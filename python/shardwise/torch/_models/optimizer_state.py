@@ -2,7 +2,8 @@
 
 While an optimizer steps, each such weight is only the part that its device updates. State that is
 made like it is then split too, and the weight is gathered again afterwards. The gradient is summed
-straight into that part, so this moves no more than the all-reduce of plain data parallelism.
+straight into that part and stays there, so this moves no more than the all-reduce of plain data
+parallelism.
 """
 
 import functools
@@ -42,6 +43,8 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     for weight, own, state in _split_weights(optimizer):
         if weight.grad is not None:
             _move(weight, own, state)
+            if isinstance(weight.grad, MeshTensor):
+                _move(weight.grad, own, state)
 
 
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
