@@ -6,6 +6,13 @@
 
 namespace shardwise::compiler {
 
+namespace {
+
+// A dynamic slice of length one has a list of one index.
+bool is_one_index(const Shape& indices) { return indices.empty() || indices == Shape{1}; }
+
+}  // namespace
+
 std::vector<ValueKind> value_kinds(const ir::Graph& graph) {
   std::vector<ValueKind> kinds(graph.value_count());
   for (const ir::Node& node : graph.nodes()) {
@@ -14,7 +21,7 @@ std::vector<ValueKind> value_kinds(const ir::Graph& graph) {
       kind = node.attrs.flag("activation") ? ValueKind::Activation : ValueKind::Weight;
     } else if (node.op->has(ir::kFree)) {
       kind = ValueKind::Broadcast;
-    } else if (node.is(ir::ops::gather) && graph.shape(node.operands[1]).empty()) {
+    } else if (node.is(ir::ops::gather) && is_one_index(graph.shape(node.operands[1]))) {
       kind = kinds[node.operands[0]];  // one layer of a stack
     } else if (node.op->has(ir::kElementwise) || node.op->has(ir::kView) ||
                node.op->has(ir::kMarker)) {

@@ -1,5 +1,8 @@
 """Devices add up their own terms of a sum first, so that few exchanges finish it."""
 
+import operator
+import random
+
 import numpy as np
 import pytest
 
@@ -22,7 +25,7 @@ def normal(*shape, dtype=np.float32):
 
 
 def run(function, mesh, *arguments, tolerance=None, **options):
-    """Checks the values against one device's, for arguments given as (array, spec). Returns the plan."""
+    """Checks against one device, and returns the plan. Arguments are (array, spec)."""
     step = sw.jit(function, **options)
     placed = [sw.shard(array, mesh, spec) for array, spec in arguments]
     plan = step.compile(*placed).plan
@@ -182,3 +185,55 @@ def test_products_that_are_added_through_views_and_casts_share_an_exchange(mesh)
     weights = [(w, (BATCH, None)) for w in (W, W.T)]
     plan = run(function, mesh, (h, (None, BATCH)), *weights, (residual, ()), tolerance=1e-5)
     assert plan.bytes_exchanged == all_reduce(residual)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_sums_in_random_layouts_keep_their_values(seed):
+    rng = random.Random(seed)
+    mesh = sw.Mesh({"a": 2, "b": 3})
+
+    def spec():
+        return rng.choice(
+            [(None, None), (None, None), ("a", None), (None, "b"), ("b", "a"), (("a", "b"), None)]
+        )
+
+    def marked(choice):
+        return lambda t: sw.shard(t, mesh, choice) if is_placed else t
+
+    def expression(depth):
+        if depth == 0:
+            return rng.choice(
+                [lambda w, x: x.T @ x, lambda w, x: x.T @ sw.tanh(x), gradient] * 2
+                + [lambda w, x: w]
+            )
+        first, second = expression(depth - 1), expression(rng.randrange(depth))
+        unary = rng.choice(
+            [
+                lambda t: t.T,
+                lambda t: -t / 3,
+                lambda t: t.reshape(-1).reshape(WIDTH // 2, -1).T.reshape(t.shape),
+                lambda t: t.astype(sw.float64).astype(sw.float32),
+                lambda t: t / sw.sqrt(sw.sum(t * t)),
+                marked(spec()),
+                lambda t: t,
+            ]
+        )
+        join = rng.choice([operator.add, operator.add, operator.sub])
+        return lambda w, x: join(unary(first(w, x)), second(w, x))
+
+    terms, last = [expression(rng.randrange(3)) for _ in range(2)], expression(1)
+
+    def function(w, state, xs):
+        def trip(g, x):
+            return (terms[0](w, x) + g) - terms[1](w, x), None
+
+        g = sw.scan(trip, w * (seed % 2), xs)[0] + last(w, xs[0])
+        return state + g / sw.max(abs(g))
+
+    rows = rng.choice([("a", None), (("b", "a"), None), ("b", "a")])
+    arguments = (W, spec()), (W.T, spec()), (normal(3, 37, WIDTH), (None, *rows))
+    is_placed = False
+    expected = function(*(sw.asarray(array) for array, _ in arguments)).numpy()
+    is_placed = True
+    placed = [sw.shard(array, mesh, entries) for array, entries in arguments]
+    assert_matches(read_checked(sw.jit(function)(*placed)), expected, tolerance=1e-4)

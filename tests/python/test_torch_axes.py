@@ -6,6 +6,7 @@ import pytest
 
 import shardwise as sw
 from hugging_face import hf, llama, token_rows
+from shardwise.torch._models.staging import Step
 from torch_probes import close, shard_shapes, swt, torch
 
 nn = torch.nn
@@ -50,22 +51,41 @@ def test_the_sequence_is_split_between_layers():
     assert shard_shapes(seen[0]) == [(2, 3, 16)] * 4
 
 
-def test_split_state_moves_no_more_than_whole_state():
-    def bytes_of_a_step(layout):
+def test_layers_stay_tensor_parallel_when_their_weights_are_smaller_than_the_sequence():
+    model = swt.shard_module(llama(num_hidden_layers=2), sw.Mesh({"model": 2}))
+    tokens = token_rows(4, 64)
+    step = Step(model, {"input_ids": tokens.to("mesh"), "labels": tokens.to("mesh")})
+    plan = sw.jit(step.function, donate=step.donated).compile(*step.arguments()).plan
+    states = tokens.numel() * model.config.hidden_size * 4
+    large = [each.kind for each in plan.collectives if each.bytes >= states / 2]
+    # Each of four sublayers has one of either kind in each pass, and the head has one in all.
+    assert sorted(large) == ["all_gather"] * 9 + ["reduce_scatter"] * 9
+    close(model(tokens).logits, llama(num_hidden_layers=2)(tokens).logits)
+
+
+@pytest.mark.parametrize("keeps_gradients", [False, True])
+def test_split_state_moves_no_more_than_whole_state(keeps_gradients):
+    def train_with(layout):
+        torch.manual_seed(0)
         mesh = sw.Mesh({"replica": 4})
-        model = swt.shard_module(nn.Linear(64, 64, bias=False), mesh, layout)
-        optimizer = torch.optim.AdamW(model.parameters())
+        model = swt.shard_module(nn.Linear(256, 256, bias=False), mesh, layout)
+        optimizer = torch.optim.AdamW(model.parameters(), eps=1e-3)
         for _ in range(3):
             sw.reset_metrics()
-            x = swt.mark_sharding(torch.ones(512, 64).to("mesh"), mesh, ("replica", None))
-            model(x).square().sum().backward()
-            optimizer.step()
+            x = swt.mark_sharding(torch.randn(512, 256).to("mesh"), mesh, ("replica", None))
             optimizer.zero_grad()
+            model(x).square().sum().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            if not keeps_gradients:
+                optimizer.zero_grad()
             swt.sync(wait=True)
-        assert shard_shapes(model.weight) == [(64, 64)] * 4
-        return sw.metrics()["bytes_exchanged"]
+        assert shard_shapes(model.weight) == [(256, 256)] * 4
+        return sw.metrics()["bytes_exchanged"], model.weight.detach().cpu()
 
-    assert 0 < bytes_of_a_step("axes") <= bytes_of_a_step({"weight": ()})
+    (split, weight), (whole, expected) = train_with("axes"), train_with({"weight": ()})
+    assert 0 < split <= 1.001 * whole
+    torch.testing.assert_close(weight, expected)
 
 
 def test_an_axis_with_no_known_name_is_refused_before_anything_is_marked():

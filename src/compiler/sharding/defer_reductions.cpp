@@ -23,6 +23,7 @@ constexpr int kLongestWait = 8;
 
 struct Summand {
   Unreduced terms;
+  DType sent;        // the dtype in which they would travel if they were reduced at once
   int deadline = 0;  // in heavy ops since the start of the graph
 };
 
@@ -88,7 +89,7 @@ class Deferrer {
       if (sums_.contains(y)) accumulate(y);
     } else if (node.is(ops::scatter)) {
       stack_row(node, operands);
-    } else if (pass_through(node, operands) && node.is(ops::narrow)) {
+    } else if (pass_through(node, operands) && shrinks_terms(node)) {
       results = {finish(y)};
     }
     return results;
@@ -98,7 +99,8 @@ class Deferrer {
 
   void start_sum(ValueId y, Unreduced terms) {
     const int deadline = deadline_for(terms.value, y);
-    sums_[y] = {{{std::move(terms), deadline}}};
+    const DType sent = result_.dtype(terms.value);
+    sums_[y] = {{{std::move(terms), sent, deadline}}};
   }
 
   int deadline_for(ValueId terms, ValueId y) const {
@@ -131,12 +133,13 @@ class Deferrer {
 
   // Applies a node that is linear in that operand to terms of the operand.
   std::optional<ValueId> applied(const Node& node, const Values& operands, size_t operand,
-                                 ValueId terms) {
+                                 const Summand& summand) {
+    const ValueId terms = summand.terms.value;
     if (only_moves(node)) return terms;
     if (node.op->has(kView)) return viewed(builder_, terms, graph_, node);
     const DType dtype = result_.dtype(terms);
     if (node.is(ops::convert)) {
-      return converted(builder_, terms, wider_of(dtype, graph_.dtype(node.results[0])));
+      return converted(builder_, terms, wider_of(summand.sent, graph_.dtype(node.results[0])));
     }
     const Layout& layout = result_.layout(terms);
     if (node.is(ops::negate)) return builder_.emit(ops::negate, {terms}, {}, layout);
@@ -158,7 +161,7 @@ class Deferrer {
       if (given == nullptr || given->carry != kNoValue || !is_linear_in(graph_, node, i)) continue;
       Sum sum = *given;
       for (Summand& summand : sum.summands) {
-        const std::optional<ValueId> terms = applied(node, operands, i, summand.terms.value);
+        const std::optional<ValueId> terms = applied(node, operands, i, summand);
         if (!terms) return false;
         summand.terms.value = *terms;
         summand.deadline = std::min(summand.deadline, deadline_for(*terms, node.results[0]));
@@ -172,6 +175,17 @@ class Deferrer {
       return true;
     }
     return false;
+  }
+
+  // Whether the sum is cheaper to finish after this node than before it.
+  bool shrinks_terms(const Node& node) const {
+    if (!node.is(ops::convert)) return node.is(ops::narrow);
+    const auto is_narrower = [&](const Summand& before, const Summand& after) {
+      return size_of(result_.dtype(after.terms.value)) < size_of(result_.dtype(before.terms.value));
+    };
+    const std::vector<Summand>& before = sums_.at(node.operands[0]).summands;
+    return !before.empty() &&
+           std::ranges::equal(before, sums_.at(node.results[0]).summands, is_narrower);
   }
 
   Sum operand_sum(ValueId x, ValueId copy, bool may_carry) const {
@@ -213,6 +227,7 @@ class Deferrer {
       }
       alike->terms.value = plus(alike->terms.value, summand.terms.value);
       alike->deadline = deadline_for(alike->terms.value, y);
+      alike->sent = wider_of(alike->sent, summand.sent);
       has_merged = true;
     }
     // What is overdue will never be merged, so it is not taken along any further.

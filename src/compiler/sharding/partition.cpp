@@ -293,6 +293,20 @@ class Partitioner {
            (is_in_place && placement.terms_of(rule.results[0]).axes != 0);
   }
 
+  // Leaves a table split over the axes of tensor parallelism, and its other axes to the batch.
+  Placement by_words(const FactorRule& rule, const TensorRule& tensor, ValueId table) const {
+    const Shape& shape = graph_.shape(table);
+    Layout layout = graph_.layout(table);
+    for (size_t dim = 0; dim < shape.size(); ++dim) {
+      const AxisSet axes = layout.dims[dim].axis_set();
+      const AxisSet kept = axes & precedence_.tensor_axes();
+      if (kept != axes) layout.dims[dim] = Cuts::even(layout.mesh, axes_in(kept), shape[dim]);
+    }
+    Placement placement(rule, layout.mesh);
+    placement.follow(tensor, shape, layout, Scope::Free);
+    return placement;
+  }
+
   Placement choose(const Node& node, const FactorRule& rule) {
     const Placement blank(rule, graph_.layout(node.results[0]).mesh);
     const auto follow_results = [&](Placement placement) {
@@ -316,8 +330,10 @@ class Partitioner {
     if (best.splits(Factor::Kind::Combined)) return best;
     if (is_heavy && stays_with_batch(node, rule, best)) return best;
     double least = cost_of(best);
+    // A matmul that left its tensor-parallel split would have its neighbours' layouts against it.
+    const AxisSet fixed = node.is(ops::dot) ? best.axes() & precedence_.tensor_axes() : 0;
     const auto consider = [&](Placement placement) {
-      if (placement.splits(Factor::Kind::Decomposed)) return;
+      if (placement.splits(Factor::Kind::Decomposed) || !placement.agrees_on(fixed, best)) return;
       if (const double cost = cost_of(placement); cost < least) {
         least = cost;
         best = std::move(placement);
@@ -332,6 +348,10 @@ class Partitioner {
       consider(complete(std::move(placement)));
     }
     if (!is_heavy) consider(follow_results(blank));
+    if (node.is(ops::gather))
+      consider(complete(by_words(rule, rule.operands[0], node.operands[0])));
+    if (node.is(ops::scatter_sum))
+      consider(complete(by_words(rule, rule.results[0], node.results[0])));
     return best;
   }
 

@@ -167,6 +167,13 @@ bool Placement::splits(Factor::Kind kind) const {
   return false;
 }
 
+bool Placement::agrees_on(AxisSet axes, const Placement& other) const {
+  const auto used = [&](const std::optional<Cuts>& cuts) {
+    return cuts ? cuts->axis_set() & axes : 0;
+  };
+  return std::ranges::equal(cuts_, other.cuts_, {}, used, used);
+}
+
 Layout Placement::layout_of(const TensorRule& tensor, const Shape& shape) const {
   Layout layout{mesh_, {}};
   layout.dims.reserve(tensor.size());

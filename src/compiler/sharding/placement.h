@@ -58,6 +58,9 @@ class Placement {
   bool is_weak(int factor) const { return is_weak_[factor]; }
   bool splits(ir::Factor::Kind kind) const;
 
+  // Whether both ways give each of these axes to the same factor.
+  bool agrees_on(AxisSet axes, const Placement& other) const;
+
   // The boxes of a tensor that this way of dividing the work reads or writes.
   Layout layout_of(const ir::TensorRule& tensor, const Shape& shape) const;
 

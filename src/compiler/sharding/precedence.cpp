@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "compiler/sharding/tensor_axes.h"
 #include "ir/ops.h"
 
 namespace shardwise::compiler {
@@ -20,6 +21,12 @@ bool is_filled(const ir::Graph& graph, ValueId value) {
 }
 
 }  // namespace
+
+Precedence::Precedence(const ir::Graph& graph) : graph_(graph), kinds_(value_kinds(graph)) {
+  read_weight_layouts();
+}
+
+void Precedence::read_weight_layouts() { tensor_axes_ = tensor_parallel_axes(graph_, kinds_); }
 
 std::vector<size_t> Precedence::order(const Node& node, const ir::FactorRule& rule) const {
   const auto rank = [&](size_t i) {
@@ -61,6 +68,7 @@ bool Precedence::yields_to_weight(const Node& node, const ir::FactorRule& rule, 
   };
   const AxisSet contested = own_axes(weight, activation, 0) & rows.axis_set();
   if (contested == 0 || (contested & ~own_axes(activation, weight, 1)) != 0) return false;
+  if ((contested & ~tensor_axes_) == 0) return true;
   const int64_t gathered = rows.largest_box() * part_count(rows.mesh, axes_in(contested));
   return gathered < element_count(graph_.shape(w));
 }

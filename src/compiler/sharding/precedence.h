@@ -13,13 +13,19 @@ namespace shardwise::compiler {
 // gives fully sharded data parallelism: the batch keeps its axis, so the weight is gathered.
 //
 // Sequence parallelism is the exception. Where a matmul's weight contests an axis that cuts a later
-// dimension of the activation, and the activation is the smaller to gather, the weight goes first.
+// dimension of the activation, the weight goes first if that is an axis of tensor parallelism (see
+// tensor_axes.h), or else if the activation is the smaller to gather.
 class Precedence {
  public:
-  explicit Precedence(const ir::Graph& graph) : graph_(graph), kinds_(value_kinds(graph)) {}
+  explicit Precedence(const ir::Graph& graph);
+
+  // Call this if weights have got their layouts since the object was made.
+  void read_weight_layouts();
 
   // The operands' indices, strongest first.
   std::vector<size_t> order(const ir::Node& node, const ir::FactorRule& rule) const;
+
+  AxisSet tensor_axes() const { return tensor_axes_; }
 
   bool is_activation(ir::ValueId value) const { return kinds_[value] == ValueKind::Activation; }
 
@@ -38,6 +44,7 @@ class Precedence {
 
   const ir::Graph& graph_;
   std::vector<ValueKind> kinds_;
+  AxisSet tensor_axes_ = 0;
 };
 
 }  // namespace shardwise::compiler

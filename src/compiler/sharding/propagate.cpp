@@ -7,6 +7,7 @@
 
 #include "compiler/rewrite.h"
 #include "compiler/sharding/precedence.h"
+#include "compiler/sharding/unreduced.h"
 #include "compiler/simplify/simplify.h"
 #include "ir/ops.h"
 
@@ -29,11 +30,31 @@ struct Wish {
   AxisSet refused = 0;  // axes that one of them would have to gather
 };
 
+// What a loop does with a carry.
+enum class CarryUse : uint8_t { Reads, OnlyWritesRows, OnlyAdds };
+
 // The layouts that the body of a `repeat` gives its inputs and outputs.
 struct BodyLayouts {
   std::vector<Layout> inputs;
   std::vector<Layout> outputs;
+  std::vector<CarryUse> carries;
 };
+
+std::vector<CarryUse> carry_uses(const Graph& body) {
+  const std::vector<int> uses = use_counts(body);
+  const std::vector<bool> is_accumulated = accumulated_values(body, body.outputs().size());
+  std::vector<CarryUse> carries;
+  for (ValueId next : body.outputs()) {
+    const ValueId carry = body.inputs()[carries.size()];
+    const Node& node = body.producer(next);
+    const bool writes_rows =
+        node.is(ops::scatter) && node.operands[0] == carry && uses[carry] == 1 && uses[next] == 1;
+    carries.push_back(writes_rows            ? CarryUse::OnlyWritesRows
+                      : is_accumulated[next] ? CarryUse::OnlyAdds
+                                             : CarryUse::Reads);
+  }
+  return carries;
+}
 
 using KnownBodies = std::unordered_map<Digest, BodyLayouts, DigestHash>;
 
@@ -74,6 +95,8 @@ class Propagator {
   }
 
   void run() {
+    sweep_forwards(/*only_weights=*/true);
+    precedence_.read_weight_layouts();
     sweep_forwards();
     for (int round = 0; round < kMaxRounds; ++round) {
       has_changed_ = false;
@@ -139,9 +162,10 @@ class Propagator {
     return placement;
   }
 
-  void sweep_forwards() {
+  void sweep_forwards(bool only_weights = false) {
     for (NodeId id = 0; id < graph_.node_count(); ++id) {
       const Node& node = graph_.node(id);
+      if (only_weights && precedence_.is_activation(node.results[0])) continue;
       if (node.is(ops::shard_like)) {
         take_layout(node.results[0], node.operands[1]);
         closed_[node.results[0]] = kAllDims;
@@ -172,6 +196,7 @@ class Propagator {
     for (NodeId id = graph_.node_count(); id-- > 0;) {
       const Node& node = graph_.node(id);
       if (node.is(ops::repeat)) {
+        grant_wishes_for_carries(id);
         wish_for_loop_operands(id);
         continue;
       }
@@ -206,14 +231,14 @@ class Propagator {
     }
     Graph body = simplify(*node.attrs.get<Region>("body"));
     propagate(body, inputs, mesh);
-    BodyLayouts layouts;
+    BodyLayouts layouts{.carries = carry_uses(body)};
     for (ValueId input : body.inputs()) layouts.inputs.push_back(body.layout(input));
     for (ValueId output : body.outputs()) layouts.outputs.push_back(body.layout(output));
     return known_bodies_.emplace(key, std::move(layouts)).first->second;
   }
 
   // A carry takes the cuts that it starts with, then those that the body gives it or wants of it.
-  // What comes after the loop has no say, for it would be paid for on every trip.
+  // What comes after the loop has no say here, for it would be paid for on every trip.
   void settle_carries(NodeId id) {
     const Node& node = graph_.node(id);
     const auto adopt_all = [&](size_t carry, const Layout& layout) {
@@ -230,6 +255,34 @@ class Propagator {
       for (size_t i = 0; i < node.results.size(); ++i) {
         adopt_all(i, body.outputs[i]);
         adopt_all(i, body.inputs[i]);
+      }
+    }
+  }
+
+  // A stack that is only written costs nothing more if it is split. An accumulator does, so it is
+  // split only like a weight that the loop reads, whose whole gradient might not fit.
+  void grant_wishes_for_carries(NodeId id) {
+    const Node& node = graph_.node(id);
+    const BodyLayouts& body = propagate_body(id);
+    for (size_t i = 0; i < node.results.size(); ++i) {
+      const ValueId y = node.results[i];
+      if (body.carries[i] == CarryUse::Reads) continue;
+      if (body.carries[i] == CarryUse::OnlyAdds) limit_wishes_to_operands(node, y);
+      grant_wishes(y);
+    }
+  }
+
+  // Each wish gives way to the cuts of an operand of the same shape, which it equals or refines.
+  void limit_wishes_to_operands(const Node& loop, ValueId y) {
+    for (size_t dim = 0; dim < wishes_[y].size(); ++dim) {
+      Wish& wish = wishes_[y][dim];
+      const std::optional<Cuts> wanted = std::exchange(wish.cuts, std::nullopt);
+      for (size_t i = loop.results.size(); wanted && i < loop.operands.size(); ++i) {
+        const Layout& layout = graph_.layout(loop.operands[i]);
+        if (graph_.shape(loop.operands[i]) != graph_.shape(y) || layout.mesh != wish.mesh) continue;
+        const Cuts& cuts = layout.dims[dim];
+        if (cuts.is_split() && covers({wish.mesh, {cuts}}, {wish.mesh, {*wanted}}))
+          wish.cuts = cuts;
       }
     }
   }
@@ -331,7 +384,7 @@ class Propagator {
   }
 
   Graph& graph_;
-  const Precedence precedence_;
+  Precedence precedence_;
   const std::vector<int> uses_;
   Balance balance_;
   KnownBodies& known_bodies_ = known_bodies.value();
