@@ -59,6 +59,7 @@ TERMS = {
     ),
     "several": lambda w, x: gradient(w, x) - 3 * (x.T @ x),
     "with a finished value": lambda w, x: gradient(w, x) + 0.1 * w,
+    "pieces": lambda w, x: sw.grad(lambda w: sw.sum(sw.tanh(x @ w[:, :3]) * (x @ w[:, 5:8])))(w),
     "lookups": lambda w, x: sw.grad(lambda w: sw.sum(w[sw.argmax(x, 1)] * x))(w),
 }
 
@@ -203,7 +204,7 @@ def test_random_sums_in_random_layouts_keep_their_values(seed):
     def expression(depth):
         if depth == 0:
             return rng.choice(
-                [lambda w, x: x.T @ x, lambda w, x: x.T @ sw.tanh(x), gradient] * 2
+                [TERMS["pieces"], lambda w, x: x.T @ x, lambda w, x: x.T @ sw.tanh(x), gradient] * 2
                 + [lambda w, x: w]
             )
         first, second = expression(depth - 1), expression(rng.randrange(depth))
@@ -214,6 +215,7 @@ def test_random_sums_in_random_layouts_keep_their_values(seed):
                 lambda t: t.reshape(-1).reshape(WIDTH // 2, -1).T.reshape(t.shape),
                 lambda t: t.astype(sw.float64).astype(sw.float32),
                 lambda t: t / sw.sqrt(sw.sum(t * t)),
+                lambda t: sw.concat([t[:5], W[5:]]),
                 marked(spec()),
                 lambda t: t,
             ]

@@ -87,6 +87,8 @@ class Deferrer {
     } else if (node.is(ops::add) || node.is(ops::subtract)) {
       if (add_operands(node, operands)) results = {finish(y)};
       if (sums_.contains(y)) accumulate(y);
+    } else if (node.is(ops::update_slice)) {
+      if (is_accumulated_[y]) join_pieces(node, operands);
     } else if (node.is(ops::scatter)) {
       stack_row(node, operands);
     } else if (pass_through(node, operands) && shrinks_terms(node)) {
@@ -252,6 +254,50 @@ class Deferrer {
     return index < std::ssize(allowed) && allowed[index];
   }
 
+  // Gives `kept` the axes along which the sum has terms, and `layout` is whole. Returns false if
+  // the two are on different meshes.
+  bool add_spare_axes(Unreduced& kept, const Sum& sum, const Layout& layout) const {
+    for (const Summand& summand : sum.summands) {
+      const Unreduced& terms = summand.terms;
+      if (result_.layout(terms.value).mesh != layout.mesh) return false;
+      kept = {kNoValue, kept.axes | (terms.axes & ~layout.axis_set()), terms.source, terms.reason};
+    }
+    return true;
+  }
+
+  // All of the sum but its carry, as values that hold terms along exactly these axes.
+  Values terms_along(AxisSet axes, const Sum& sum, const Layout& layout, DType dtype) {
+    Values parts;
+    for (const Summand& summand : sum.summands) {
+      parts.push_back(reduced(builder_, summand.terms, layout, dtype, axes));
+    }
+    if (sum.finished != kNoValue) {
+      parts.push_back(as_terms(builder_, converted(builder_, sum.finished, dtype), axes));
+    }
+    return parts;
+  }
+
+  // The gradient of a weight that is sliced, such as a fused q, k and v, is a concatenation.
+  void join_pieces(const Node& node, Values operands) {
+    const ValueId y = node.results[0];
+    const Layout& layout = graph_.layout(y);
+    std::vector<Sum> pieces;
+    Unreduced whole;
+    for (size_t i = 0; i < operands.size(); ++i) {
+      pieces.push_back(operand_sum(node.operands[i], operands[i], false));
+      if (!add_spare_axes(whole, pieces[i], layout)) return;
+    }
+    if (whole.axes == 0) return;
+    const DType dtype = accumulator_of(graph_.dtype(y));
+    for (size_t i = 0; i < operands.size(); ++i) {
+      const Layout& wanted = graph_.layout(node.operands[i]);
+      operands[i] = total_of(kNoValue, terms_along(whole.axes, pieces[i], wanted, dtype));
+    }
+    builder_.set_source(node.source);
+    whole.value = builder_.emit(ops::update_slice, operands, node.attrs, layout);
+    start_sum(y, std::move(whole));
+  }
+
   // Makes `carry` an accumulator, if `y` is its successor and the sum has terms that can stay.
   // `update` joins it with this trip's terms, which are in the layout `wanted`.
   template <class Update>
@@ -261,22 +307,11 @@ class Deferrer {
     const Layout& layout = result_.layout(carry);
     if (graph_.outputs()[index] != y || uses_[y] != 1) return;
     Unreduced next;
-    for (const Summand& summand : sum.summands) {
-      const Unreduced& terms = summand.terms;
-      if (result_.layout(terms.value).mesh != layout.mesh || wanted.mesh != layout.mesh) return;
-      next = {kNoValue, next.axes | (terms.axes & ~layout.axis_set()), terms.source, terms.reason};
-    }
-    if (next.axes == 0) return;
+    if (!add_spare_axes(next, sum, layout) || wanted.mesh != layout.mesh || next.axes == 0) return;
 
     const DType dtype = accumulator_of(result_.dtype(carry));
-    Values parts;
-    for (const Summand& summand : sum.summands) {
-      parts.push_back(reduced(builder_, summand.terms, wanted, dtype, next.axes));
-    }
+    const Values parts = terms_along(next.axes, sum, wanted, dtype);
     builder_.set_source(graph_.producer(y).source);
-    if (sum.finished != kNoValue) {
-      parts.push_back(as_terms(builder_, converted(builder_, sum.finished, dtype), next.axes));
-    }
     const ValueId input = result_.add_input({dtype, result_.shape(carry)});
     result_.set_layout(input, layout);
     next.value = update(input, parts);

@@ -93,6 +93,7 @@ std::vector<bool> accumulated_values(const Graph& body, size_t carries) {
     const Node& node = body.node(id);
     for (size_t i = 0; is_accumulated[node.results[0]] && i < node.operands.size(); ++i) {
       const bool passes = node.is(ops::add) || node.is(ops::subtract) ||
+                          node.is(ops::update_slice) ||
                           (node.op->has(kMarker) ? i == 0 : is_linear_in(body, node, i));
       if (passes && reads[node.operands[i]] == 1) is_accumulated[node.operands[i]] = true;
     }
