@@ -60,6 +60,10 @@ bool only_moves(const Node& node) {
 
 bool is_linear_in(const Graph& graph, const Node& node, size_t operand) {
   if (only_moves(node) || node.is(ops::transpose) || node.is(ops::reshape)) return true;
+  if (node.is(ops::broadcast)) {  // StableHLO adds dimensions of length 1 in this way
+    return element_count(graph.shape(node.results[0])) ==
+           element_count(graph.shape(node.operands[0]));
+  }
   if (!is_float(graph.dtype(node.operands[operand]))) return false;
   if (node.is(ops::convert)) return is_float(graph.dtype(node.results[0]));
   const bool scales = node.is(ops::multiply) || (node.is(ops::divide) && operand == 0);
