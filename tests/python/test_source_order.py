@@ -9,7 +9,16 @@ SOURCES = Path(__file__).parents[2] / "src"
 
 # A part is a folder or a file's stem, and may include only the parts before it. "*" is all others.
 ORDERS = {
-    "compiler": ["*", "simplify", "sharding", "scheduling", "search", "compile"],
+    "compiler": [
+        "*",
+        "simplify",
+        "sharding",
+        "splitting",
+        "scheduling",
+        "search",
+        "choose_microbatches",
+        "compile",
+    ],
     "runtime": ["*", "processes"],
     "backends/cpu": ["threads", "memory", "kernels", "exchange", "rates", "cost", "run", "*"],
     "formats": ["files", "checkpoint", "contest", "*"],
