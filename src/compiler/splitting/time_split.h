@@ -1,11 +1,11 @@
 #pragma once
 
-#include <compare>
 #include <cstdint>
 #include <functional>
 #include <map>
 #include <memory>
 #include <optional>
+#include <tuple>
 #include <vector>
 
 #include "ir/graph.h"
@@ -32,7 +32,7 @@ struct Share {
   bool is_rows() const { return kind == Kind::Rows; }
   bool is_term() const { return kind == Kind::Term; }
   bool is_whole() const { return !is_rows() && !is_term(); }
-  auto operator<=>(const Share&) const = default;
+  bool operator==(const Share&) const = default;
 
   Kind kind = Kind::Whole;
   int64_t dim = 0;
@@ -59,7 +59,9 @@ struct Need {
   ir::ValueId value = ir::kNoValue;
   Share share;
 
-  auto operator<=>(const Need&) const = default;
+  auto key() const { return std::tuple(value, share.kind, share.dim, share.inner, share.reducer); }
+  bool operator==(const Need&) const = default;
+  bool operator<(const Need& other) const { return key() < other.key(); }
 };
 
 // The work of one part.

@@ -4,6 +4,7 @@
 
 #include <string>
 
+#include "compiler/sharding/propagate.h"
 #include "compiler/splitting/row_parts.h"
 #include "ir/ops.h"
 #include "ir/verifier.h"

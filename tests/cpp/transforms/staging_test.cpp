@@ -83,6 +83,18 @@ TEST_F(Staging, WhatIsOverTheLimitIsRefusedWithItsPlan) {
   }
 }
 
+TEST(Microbatches, SplitTheLastArguments) {
+  const auto weighted = [](const Tensors& x) -> Tensors { return {sum(matmul(x[1], x[0]) * x[2])}; };
+  const Tensors arguments = {full({2, 1}, 0.5F), ones({6, 2}), full({6, 1}, 3.0F)};
+  const Jitted::Program program =
+      jit(weighted, {.microbatches = 3, .batch_arguments = 2}).compile(arguments);
+  EXPECT_EQ(program.plan().microbatches(), 3);
+  EXPECT_THAT(values_in(program(arguments)[0]), ElementsAre(18));
+  EXPECT_EQ(jit(weighted, {.microbatches = "auto"}).compile(arguments).plan().microbatches(), 1);
+  EXPECT_THROW(jit(weighted, {.microbatches = 3, .batch_arguments = 3})(arguments), ShapeError);
+  EXPECT_THROW(Microbatches("many"), ShapeError);
+}
+
 TEST(ByteCount, ReadsDecimalAndBinaryUnits) {
   EXPECT_EQ(ByteCount("1.5 GB").bytes(), 1'500'000'000);
   EXPECT_EQ(ByteCount("512MiB").bytes(), 512 << 20);
