@@ -280,7 +280,8 @@ class Planner {
       for (const auto& [id, split] : loop.work.nodes) {
         const Node& node = graph_.node(id);
         if (!has_heavy_work(node)) continue;
-        for (size_t i = 0; i < node.results.size(); ++i) note_further_start({node.results[i], split.results[i]});
+        for (size_t i = 0; i < node.results.size(); ++i)
+          note_further_start({node.results[i], split.results[i]});
         if (++runs[id] <= kMostRunsOfANode) continue;
         plan_.obstacle = first_barrier_.value_or(id);
         return;
@@ -289,7 +290,8 @@ class Planner {
   }
 
   void note_further_start(const Need& need) {
-    if (need.share.is_rows() && plan_.shares[need.value].is_whole()) further_starts_.emplace(need.value, need.share);
+    if (need.share.is_rows() && plan_.shares[need.value].is_whole())
+      further_starts_.emplace(need.value, need.share);
   }
 
   // How a loop computes a share, unless it should read it from outside.

@@ -67,18 +67,18 @@ TEST(SplitProducts, AProductThatIsWantedWholeStaysWhole) {
 }
 
 TEST(TimeSplit, PassesAReshapeIfOneDimensionHasAllTheRows) {
-  const ir::Graph graph = propagated(R"(
-    %0 = parameter : float32[8,6,5] <x, _, _>
-    %1 = reshape %0 {shape=[4,60]}
-    return %1)");
-  const ir::Node& reshape = *nodes_of(graph, ir::ops::reshape)[0];
-  const auto after = [&](const Share& share, int64_t rows) {
-    const auto found = compiler::Follower(graph, rows).forwards(reshape, {share});
+  const auto after = [](const std::string& shape, const Share& share, int64_t rows) {
+    const ir::Graph graph = propagated(
+        "%0 = parameter : float32[8,6,5] <x, _, _>\n"
+        "%1 = reshape %0 {shape=" +
+        shape + "}\nreturn %1");
+    const auto found = compiler::Follower(graph, rows).forwards(graph.node(1), {share});
     return found ? std::optional(found->results[0]) : std::nullopt;
   };
-  EXPECT_EQ(after(Share::rows(1), 6), Share::rows(1, 5));
-  EXPECT_EQ(after(Share::rows(0, 2), 4), Share::rows(0));
-  EXPECT_EQ(after(Share::rows(0), 8), std::nullopt);
+  EXPECT_EQ(after("[48,5]", Share::rows(0), 8), Share::rows(0, 6));
+  EXPECT_EQ(after("[48,5]", Share::rows(1), 6), Share::rows(0));
+  EXPECT_EQ(after("[4,2,6,5]", Share::rows(0, 2), 4), Share::rows(0));
+  EXPECT_EQ(after("[4,2,6,5]", Share::rows(0), 8), std::nullopt);
 }
 
 TEST(PartRun, PartsOfAnotherSizeAreAnotherRun) {

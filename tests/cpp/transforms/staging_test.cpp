@@ -84,7 +84,9 @@ TEST_F(Staging, WhatIsOverTheLimitIsRefusedWithItsPlan) {
 }
 
 TEST(Microbatches, SplitTheLastArguments) {
-  const auto weighted = [](const Tensors& x) -> Tensors { return {sum(matmul(x[1], x[0]) * x[2])}; };
+  const auto weighted = [](const Tensors& x) -> Tensors {
+    return {sum(matmul(x[1], x[0]) * x[2])};
+  };
   const Tensors arguments = {full({2, 1}, 0.5F), ones({6, 2}), full({6, 1}, 3.0F)};
   const Jitted::Program program =
       jit(weighted, {.microbatches = 3, .batch_arguments = 2}).compile(arguments);
