@@ -63,6 +63,26 @@ def test_layers_stay_tensor_parallel_when_their_weights_are_smaller_than_the_seq
     close(model(tokens).logits, llama(num_hidden_layers=2)(tokens).logits)
 
 
+def test_without_a_plan_the_gradients_of_keys_and_values_are_scattered_over_the_sequence():
+    def bert():
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+        config = hf.BertConfig(vocab_size=50, num_hidden_layers=1, **sizes)
+        return hf.BertModel(config, add_pooling_layer=False).eval()
+
+    model, reference = swt.shard_module(bert(), sw.Mesh({"data": 2, "model": 2})), bert()
+    tokens = token_rows(4, 64)
+    step = Step(model, {"input_ids": tokens.to("mesh")})
+    plan = sw.jit(step.function, donate=step.donated).compile(*step.arguments()).plan
+    assert [c.kind for c in plan.collectives if "attention_grad" in c.reason] == [
+        "reduce_scatter"
+    ] * 2
+    for each in model, reference:
+        each(tokens).last_hidden_state[..., 0].sum().backward()
+    name = "encoder.layer.0.attention.self.value.weight"
+    close(model.get_parameter(name).grad, reference.get_parameter(name).grad)
+
+
 @pytest.mark.parametrize("keeps_gradients", [False, True])
 def test_split_state_moves_no_more_than_whole_state(keeps_gradients):
     def train_with(layout):

@@ -1,6 +1,7 @@
 #include "compiler/sharding/placement.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace shardwise::compiler {
 namespace {
@@ -148,6 +149,11 @@ void Placement::rehome_axes(const TensorRule& tensor, const Shape& shape, const 
     cuts_[home] = std::move(best);
     is_weak_[home] = true;
   }
+}
+
+void Placement::release(int factor) {
+  if (const auto cuts = std::exchange(cuts_[factor], std::nullopt)) axes_ &= ~cuts->axis_set();
+  is_weak_[factor] = false;
 }
 
 void Placement::even_out_weak_cuts(const Balance& balance) {

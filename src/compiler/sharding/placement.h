@@ -50,6 +50,9 @@ class Placement {
   // so that the tensor is redistributed instead of gathered.
   void rehome_axes(const ir::TensorRule& tensor, const Shape& shape, const Layout& layout);
 
+  // Makes the factor whole again.
+  void release(int factor);
+
   void even_out_weak_cuts(const Balance& balance);
 
   const Mesh& mesh() const { return mesh_; }

@@ -144,6 +144,23 @@ class Propagator {
     has_changed_ = true;
   }
 
+  // A weight that is stored split over more axes than the batch leaves the others on the factor
+  // that a matmul sums. They are better used as the result has them, since the weight moves anyway.
+  void yield_spare_axes(Placement& placement, const Node& dot, const FactorRule& rule) const {
+    const size_t lead = precedence_.order(dot, rule)[0];
+    const Layout& held = graph_.layout(dot.operands[lead]);
+    const AxisSet wanted = graph_.layout(dot.results[0]).axis_set();
+    if (precedence_.is_activation(dot.operands[1 - lead])) return;
+    for (size_t dim = 0; dim < held.dims.size(); ++dim) {
+      const int factor = rule.operands[lead][dim].factor;
+      if (factor == kWhole || held.dims[dim].is_split() || has_factor(rule.results[0], factor))
+        continue;
+      const std::optional<Cuts>& cuts = placement.cuts(factor);
+      if (cuts && placement.is_weak(factor) && (cuts->axis_set() & wanted) != 0)
+        placement.release(factor);
+    }
+  }
+
   Placement placement_of(const Node& node, const FactorRule& rule, bool with_results) const {
     Placement placement(rule, graph_.layout(node.results[0]).mesh);
     if (!node.op->has(kMarker) || !with_results) {
@@ -153,6 +170,7 @@ class Propagator {
       const ValueId x = node.operands[0];
       placement.rehome_axes(rule.operands[0], graph_.shape(x), graph_.layout(x));
     }
+    if (with_results && node.is(ops::dot)) yield_spare_axes(placement, node, rule);
     for (size_t i = 0; with_results && i < node.results.size(); ++i) {
       const ValueId y = node.results[i];
       placement.follow(rule.results[i], graph_.shape(y), graph_.layout(y), Placement::Scope::Free,
