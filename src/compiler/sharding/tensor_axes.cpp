@@ -1,5 +1,6 @@
 #include "compiler/sharding/tensor_axes.h"
 
+#include <algorithm>
 #include <map>
 #include <unordered_set>
 
@@ -27,9 +28,15 @@ ValueId stored_weight(const Graph& graph, const std::vector<ValueKind>& kinds, V
 AxisSet tensor_parallel_axes(const Graph& graph, const std::vector<ValueKind>& kinds) {
   AxisSet seen = 0;
   AxisSet found = 0;
+  AxisSet mixed = 0;               // open when activations were multiplied with each other
   std::map<int, int64_t> openers;  // by axis: the size of the latest weight with split outputs
   std::unordered_set<ValueId> used;
   for (const Node& node : graph.nodes()) {
+    const auto is_activation = [&](ValueId x) { return kinds[x] == ValueKind::Activation; };
+    if (node.op->has(kHeavy) &&
+        (!node.is(ops::dot) || std::ranges::all_of(node.operands, is_activation))) {
+      for (const auto& [axis, size] : openers) mixed |= set_of({axis});
+    }
     if (!node.is(ops::dot)) continue;
     const size_t side = kinds[node.operands[1]] == ValueKind::Weight ? 1 : 0;
     const ValueId weight = node.operands[side];
@@ -46,7 +53,7 @@ AxisSet tensor_parallel_axes(const Graph& graph, const std::vector<ValueKind>& k
         const auto opener = openers.find(axis);
         if (is_output && ((seen & bit) == 0 || opener != openers.end())) openers[axis] = size;
         if (!is_output && opener != openers.end() && size * kSimilarSize >= opener->second) {
-          found |= bit;
+          found |= bit & mixed;
         }
         seen |= bit;
       }

@@ -6,12 +6,13 @@
 
 namespace shardwise::compiler {
 
-// The mesh axes over which the weights are laid out for tensor parallelism, and not only to be
-// stored. Such an axis splits the outputs of the first matmul whose weight it cuts, and the inputs
-// of a later one of similar size. Only the first use of each weight counts, since the backward pass
-// uses it the other way round. The graph's weights must have their layouts.
+// The mesh axes over which a model is tensor parallel. Such an axis splits the outputs of the first
+// matmul whose weight it cuts, and the inputs of a later one of similar size. Between the two is
+// attention or the like, which would be costly with a split sequence; matmuls alone can each be
+// placed by their own traffic. Only the first use of a weight counts, since the backward pass uses
+// it the other way round. The graph's weights must have their layouts.
 //
-//   relu(x @ up<data, model>) @ down<model, data>   gives {model}.
+//   attention(x @ qkv<data, model>) @ out<model, data>   gives {model}.
 AxisSet tensor_parallel_axes(const ir::Graph& graph, const std::vector<ValueKind>& kinds);
 
 }  // namespace shardwise::compiler
