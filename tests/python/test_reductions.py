@@ -239,3 +239,17 @@ def test_random_sums_in_random_layouts_keep_their_values(seed):
     is_placed = True
     placed = [sw.shard(array, mesh, entries) for array, entries in arguments]
     assert_matches(read_checked(sw.jit(function)(*placed)), expected, tolerance=1e-4)
+
+
+def test_gradients_of_two_passes_over_split_weights_are_never_all_whole():
+    mesh = sw.Mesh({"x": 8})
+    weights = [sw.placeholder((512, 512), sw.float32, mesh, ("x", None)) for _ in range(32)]
+    x = sw.placeholder((8, 512), sw.float32, mesh, ("x", None))
+
+    def loss(weights, x):
+        for w in weights:
+            x = sw.tanh(x @ w)
+        return sw.mean(x)
+
+    plan = sw.jit(sw.grad(lambda w, x: loss(w, x) + loss(w, 2 * x))).compile(weights, x).plan
+    assert plan.peak_bytes < 0.75 * sum(w.nbytes for w in weights)

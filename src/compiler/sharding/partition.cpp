@@ -66,7 +66,7 @@ class Partitioner {
         place_loop(node);
       } else if (is_local_reshape(graph_, node)) {
         place_as_propagated(node);
-      } else if (!node.is(ops::add) || !add_unfinished(node)) {
+      } else {
         place(node);
       }
     }
@@ -196,35 +196,6 @@ class Partitioner {
     }
     copies_[y] = {value};
     if (local.terms.axes == 0 && value != local.value) copies_[y].push_back(local.value);
-  }
-
-  // Partial sums that only go into an addition are not combined yet: if its other operand is
-  // partial too, one exchange serves both.
-  void define(ValueId y, const Unfinished& local) {
-    if (local.terms.axes != 0 && local.terms.reducer == Reducer::Sum && uses_[y] == 1 &&
-        users_[y].size() == 1 && graph_.node(users_[y][0]).is(ops::add)) {
-      unfinished_[y] = local;
-    } else {
-      finish(y, local);
-    }
-  }
-
-  bool add_unfinished(const Node& node) {
-    auto a = unfinished_.extract(node.operands[0]);
-    auto b = unfinished_.extract(node.operands[1]);
-    if (a && b && a.mapped().terms == b.mapped().terms) {
-      const Values terms = {a.mapped().value, b.mapped().value};
-      const Layout& layout = result_.layout(terms[0]);
-      if (layout == result_.layout(terms[1]) &&
-          result_.dtype(terms[0]) == result_.dtype(terms[1])) {
-        define(node.results[0], {builder_.emit(ops::add, terms, {}, layout), a.mapped().terms});
-        return true;
-      }
-    }
-    if (a) finish(a.key(), a.mapped());
-    if (b) finish(b.key(), b.mapped());
-    builder_.set_source(node.source);
-    return false;
   }
 
   // ---- Costs, in bytes that devices receive
@@ -390,7 +361,7 @@ class Partitioner {
     if (placement.splits(Factor::Kind::Combined)) {
       const Values results = node.op->combine(builder_, operands, node.attrs);
       explain([&] { return why_combined(node); });
-      for (size_t i = 0; i < results.size(); ++i) define(node.results[i], {results[i]});
+      for (size_t i = 0; i < results.size(); ++i) finish(node.results[i], {results[i]});
       return;
     }
 
@@ -413,7 +384,7 @@ class Partitioner {
       if (const DType dtype = terms_dtype(i); dtype != types[i].dtype) {
         local = builder_.emit(ops::convert, {local}, {{"dtype", dtype}}, layouts[i]);
       }
-      define(node.results[i], {local, placement.terms_of(rule.results[i])});
+      finish(node.results[i], {local, placement.terms_of(rule.results[i])});
     }
   }
 
@@ -435,7 +406,6 @@ class Partitioner {
   int step_ = 0;
   std::vector<Values> copies_;   // by global value; the first is in its propagated layout
   std::vector<int> last_steps_;  // by global value: when it was last made or fetched
-  std::unordered_map<ValueId, Unfinished> unfinished_;
   std::unordered_map<ValueId, ValueId> recomputed_weights_;  // their gathered copies
   std::unordered_map<uint64_t, int64_t> elements_received_;
 };

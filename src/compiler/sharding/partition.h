@@ -25,9 +25,9 @@ struct Decisions {
 // exchanges between them. Inputs and outputs keep their layouts; markers go.
 //
 // For each node it takes the placement that moves the fewest bytes, except that heavy work stays
-// with its activations. Terms of a split sum are combined at once, or after they were added to
-// other terms, in the dtype that partial_sums.h gives. A weight is gathered for each use, but a
-// recomputation leaves its copy to the backward pass.
+// with its activations. Terms of a split sum are combined at once, in the dtype that
+// partial_sums.h gives; defer_reductions may then merge those exchanges. A weight is gathered for
+// each use, but a recomputation leaves its copy to the backward pass.
 //
 //   h<_, model> @ down<model, _>   ->   dot, then exchange {reduced=[model]}
 //

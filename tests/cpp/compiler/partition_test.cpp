@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 
+#include "compiler/sharding/defer_reductions.h"
 #include "passes.h"
 
 namespace shardwise::test {
@@ -74,7 +75,7 @@ TEST(Partition, AddsTermsBeforeItCombinesThem) {
     %3 = reduce %1 {axes=[0] reducer=sum}
     %4 = add %2 %3
     return %4)";
-  EXPECT_EQ(outline(partitioned(given)), lines(R"(
+  EXPECT_EQ(outline(compiler::defer_reductions(partitioned(given))), lines(R"(
     %0 = parameter : float32[64,4] <x, _>
     %1 = parameter : float32[32,4] <x, _>
     %2 = reduce %0 : float32[4] <_>
