@@ -58,19 +58,25 @@ def torch_model(case):
 
 
 def staged_torch(case, mesh):
-    """The step that `shardwise plan --autocast` traces."""
+    """The step that `shardwise plan --autocast` traces, less its clipping."""
     import torch
 
+    import shardwise.torch as swt
     from shardwise.torch._integrations import pretrained
-    from shardwise.torch._models import model_plan
-    from shardwise.torch._models.staging import Step
+    from shardwise.torch._models.staging import Step, on_device
 
     model = torch_model(case)
-    layout = "data" if case.kind == "torch-resnet" else "tensor" if case.model > 1 else "fsdp"
-    leading = model_plan.lay_out(model, mesh, layout)
+    layout = "tensor" if case.model > 1 else "fsdp"
+    if case.kind == "torch-resnet":
+        rows = tuple(mesh.shape)
+        layout = {
+            "*": (),
+            "forward(pixel_values)": (rows, None, None, None),
+            "forward(labels)": (rows,),
+        }
+    swt.shard_module(model, mesh, layout)
     batch = pretrained.example_batch(model, case.rows * case.data, case.length, trains=True)
-    placed = model_plan.place_batch(model, batch, mesh, leading)
-    step = Step(model, placed, autocast=torch.bfloat16)
+    step = Step(model, sw.tree_map(on_device, batch), autocast=torch.bfloat16)
     return lambda: sw.jit(step.function, donate=step.donated).compile(*step.arguments())
 
 

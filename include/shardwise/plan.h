@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -17,6 +18,24 @@ struct Collective {
   int64_t bytes = 0;              // that devices receive, over the whole mesh and all trips
   std::string source;             // the user's "file:line", if it is known
   std::string reason;             // free text
+};
+
+// What a plan's page shows beside the plan's own figures. All of it may be left out, and text is
+// never read as HTML.
+struct PlanNotes {
+  struct Figure {
+    std::string name, value, note;
+  };
+  struct MemoryPart {
+    std::string name;
+    int64_t bytes = 0;
+  };
+
+  std::string title;
+  std::string description;
+  std::optional<int64_t> memory_limit;  // the page draws it, and says whether the plan fits
+  std::vector<Figure> figures;
+  std::vector<MemoryPart> memory_parts;  // what the peak consists of
 };
 
 // What a compiled program will cost. A cheap value, which may be read from any thread. Counts of
@@ -51,7 +70,7 @@ class Plan {
 
   std::string to_string() const;
   std::string to_json() const;
-  std::string to_html() const;  // one page, which loads nothing else
+  std::string to_html(const PlanNotes& notes = {}) const;  // one page, which loads nothing else
 
  private:
   std::shared_ptr<const Data> data_;

@@ -1,14 +1,38 @@
 #include "shardwise/plan.h"
 
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "base/shape.h"
 #include "bindings.h"
+#include "mesh/gpu_model.h"
 #include "meshes.h"
 #include "shardwise/transforms.h"
+#include "transforms/model_flops.h"
+#include "transforms/readable.h"
 
 namespace shardwise::python {
+namespace {
+
+std::string to_html(const Plan& plan, const std::string& title, const std::string& description,
+                    std::optional<int64_t> memory_limit,
+                    const std::vector<std::array<std::string, 3>>& figures,
+                    const std::vector<std::pair<std::string, int64_t>>& memory_parts) {
+  PlanNotes notes{title, description, memory_limit};
+  for (const auto& [name, value, note] : figures) notes.figures.push_back({name, value, note});
+  for (const auto& [name, bytes] : memory_parts) notes.memory_parts.push_back({name, bytes});
+  return plan.to_html(notes);
+}
+
+std::optional<double> data_sheet_flops(const Hardware& hardware) {
+  const GpuModel* gpu = gpu_named(hardware.name);
+  return gpu != nullptr ? std::optional(gpu->half_flops) : std::nullopt;
+}
+
+}  // namespace
 
 void bind_plan(nb::module_& module) {
   using Names = nb::typed<nb::tuple, nb::str, nb::ellipsis>;
@@ -40,7 +64,15 @@ void bind_plan(nb::module_& module) {
       .def("output_shardings", &Plan::output_shardings)
       .def("to_string", &Plan::to_string, unlocked)
       .def("to_json", &Plan::to_json, unlocked)
-      .def("to_html", &Plan::to_html, unlocked);
+      .def(
+          "to_html", [](const Plan& self) { return self.to_html(); }, unlocked)
+      .def("to_html_with_notes", to_html, nb::arg("title"), nb::arg("description"),
+           nb::arg("memory_limit"), nb::arg("figures"), nb::arg("memory_parts"), unlocked);
+
+  module.def("model_flops", model_flops, nb::arg("results"), nb::arg("trained"), nb::arg("start"));
+  module.def("has_value", has_value);
+  module.def("off_planning_mesh", off_planning_mesh);
+  module.def("data_sheet_flops", data_sheet_flops, "A named GPU's dense bfloat16 peak.");
 
   module.def("parse_byte_count", [](const std::string& text) { return ByteCount(text).bytes(); });
   module.def("format_byte_count", bytes_to_string);

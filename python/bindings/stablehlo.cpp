@@ -33,6 +33,16 @@ void bind_stablehlo(nb::module_& module) {
           },
           "One for each argument.")
       .def(
+          "names",
+          [](const Imported& self) {
+            std::vector<nb::bytes> names;
+            for (const Imported::Parameter& parameter : self.parameters()) {
+              names.emplace_back(parameter.name.data(), parameter.name.size());
+            }
+            return names;
+          },
+          "Of each argument, or empty if the module has none.")
+      .def(
           "donated",
           [](const Imported& self) {
             std::vector<size_t> positions;

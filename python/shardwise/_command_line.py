@@ -1,16 +1,19 @@
 """What the `shardwise` command and the examples share: flags, exit statuses and safe output."""
 
 import argparse
+import json
 import math
 import os
 import re
 import sys
 from collections.abc import Callable
-from typing import NoReturn
+from pathlib import Path
+from typing import Any, NoReturn
 
 from shardwise._errors import FormatError, MemoryLimitError
 
 INTERRUPTED, BROKEN_PIPE = 130, 141  # a shell's exit statuses for SIGINT and SIGPIPE
+MAX_JSON_BYTES = 16 << 20
 
 
 class InputError(Exception):
@@ -60,6 +63,18 @@ def non_negative(text: str) -> float:
     if not 0 <= value < math.inf:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more, such as 0.5")
     return value
+
+
+def json_object(name: str) -> dict[str, Any]:
+    """The object in a file that a flag names. A ValueError says why there is none."""
+    try:
+        with Path(name).expanduser().open("rb") as file:
+            found = json.loads(file.read(MAX_JSON_BYTES))
+    except (OSError, RecursionError) as error:
+        raise ValueError(str(error)) from None
+    if not isinstance(found, dict):
+        raise ValueError("it holds no object")
+    return found
 
 
 def printable(text: str) -> str:

@@ -106,6 +106,9 @@ std::vector<Sharding> Plan::output_shardings() const {
 
 std::string Plan::to_string() const { return report::to_text(data_->facts()); }
 std::string Plan::to_json() const { return report::to_json(data_->facts()); }
-std::string Plan::to_html() const { return report::to_html(data_->facts()); }
+
+std::string Plan::to_html(const PlanNotes& notes) const {
+  return report::to_html(data_->facts(), notes);
+}
 
 }  // namespace shardwise

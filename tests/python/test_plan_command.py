@@ -4,12 +4,14 @@ import json
 import re
 
 import pytest
+import torch
 import transformers as hf
 
 import shardwise as sw
+import shardwise.torch as swt
 from shardwise._cli import main
 from shardwise._core import parse_byte_count
-from summaries import summary_in
+from summaries import bytes_in, summary_in
 
 LLAMA = {
     "model_type": "llama",
@@ -35,7 +37,7 @@ def plan(tmp_path, capsys):
     def run(flags, config=LLAMA, encoding="utf-8"):
         text = config if isinstance(config, str) else json.dumps(config)
         (tmp_path / "config.json").write_text(text, encoding)
-        mesh = [] if "--devices" in flags else ["--mesh", "data=2,model=3"]
+        mesh = [] if "--devices" in flags else ["--mesh", "x=2,model=3"]
         try:
             status = main(["plan", str(tmp_path), *mesh, *flags.split()])
         except SystemExit as exit:
@@ -43,6 +45,25 @@ def plan(tmp_path, capsys):
         return status, "".join(capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def figures(plan, tmp_path):
+    """Runs the command. Gives its JSON, with what was printed as "text"."""
+
+    def run(flags, config=LLAMA):
+        status, text = plan(f"{flags} --json {tmp_path / 'plan.json'}", config)
+        assert status in (0, 1), text
+        found = json.loads((tmp_path / "plan.json").read_text())
+        assert found["fits"] == (status == 0)
+        return found | {"text": text}
+
+    return run
+
+
+def memory_parts(text):
+    parts = re.search("Memory at the peak +(.*)", text)[1].split(", ")
+    return {use: bytes_in(size) for size, use in (part.rsplit(" ", 1) for part in parts)}
 
 
 def peak_of(answer):
@@ -74,18 +95,181 @@ def test_the_answer_comes_first_and_is_the_exit_status(plan, tmp_path):
     assert weight_bytes == 4 * hf.LlamaForCausalLM(hf.LlamaConfig.from_dict(LLAMA)).num_parameters()
     assert summary.inputs == pytest.approx(3 * weight_bytes / 6, rel=0.02)
     layers = weight_bytes - 2 * 4 * 1001 * 256
-    assert summary.traffic > 2 * 5 * layers  # each weight is gathered, and its gradient reduced
+    # Each weight is gathered in bfloat16, and its gradient is reduced in float32.
+    assert summary.traffic > 1.5 * 5 * layers
     assert summary.peak == peak_of((status, text))
 
     status, text = plan("--memory 1MiB")
     assert status == 1
     assert text.startswith("It does not fit")
-    assert "--checkpointing" in text
+    assert "The time is that of the leanest schedule" in text
 
 
-def test_a_step_does_not_fit_by_recomputation_that_a_training_loop_would_not_do(plan):
-    memory = f"--memory {int(1.05 * peak_of(plan('--checkpointing')))}"
-    assert plan(memory)[0] == 1
+def test_recomputation_is_chosen_forbidden_or_asked_for(figures):
+    full, free = figures("--checkpointing"), figures("")
+    assert figures("--recompute full") == full
+    assert full["flops"] > 1.2 * free["flops"]
+    memory = f"--memory {int(1.05 * full['peak_bytes'])}"
+    chosen, refused = figures(memory), figures(f"{memory} --recompute none")
+    assert chosen["fits"] and 0 < chosen["recomputed_flops"] <= full["flops"] - free["flops"]
+    assert not refused["fits"] and refused["recomputed_flops"] == 0
+    assert "Try --recompute auto" in refused["text"]
+
+
+def test_the_usual_step_has_sixteen_bytes_a_weight_whatever_the_configuration_says(figures):
+    config = LLAMA | {"dtype": "bfloat16"}
+    weights = hf.LlamaForCausalLM(hf.LlamaConfig.from_dict(LLAMA)).num_parameters()
+    found = figures("--mesh data=1 --sequence 4", config)
+    assert "float32 weights and bfloat16 work" in found["text"]
+    assert found["memory"]["input_bytes"] == pytest.approx(12 * weights, rel=0.001)
+    parts = memory_parts(found["text"])
+    assert parts["optimizer"] == pytest.approx(8 * weights, rel=0.01)
+    assert 4 * weights <= 1.01 * parts["weights"] < 5 * weights
+    assert 2 * weights < parts["gradients"] < 5 * weights  # clipping needs them all at once
+    assert sum(parts.values()) == pytest.approx(found["peak_bytes"], rel=0.01)
+    longer = memory_parts(figures("--mesh data=1 --sequence 4096", config)["text"])
+    assert longer["activations"] > 4096 * 4 * 700 * 2 > 10 * parts["activations"] / 4
+
+
+def test_replicas_split_the_optimizers_state(figures):
+    alone, four = (memory_parts(figures(f"--mesh replica={n}")["text"]) for n in (1, 4))
+    assert four["optimizer"] == pytest.approx(alone["optimizer"] / 4, rel=0.02)
+    assert four["weights"] > 0.7 * alone["weights"]
+
+
+def work_of(found, devices=6, peak=989e12):
+    return found["mfu"] * found["estimated_seconds"] * devices * peak
+
+
+def test_mfu_counts_the_models_own_flops_with_causal_attention(figures):
+    tokens, layers = 6 * 512, 4 * (4 * 256 * 256 + 3 * 256 * 700)
+    products, attention = 2 * tokens * (layers + 1001 * 256), 4 * tokens * 4 * 256 * 513 / 2
+    for flags in "", "--checkpointing", "--mesh data=2,model=3":
+        found = figures(f"--batch 6 --sequence 512 {flags}")
+        assert work_of(found) == pytest.approx(3 * (products + attention), rel=0.001)
+        assert found["tokens_per_second"] == pytest.approx(tokens / found["estimated_seconds"])
+        assert f"{found['mfu']:.1%}" in found["text"]
+    assert found["memory_limit"] == sw.Hardware.named("h100").memory
+    assert (found["format"], found["version"]) == ("shardwise.plan", 1)
+    assert figures("--hardware cpu --sequence 8", LLAMA | SMALL)["mfu"] is None
+
+
+def test_mfu_counts_only_the_chosen_experts(figures):
+    dense = LLAMA | {"num_hidden_layers": 1, "num_key_value_heads": 4}
+    mixture = dense | {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"]}
+    routed = figures("--sequence 64", mixture | {"num_local_experts": 8, "num_experts_per_tok": 2})
+    twice = figures("--sequence 64", dense | {"intermediate_size": 1400})
+    assert work_of(routed) == pytest.approx(work_of(twice), rel=0.01)
+
+
+def test_adapters_need_no_state_or_gradients_for_the_frozen_weights(figures):
+    whole, adapted = (figures(f"--mesh data=2 --sequence 64 {more}") for more in ("", "--lora 4"))
+    adapters = 4 * 4 * (4 * (256 + 256) + 3 * (256 + 700))
+    assert memory_parts(adapted["text"])["optimizer"] == pytest.approx(8 * adapters / 2, rel=0.01)
+    assert adapted["peak_bytes"] < whole["peak_bytes"] / 2
+    assert 0.6 < work_of(adapted) / work_of(whole) < 0.72
+
+
+def test_weights_that_are_never_read_count_in_the_dtype_of_a_nested_configuration(figures):
+    text = SMALL | {"vocab_size": 53, "num_key_value_heads": 2, "head_dim": 128, "dtype": "float16"}
+    vision = {"depth": 1, "hidden_size": 128, "intermediate_size": 128}
+    config = {"model_type": "qwen3_vl", "text_config": text, "vision_config": vision}
+    for flags, size in ("--inference", 2), ("", 12):
+        found = figures(f"--mesh data=1 --sequence 8 {flags}", config)
+        weights = int(re.search(r"\(([\d,]+) weights", found["text"])[1].replace(",", ""))
+        assert found["memory"]["input_bytes"] == pytest.approx(size * weights, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--mesh replica=2,data=1,model=2",
+        "--mesh x=2,y=2 --autocast --checkpointing",
+        "--mesh data=2 --lora 2 --dtype float32",
+    ],
+)
+def test_the_printed_lines_run_the_very_plan(figures, flags):
+    config = LLAMA | {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 96}
+    found = figures(f"{flags} --hardware cpu --batch 8 --sequence 64", config)
+    tokens = torch.randint(1001, (8, 64))
+    seen = []
+
+    def batches():
+        for _ in range(3):
+            swt.sync(wait=True)
+            sw.reset_metrics()
+            yield {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "labels": tokens}
+            swt.sync(wait=True)
+            seen.append(sw.metrics())
+
+    model = hf.LlamaForCausalLM(hf.LlamaConfig.from_dict(config))
+    first = model(tokens, labels=tokens).loss.item()
+    names = {"model": model, "batches": batches()}
+    exec(found["text"][found["text"].index("# To run this plan") :], names)
+    assert names["loss"].item() < first
+    assert seen[-1]["bytes_exchanged"] == pytest.approx(found["bytes_exchanged"], rel=0.001)
+    assert seen[-1]["peak_bytes"] == pytest.approx(found["peak_bytes"], rel=0.02)
+
+
+RATES = {
+    "flops": 4e14,
+    "memory_bandwidth": 2e12,
+    "devices_per_host": 4,
+    "intra_host": 1e11,
+    "inter_host": 1e10,
+}
+
+
+def test_hardware_comes_from_a_file(figures, tmp_path):
+    def on(rates):
+        (tmp_path / "ours.json").write_text(json.dumps(RATES | rates))
+        return figures(f"--hardware {tmp_path / 'ours.json'}", LLAMA | {"num_hidden_layers": 1})
+
+    fast, slow = on({"memory": "1GiB"}), on({"memory": 2e9, "inter_host": 1e8, "peak_flops": 8e14})
+    assert (fast["memory_limit"], slow["memory_limit"]) == (2**30, 2e9)
+    assert slow["estimated_seconds"] > 2 * fast["estimated_seconds"]
+    assert work_of(fast, peak=4e14) == pytest.approx(work_of(slow, peak=8e14))
+    assert " on ours: " in fast["text"]
+
+
+@pytest.mark.parametrize(
+    ("rates", "message"),
+    [
+        ("[", "is no file of rates: Expecting"),
+        ([], "holds no object"),
+        ({"flops": 1}, "lacks 'memory_bandwidth'"),
+        (RATES | {"flop": 1}, "has 'flop'"),
+        (RATES | {"flops": "many"}, "flops is 'many'"),
+        (RATES | {"peak_flops": float("nan")}, "peak_flops is nan"),
+        (RATES | {"devices_per_host": 2.5}, "devices_per_host"),
+        (RATES | {"memory": "lots"}, "no amount of memory"),
+        (RATES, "give --memory"),
+    ],
+)
+def test_a_bad_file_of_rates_is_named(plan, tmp_path, rates, message):
+    (tmp_path / "rates").write_text(rates if isinstance(rates, str) else json.dumps(rates))
+    status, text = plan(f"--hardware {tmp_path / 'rates'}")
+    assert status == 2
+    assert message in text
+
+
+def test_the_page_has_the_subject_the_limit_and_the_verdict(plan, tmp_path):
+    (tmp_path / "<i>&.json").write_text(json.dumps(RATES))
+    flags = f"--hardware {tmp_path / '<i>&.json'} --sequence 8 --html {tmp_path / 'plan.html'}"
+    for memory, verdict in ("1.0 MiB", "It fits"), ("1.0 KiB", "It does not fit"):
+        plan(f"{flags} --memory {memory.replace(' ', '')}", LLAMA | SMALL)
+        page = (tmp_path / "plan.html").read_text()
+        assert "<title>LlamaForCausalLM on 6 x &#60;i&#62;&#38;</title>" in page
+        assert "<i>" not in page
+        words = verdict, "a batch of (6, 8)", f"limit, {memory}", "MFU", "optimizer, "
+        assert [text for text in words if text not in page] == []
+        assert ("leanest" in page) == (verdict != "It fits")
+
+
+def test_an_output_does_not_overwrite_the_model_or_the_other_output(plan, tmp_path):
+    for flags in f"--json {tmp_path / 'config.json'}", f"--json {tmp_path}/a --html {tmp_path}/a":
+        status, text = plan(flags)
+        assert (status, "would be lost" in text) == (2, True)
 
 
 def test_the_default_memory_is_what_a_program_may_use(plan):
@@ -126,10 +310,10 @@ def test_weights_and_two_moments_are_split_by_the_layout(plan):
 
 
 def test_activations_are_split_and_shrink_with_the_options(plan):
-    whole = peak_of(plan("--batch 96 --mesh x=1"))
-    split = peak_of(plan("--batch 96"))
+    whole = peak_of(plan("--batch 96 --dtype float32 --mesh x=1"))
+    split = peak_of(plan("--batch 96 --dtype float32"))
     assert split < whole / 5
-    assert peak_of(plan("--batch 96 --checkpointing")) < split * 0.6
+    assert peak_of(plan("--batch 96 --dtype float32 --checkpointing")) < split * 0.6
     assert peak_of(plan("--batch 96 --autocast")) < split * 0.9
 
 
@@ -143,11 +327,11 @@ def test_the_search_prints_layouts_that_give_its_plan_again(plan, tmp_path):
 
 
 def test_a_number_of_devices_gets_a_mesh(plan):
-    status, text = plan("--devices 6 --sequence 8", LLAMA | SMALL)
+    status, text = plan("--devices 6 --layout auto --sequence 8", LLAMA | SMALL)
     assert status == 0
     assert "laid out by the search" in text
     assert "Plan for 6 devices (data=2, model=3)" in text
-    status, text = plan("--devices 7 --sequence 8 --memory 1KiB", LLAMA | SMALL)
+    status, text = plan("--devices 7 --layout auto --sequence 8 --memory 1KiB", LLAMA | SMALL)
     assert status == 1
     assert "Plan for 7 devices" in text
     assert plan("--devices 4 --mesh x=4")[0] == 2
@@ -190,8 +374,15 @@ def test_other_architectures(plan, architecture, settings):
         ("--mesh x=2,x=2", LLAMA, "is not a mesh"),
         ("--memory lots", LLAMA, "no amount of memory"),
         ("--hardware h1000", LLAMA, "Use one of a100, a100-40gb"),
-        ("--layout ring", LLAMA, "neither one of auto, fsdp"),
+        ("--layout ring", LLAMA, "neither one of axes, auto"),
         ("--html no/such/plan.html", LLAMA, "no such folder"),
+        ("--json .", LLAMA, "it is a folder"),
+        ("--hardware absent.json", LLAMA, "No such file"),
+        ("--recompute some", LLAMA, "invalid choice"),
+        ("--recompute none --checkpointing", LLAMA, "not allowed with"),
+        ("--lora 0", LLAMA, "not a whole number"),
+        ("--mesh stage=2,data=2", LLAMA, "'stage' axis yet"),
+        ("--layout axes", LLAMA, '"x"'),
         ("--batch 1000000", LLAMA, "Lower --batch"),
         ("--sequence 1025", {"model_type": "gpt2"}, "has 1024 positions"),
         ("--layout tensor", {"model_type": "bert", **SMALL}, "no tensor-parallel plan"),

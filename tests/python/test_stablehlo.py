@@ -521,6 +521,19 @@ def test_the_command_lays_out_a_module_that_has_none(plan):
     assert "empty.mlir, line 1, column 1" in plan("", "--mesh x=8", "empty.mlir")[1]
 
 
+def test_the_command_shows_the_names_of_a_modules_arguments(plan, tmp_path):
+    def step(params, x):
+        return x @ params['é"'] + params["b"]
+
+    matrix = jax.ShapeDtypeStruct((64, 64), np.float32)
+    module = jax.export.export(jax.jit(step))({'é"': matrix, "b": matrix}, matrix)
+    for contents in module.mlir_module(), module.mlir_module_serialized:
+        assert plan(contents, f"--mesh x=2 --json {tmp_path / 'plan.json'}")[0] == 0
+        found = json.loads((tmp_path / "plan.json").read_text())
+        assert {port["name"] for port in found["inputs"]} == {"x", "params['b']", "params['é\"']"}
+        assert (found["fits"], found["mfu"], found["tokens_per_second"]) == (True, None, None)
+
+
 def test_the_example_in_the_docs_runs():
     page = (Path(__file__).parents[2] / "docs" / "guides" / "stablehlo.md").read_text()
     names = {}

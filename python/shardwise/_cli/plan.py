@@ -8,8 +8,8 @@ from pathlib import Path
 
 import shardwise as sw
 from shardwise import _core
-from shardwise._cli import plan_model, plan_stablehlo
-from shardwise._command_line import integer, printable
+from shardwise._cli import plan_hardware, plan_model, plan_report, plan_stablehlo
+from shardwise._command_line import InputError, integer, printable
 
 DOES_NOT_FIT = 1
 MAX_DEVICES = 1 << 20
@@ -32,16 +32,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--memory", type=byte_count, help="per device, such as 80GiB; default: the hardware's")
     add(
         "--hardware",
+        type=plan_hardware.machine,
         default="h100",
-        help="hosts of eight GPUs (a100, a100-40gb, h100, h200 or b200), or cpu for this machine; "
-        "default: %(default)s",
+        help="hosts of eight GPUs (a100, a100-40gb, h100, h200 or b200), cpu for this machine, or "
+        "a JSON file of rates; default: %(default)s",
     )
+    recompute = parser.add_mutually_exclusive_group()
+    recompute.add_argument(
+        "--recompute",
+        choices=["auto", "none", "full"],
+        help="as little as fits (the default), nothing, or every layer",
+    )
+    recompute.add_argument(
+        "--checkpointing",
+        dest="recompute",
+        action="store_const",
+        const="full",
+        help="the same as --recompute full",
+    )
+    parser.set_defaults(recompute="auto")
     add(
         "--check",
         action="store_true",
         help="also compile with XLA's CUDA plugin, which needs no GPU, and print its peak",
     )
-    add("--html", metavar="FILE", type=Path, help="write the plan as a page")
+    add("--html", metavar="FILE", type=output_file, help="write the plan as a page")
+    add("--json", metavar="FILE", type=output_file, help="write the plan and the answer as JSON")
     plan_model.add_arguments(parser.add_argument_group("the step of a model"))
 
 
@@ -62,28 +78,46 @@ def byte_count(text: str) -> int:
         raise argparse.ArgumentTypeError(str(error).partition(": ")[2]) from None
 
 
+def output_file(text: str) -> Path:
+    path = Path(text).expanduser()
+    if os.path.isdir(path):
+        raise argparse.ArgumentTypeError(f"cannot write {text!r}: it is a folder")
+    if not os.path.isdir(path.absolute().parent):
+        raise argparse.ArgumentTypeError(f"cannot write {text!r}: there is no such folder")
+    return path
+
+
 def run(flags: argparse.Namespace) -> int:
-    if flags.html is not None and not flags.html.absolute().parent.is_dir():
-        raise FileNotFoundError(f"cannot write {flags.html}: there is no such folder.")
-    flags.layout = flags.layout or ("auto" if flags.devices else "fsdp")
-    flags.backend = None if flags.hardware == "cpu" else sw.Hardware.named(flags.hardware)
-    flags.memory = flags.memory or _memory_of(flags)
+    _check_outputs(flags)
+    devices = flags.devices or sw.Mesh(flags.mesh, backend=flags.hardware.backend).size
+    flags.memory = flags.memory or flags.hardware.memory_of_each(devices)
+    if flags.memory is None:
+        raise InputError('the file of rates has no "memory". Add it, or give --memory.')
     kind = plan_stablehlo if plan_stablehlo.is_module(Path(flags.model)) else plan_model
-    shapes = [flags.mesh] if flags.mesh else _mesh_shapes(flags.devices, flags.layout)
-    answers = (kind.plan(argparse.Namespace(**vars(flags) | {"mesh": axes})) for axes in shapes)
-    plan, subject = min(answers, key=lambda answer: _rank(answer[0], flags.memory))
-    fits = plan.peak_bytes <= flags.memory
-    peak, limit = map(_core.format_byte_count, (plan.peak_bytes, flags.memory))
-    verdict = "It fits" if fits else "It does not fit"
-    print(printable(f"{verdict}: {peak} per device, of {limit}.\n{subject}\n\n{plan}"))
-    if not fits:
-        print(f"\n{kind.way_out(flags)}")
+    flags.layout = kind.checked_layout(flags)
+    shapes = [flags.mesh] if flags.mesh else _mesh_shapes(devices, flags.layout)
+    answer = min(kind.answers(flags, shapes), key=plan_report.Answer.rank)
+
+    if flags.json is not None:
+        flags.json.write_text(plan_report.to_json(answer), "utf-8")
     if flags.html is not None:
-        flags.html.write_text(plan.to_html(), "utf-8")
+        flags.html.write_text(plan_report.to_html(answer), "utf-8")
+    print(printable(plan_report.to_text(answer)))
     if flags.check:
         print(flush=True)  # the plan is then out before the compiler takes its minutes
-        print(printable(_checked(plan, flags.memory)))
-    return 0 if fits else DOES_NOT_FIT
+        print(printable(_checked(answer.plan, flags.memory)))
+    if answer.instructions:
+        print(f"\n{printable(answer.instructions)}")
+    return 0 if answer.fits else DOES_NOT_FIT
+
+
+def _check_outputs(flags: argparse.Namespace) -> None:
+    model = Path(flags.model).expanduser()
+    taken = {os.path.realpath(model), os.path.realpath(model / "config.json")}
+    for path in filter(None, (flags.json, flags.html)):
+        if os.path.realpath(path) in taken:
+            raise InputError(f"{str(path)!r} is given twice, and would be lost. Use another name.")
+        taken.add(os.path.realpath(path))
 
 
 def _checked(plan: sw.Plan, memory: int) -> str:
@@ -109,15 +143,3 @@ def _mesh_shapes(devices: int, layout: object) -> list[dict[str, int]]:
         widths = [n for n in widths[:-1] if devices > HOST_DEVICES or n * n >= devices]
     widths.sort(key=lambda n: abs(math.log2(n / HOST_DEVICES)))
     return [{"data": devices // n, "model": n} for n in widths[:SHAPES_TO_TRY] or [1]]
-
-
-def _rank(plan: sw.Plan, memory: int) -> tuple[int, float]:
-    """What fits comes first, by its time, and then the rest by how nearly it does."""
-    return max(plan.peak_bytes, memory), plan.estimated_seconds
-
-
-def _memory_of(flags: argparse.Namespace) -> int:
-    if flags.backend is not None:
-        return int(flags.backend.memory)
-    devices: int = flags.devices or sw.Mesh(flags.mesh).size
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // devices

@@ -1,23 +1,31 @@
-"""The part of `shardwise plan` that is about a Hugging Face model."""
+"""The part of `shardwise plan` that is about a Hugging Face model.
+
+PyTorch and transformers take seconds to import, so that waits until the flags have been checked.
+"""
 
 import argparse
-import json
+import importlib.util
 import warnings
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import shardwise as sw
-from shardwise._command_line import integer
+from shardwise import _core
+from shardwise._cli.plan_report import Answer
+from shardwise._command_line import InputError, integer, json_object
 
 LAYOUTS = {
+    "axes": "laid out by the names of the axes",
     "auto": "laid out by the search",
     "fsdp": "fully sharded",
     "data": "data-parallel",
     "tensor": "tensor-parallel",
 }
+AXES = "replica", "data", "model"
+RESERVED_AXES = "stage", "expert", "context"
 SEQUENCE = 2048
 MAX_TOKENS = 1 << 28  # in a batch, whose tokens and mask are real arrays
-MAX_PATTERN_BYTES = 16 << 20
+MAX_RANK = 1 << 16
 
 
 def add_arguments(group: Any) -> None:
@@ -25,9 +33,10 @@ def add_arguments(group: Any) -> None:
     add(
         "--layout",
         type=layout,
-        help="auto (the default with --devices): by search; fsdp (the default with --mesh) or "
-        "data: over all axes; tensor: over the last axis, and fully sharded over the others; or a "
-        "JSON file of patterns, with the batch over the first axis unless they say otherwise",
+        help="axes (the default, if all axes are named replica, data or model): by those names; "
+        "fsdp (the default otherwise) or data: over all axes; tensor: over the last axis, and "
+        "fully sharded over the others; auto: by search; or a JSON file of patterns, with the "
+        "batch over the first axis unless they say otherwise",
     )
     add(
         "--batch",
@@ -38,10 +47,16 @@ def add_arguments(group: Any) -> None:
     add(
         "--dtype",
         choices=["float32", "bfloat16", "float16"],
-        help="of weights, gradients and optimizer state; default: the configuration's",
+        help="of weights, work, gradients and optimizer state; default: work in bfloat16 and the "
+        "rest in float32, or for inference the configuration's",
     )
-    add("--autocast", action="store_true", help="keep float32 weights, and compute in bfloat16")
-    add("--checkpointing", action="store_true", help="recompute each layer in the backward pass")
+    add("--autocast", action="store_true", help="keep float32 weights, and use torch.autocast")
+    add(
+        "--lora",
+        type=integer(1, MAX_RANK),
+        metavar="RANK",
+        help="freeze the model, and train PEFT's adapters on its linear layers",
+    )
     add("--inference", action="store_true", help="one forward pass, and not an AdamW step")
 
 
@@ -49,21 +64,35 @@ def layout(text: str) -> str | dict[str, Any]:
     if text in LAYOUTS:
         return text
     try:
-        with Path(text).expanduser().open("rb") as file:
-            patterns = json.loads(file.read(MAX_PATTERN_BYTES))
-        if isinstance(patterns, dict):
-            return patterns
-        cause = "it holds no object"
-    except (OSError, ValueError, RecursionError) as error:
-        cause = str(error)
-    raise argparse.ArgumentTypeError(
-        f"{text!r} is neither one of {', '.join(LAYOUTS)}, nor a JSON file of patterns such as "
-        f'{{"*.up.weight": ["model", null]}}: {cause}'
-    )
+        return json_object(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is neither one of {', '.join(LAYOUTS)}, nor a JSON file of patterns such as "
+            f'{{"*.up.weight": ["model", null]}}: {error}'
+        ) from None
 
 
-def plan(flags: argparse.Namespace) -> tuple[sw.Plan, str]:
-    """The plan, and a description of the step."""
+def checked_layout(flags: argparse.Namespace) -> str | dict[str, Any]:
+    """The layout that the flags ask for. Raises if they ask for what cannot be planned."""
+    if flags.lora and importlib.util.find_spec("peft") is None:
+        raise InputError("--lora needs PEFT. Run: pip install peft")
+    axes = flags.mesh or {}
+    by_names = all(axis in AXES + RESERVED_AXES for axis in axes)
+    chosen: str | dict[str, Any] = flags.layout
+    if chosen is None:
+        chosen = "axes" if by_names else "fsdp"
+    if chosen != "axes":
+        return chosen
+    if reserved := [axis for axis in axes if axis in RESERVED_AXES]:
+        raise InputError(
+            f"a model cannot be split over a {reserved[0]!r} axis yet. Use {', '.join(AXES)}, or "
+            "give --layout fsdp."
+        )
+    _core.AxisUses(sw.Mesh(axes, backend=flags.hardware.backend))
+    return chosen
+
+
+def answers(flags: argparse.Namespace, shapes: list[dict[str, int]]) -> Iterator[Answer]:
     try:
         import transformers
 
@@ -76,7 +105,8 @@ def plan(flags: argparse.Namespace) -> tuple[sw.Plan, str]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
-            return _plan(config, flags)
+            for shape in shapes:
+                yield _answer(config, sw.Mesh(shape, backend=flags.hardware.backend), flags)
     except sw.Error:
         raise
     except Exception as error:  # the model's own code refuses its settings in many ways
@@ -86,47 +116,69 @@ def plan(flags: argparse.Namespace) -> tuple[sw.Plan, str]:
         ) from error
 
 
-def _plan(config: Any, flags: argparse.Namespace) -> tuple[sw.Plan, str]:
+def _recipe(config: Any, mesh: sw.Mesh, flags: argparse.Namespace) -> Any:
     import torch
 
     from shardwise.torch._integrations import pretrained
-    from shardwise.torch._models import model_plan
-    from shardwise.torch._models.staging import Step
+    from shardwise.torch._models.recipe import Recipe
 
     trains = not flags.inference
-    stored = str(config.dtype or "float32").removeprefix("torch.")
-    dtype = flags.dtype or ("float32" if flags.autocast else stored)
-    mesh = sw.Mesh(flags.mesh, backend=flags.backend)
+    is_mixed = trains and not flags.dtype and not flags.autocast
+    if flags.dtype or flags.autocast:
+        dtype = getattr(torch, flags.dtype or "float32")
+    elif trains:
+        dtype = torch.bfloat16 if flags.lora else torch.float32  # frozen weights need no more
+    else:
+        dtype = pretrained.stored_dtype(config)
+    return Recipe(
+        mesh,
+        flags.layout,
+        flags.memory,
+        dtype,
+        compute_dtype=torch.bfloat16 if is_mixed else None,
+        autocast=torch.bfloat16 if flags.autocast else None,
+        recompute=flags.recompute,
+        lora=flags.lora,
+        trains=trains,
+    )
 
-    model = pretrained.build(config, getattr(torch, dtype)).train(trains)
-    if flags.checkpointing:
-        model.gradient_checkpointing_enable()
-    is_auto = flags.layout == "auto"
-    leading = [tuple(mesh.shape)] if is_auto else model_plan.lay_out(model, mesh, flags.layout)
-    parts = len(sw.Sharding(mesh, leading[:1] or [None], (1,)).sizes(0))
-    rows = flags.batch or flags.devices or parts
+
+def _answer(config: Any, mesh: sw.Mesh, flags: argparse.Namespace) -> Answer:
+    from shardwise.torch._integrations import pretrained
+    from shardwise.torch._models import model_plan
+
+    recipe = _recipe(config, mesh, flags)
+    model = pretrained.build(config, recipe.dtype)
+    name, weights = type(model).__name__, model.num_parameters()
+    rows = flags.batch or flags.devices or model_plan.parts_of_batch(model, recipe)
     length = _sequence(flags, pretrained.longest_sequence(config), rows)
-    batch = pretrained.example_batch(model, rows, length, trains)
-    autocast = torch.bfloat16 if flags.autocast else None
+    batch = pretrained.example_batch(model, rows, length, recipe.trains)
+    found = model_plan.plan(model, batch, recipe)
 
     how = [
         LAYOUTS[flags.layout] if isinstance(flags.layout, str) else "laid out by patterns",
-        f"{dtype} with autocast" if flags.autocast else dtype,
-        *["with checkpointing"] * flags.checkpointing,
+        *recipe.in_words(),
         *["not quantized"] * hasattr(config, "quantization_config"),
     ]
-    subject = (
-        f"{'An AdamW step' if trains else 'A forward pass'} of {type(model).__name__} "
-        f"({model.num_parameters():,} weights) on {flags.hardware}: a batch of "
+    description = (
+        f"{'An AdamW step' if recipe.trains else 'A forward pass'} of {name} "
+        f"({weights:,} weights) on {flags.hardware.name}: a batch of "
         f"{tuple(batch[model.main_input_name].shape)}, {', '.join(how)}."
     )
-    if not is_auto:
-        placed = model_plan.place_batch(model, batch, mesh, leading)
-        return model_plan.plan_of(Step(model, placed, trains, autocast), flags.memory), subject
-    found, patterns = model_plan.searched(model, mesh, batch, flags.memory, trains, autocast)
-    if patterns:
-        subject += f"\n\nThe layouts, for shard_module or as a file for --layout:\n{patterns}"
-    return found, subject
+    has_tokens = "input_ids" in batch or "decoder_input_ids" in batch
+    return Answer(
+        found.plan,
+        name,
+        description,
+        mesh.size,
+        flags.hardware,
+        flags.memory,
+        _way_out(flags),
+        tokens=rows * length if has_tokens else None,
+        model_flops=found.model_flops,
+        memory_parts=found.memory_parts,
+        instructions=found.recipe.as_python(name, batch),
+    )
 
 
 def _sequence(flags: argparse.Namespace, longest: int | None, rows: int) -> int:
@@ -141,11 +193,13 @@ def _sequence(flags: argparse.Namespace, longest: int | None, rows: int) -> int:
     return length
 
 
-def way_out(flags: argparse.Namespace) -> str:
+def _way_out(flags: argparse.Namespace) -> str:
+    trains = not flags.inference
     options = [
-        *["--checkpointing"] * (not flags.checkpointing and not flags.inference),
+        *["--recompute auto"] * (trains and flags.recompute == "none"),
         *["--layout fsdp"] * (flags.layout == "data"),
-        *["--layout auto"] * (flags.layout != "auto"),
-        "a smaller --batch or --sequence",
+        *["--devices in place of --mesh"] * bool(flags.mesh),
+        *["--lora"] * (trains and not flags.lora),
+        "a shorter --sequence",
     ]
     return f"Try {', '.join(options)}, or more devices."

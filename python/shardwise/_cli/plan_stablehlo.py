@@ -2,14 +2,19 @@
 
 import argparse
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import shardwise as sw
+from shardwise import _core
+from shardwise._cli.plan_report import Answer
+from shardwise._jit import Jitted
 from shardwise._mlir import BYTECODE_MAGIC
 from shardwise._stablehlo import read_module
 
 START_OF_TEXT = re.compile(rb'(\xef\xbb\xbf)?\s*(//|#|module\b|func\.|"builtin\.|"func\.)')
-MODEL_FLAGS = "batch", "sequence", "dtype", "autocast", "checkpointing", "inference"
+MODEL_FLAGS = "batch", "sequence", "dtype", "autocast", "inference", "lora"
+WAY_OUT = "Try more devices, or export it with a smaller batch."
 
 
 def is_module(path: Path) -> bool:
@@ -22,37 +27,54 @@ def is_module(path: Path) -> bool:
     return start.startswith(BYTECODE_MAGIC) or START_OF_TEXT.match(start) is not None
 
 
-def plan(flags: argparse.Namespace) -> tuple[sw.Plan, str]:
-    """The plan, and a description of the program."""
+def checked_layout(flags: argparse.Namespace) -> str:
+    """It is "auto" for a search, and "own" for the module's shardings."""
     given = [name for name in MODEL_FLAGS if getattr(flags, name)]
-    if given or flags.layout not in ("fsdp", "auto"):
+    given += ["recompute full"] * (flags.recompute == "full")
+    given += ["layout"] * (flags.layout not in (None, "fsdp", "auto"))
+    if given:
         raise sw.ShapeError(
-            f"--{given[0] if given else 'layout'} is for a Hugging Face model. A StableHLO program "
-            "has its own shapes, dtypes and shardings: leave it out."
+            f"--{given[0]} is for a Hugging Face model. A StableHLO program has its own shapes, "
+            "dtypes and shardings: leave it out."
         )
+    return flags.layout or ("auto" if flags.devices else "own")
+
+
+def answers(flags: argparse.Namespace, shapes: list[dict[str, int]]) -> Iterator[Answer]:
     program = read_module(Path(flags.model))
+    for shape in shapes:
+        yield _answer(program, sw.Mesh(shape, backend=flags.hardware.backend), flags)
+
+
+def _argument_names(program: _core.Imported) -> list[str]:
+    names = [name.decode(errors="replace") for name in program.names()]
+    if all(names) and len(set(names)) == len(names):
+        return names
+    return [f"{name} (%arg{i})" if name else f"%arg{i}" for i, name in enumerate(names)]
+
+
+def _answer(program: _core.Imported, mesh: sw.Mesh, flags: argparse.Namespace) -> Answer:
     arguments = program.placeholders()
-    mesh = sw.Mesh(flags.mesh, backend=flags.backend)
     own = program.mesh_for(mesh)
     if own is not None:
         arguments = [sw.mark_sharding(x, own, (sw.ANY,) * x.ndim) for x in arguments]
 
     searches = flags.layout == "auto" or own is None
-    step = sw.jit(
-        lambda *tensors: program(tensors),
-        donate=program.donated(),
-        memory_limit=flags.memory,
-        auto=(own or mesh) if searches else None,
+    names = _argument_names(program)
+    step = Jitted(
+        lambda **tensors: program([tensors[name] for name in names]),
+        [names[i] for i in program.donated()],
+        flags.memory,
+        (own or mesh) if searches else None,
+        may_recompute=flags.recompute != "none",
     )
-    how = "laid out by the search" if searches else "with its own shardings"
-    subject = f"{flags.model} on {flags.hardware}, {how}."
     try:
-        return step.compile(*arguments).plan, subject
+        plan = step.compile(**dict(zip(names, arguments, strict=True))).plan
     except sw.MemoryLimitError as error:
         if error.plan is None:
             raise
-        return error.plan, subject
-
-
-def way_out(flags: argparse.Namespace) -> str:
-    return "Try more devices, or export it with a smaller batch or with jax.checkpoint."
+        plan = error.plan
+    how = "laid out by the search" if searches else "with its own shardings"
+    description = f"{flags.model} on {flags.hardware.name}, {how}."
+    name = Path(flags.model).name
+    return Answer(plan, name, description, mesh.size, flags.hardware, flags.memory, WAY_OUT)

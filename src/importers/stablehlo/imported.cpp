@@ -1,5 +1,6 @@
 #include "importers/stablehlo/imported.h"
 
+#include <charconv>
 #include <mutex>
 #include <utility>
 
@@ -60,6 +61,24 @@ const Operation& entry_of(const Module& module) {
   }
   if (candidates.size() == 1) return *candidates[0];
   module.text->reject({}, "it is not clear which function to run. Name one \"main\".");
+}
+
+// MLIR writes a byte that is not printable as a backslash and two hexadecimal digits.
+std::string unescaped(std::string_view text) {
+  std::string plain;
+  for (size_t i = 0; i < text.size(); ++i) {
+    if (text[i] != '\\' || i + 1 == text.size()) {
+      plain += text[i];
+      continue;
+    }
+    const std::string_view digits = text.substr(i + 1, 2);
+    unsigned char byte = 0;
+    const char* end = std::from_chars(digits.data(), digits.data() + digits.size(), byte, 16).ptr;
+    const bool is_code = end - digits.data() == 2;
+    plain += is_code ? static_cast<char>(byte) : digits[0];
+    i += is_code ? 2 : 1;
+  }
+  return plain;
 }
 
 struct Translation {
@@ -139,11 +158,14 @@ Imported::Imported(std::string module, const std::string& name, bool differentia
   const Operation& entry = entry_of(state_->module);
   std::vector<Dictionary> attributes = dictionaries_of(state_->module, entry, "arg_attrs");
   const std::vector<TensorType>& types = entry.regions[0].types;
+  std::vector<std::string_view> names = entry.regions[0].names;
+  names.resize(types.size());
   if (attributes.size() != types.size()) attributes.assign(types.size(), {});
   for (size_t i = 0; i < types.size(); ++i) {
     const Dictionary& own = attributes[i];
     state_->parameters.push_back(
-        {types[i], own.contains("tf.aliasing_output") || own.contains("jax.buffer_donor")});
+        {types[i], own.contains("tf.aliasing_output") || own.contains("jax.buffer_donor"),
+         unescaped(names[i])});
   }
   if (!state_->own->mesh) state_->module = {};
 }

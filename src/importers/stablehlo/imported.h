@@ -21,6 +21,7 @@ class Imported {
   struct Parameter {
     TensorType type;
     bool is_donated = false;
+    std::string name;  // in the function that was exported, if the module has kept it
   };
 
   // Translates the module at once, so that any fault in it is a FormatError here. Messages call

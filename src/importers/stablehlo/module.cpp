@@ -161,7 +161,7 @@ class Parser {
           const std::string_view name = sigil_name("%");
           in_.expect(":");
           scopes_.back()[name] = {define(parse_type(in_), block.arguments, block.types, op)};
-          parse_location();
+          block.names.resize(block.types.size(), parse_location());
         });
       }
       in_.expect(":");
@@ -281,6 +281,17 @@ class Parser {
     return position;
   }
 
+  // JAX gives each argument of a function the location `loc("params['w']")`, or an alias of it.
+  std::string_view name_in(std::string_view location) const {
+    if (const auto alias = aliases_.find(location); alias != aliases_.end())
+      location = alias->second;
+    Cursor in = in_.over(location);
+    in.accept("loc(");
+    if (in.peek() != '"') return {};
+    const std::string_view name = in.quoted();
+    return in.accept(":") ? std::string_view() : name;  // the first is a file, with its line
+  }
+
   void resolve_all(const Operation& op) {
     resolve(op.location, 0);
     for (const Block& block : op.regions) {
@@ -296,6 +307,9 @@ class Parser {
         for (Block& inner : op.regions) collect(inner);
       } else if (symbol != op.attributes.end()) {
         resolve_all(op);
+        for (Block& body : op.regions) {
+          for (std::string_view& name : body.names) name = name_in(name);
+        }
         const std::string_view name = in_.over(symbol->second).quoted();
         module_.symbols[name] = std::move(op);
       }

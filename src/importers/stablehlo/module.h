@@ -27,7 +27,8 @@ struct Operation;
 // A region of an op, which has just this one block.
 struct Block {
   Slots arguments;
-  std::vector<TensorType> types;  // of the arguments
+  std::vector<TensorType> types;        // of the arguments
+  std::vector<std::string_view> names;  // of the arguments, still escaped; empty if unknown
   std::vector<Operation> operations;
   Slots results;   // what its terminator returns
   Slot first = 0;  // slots below this belong to the blocks around it

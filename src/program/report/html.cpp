@@ -21,6 +21,8 @@ constexpr size_t kListed = 48;
 // Longer texts may break anywhere, so that no name can push a table off the page.
 constexpr size_t kLongestWord = 28;
 
+constexpr size_t kPartColours = 4;  // in the style sheet
+
 std::string wrap(std::string_view tag, std::string_view style, std::string_view html) {
   if (style.empty()) return fmt::format("<{0}>{1}</{0}>", tag, html);
   return fmt::format(R"(<{0} class="{1}">{2}</{0}>)", tag, style, html);
@@ -58,7 +60,21 @@ std::string card(std::string_view title, std::string_view figure, std::string_vi
               escaped(title) + element("b", "", figure) + element("span", "sw-note", note));
 }
 
-std::string cards(const Facts& facts) {
+std::string verdict(int64_t peak, std::optional<int64_t> limit) {
+  if (!limit) return {};
+  const bool fits = peak <= *limit;
+  const std::string figures =
+      fmt::format(" {} per device, of {}.{}", bytes_to_string(peak), bytes_to_string(*limit),
+                  fits ? "" : " The time is that of the leanest schedule, not of the fastest.");
+  return wrap("p", fits ? "sw-verdict sw-fits" : "sw-verdict sw-over",
+              element("b", "", fits ? "It fits:" : "It does not fit:") + escaped(figures));
+}
+
+std::string cards(const Facts& facts, const PlanNotes& notes) {
+  std::string given;
+  for (const PlanNotes::Figure& figure : notes.figures) {
+    given += card(figure.name, figure.value, figure.note);
+  }
   const Timeline& time = facts.timeline;
   const int devices = facts.program.mesh.size();
   const double rate = time.seconds > 0 ? facts.flops / devices / time.seconds : 0;
@@ -79,16 +95,32 @@ std::string cards(const Facts& facts) {
                flops_to_string(rate) + "/s per device") +
           card("Exchanged", bytes_to_string(facts.traffic.bytes),
                "in " + counted(std::ssize(facts.traffic.collectives), "collective")) +
-          repeated + uncounted);
+          given + repeated + uncounted);
 }
 
-std::string memory_section(const Facts& facts) {
+std::string key(std::string_view style, const std::string& text) {
+  return wrap("span", fmt::format("sw-key {}", style), "") + escaped(text);
+}
+
+std::string parts_section(const std::vector<PlanNotes::MemoryPart>& parts) {
+  if (parts.empty()) return {};
+  std::string bar;
+  std::string keys;
+  for (size_t i = 0; i < parts.size(); ++i) {
+    const std::string style = fmt::format("sw-part{}", i % kPartColours);
+    if (parts[i].bytes > 0) {
+      bar += fmt::format(R"(<span class="{}" style="flex:{}"></span>)", style, parts[i].bytes);
+    }
+    keys += key(style, parts[i].name + ", " + bytes_to_string(parts[i].bytes));
+  }
+  return heading("h2", "Memory at the peak", "by use") + wrap("div", "sw-parts", bar) +
+         wrap("p", "sw-note", keys);
+}
+
+std::string memory_section(const Facts& facts, std::optional<int64_t> limit) {
   const MemoryUse& memory = facts.memory;
-  const auto key = [](std::string_view style, const std::string& text) {
-    return wrap("span", fmt::format("sw-key {}", style), "") + escaped(text);
-  };
   return heading("h2", "Memory over time", fmt::format("on device {}", memory.device)) +
-         memory_chart(facts) +
+         memory_chart(facts, limit) +
          wrap("p", "sw-note",
               key("sw-input", "inputs, " + bytes_to_string(memory.input_bytes)) +
                   key("sw-output",
@@ -253,12 +285,17 @@ std::string layout_section(const Facts& facts) {
 
 }  // namespace
 
-std::string to_html(const Facts& facts) {
+std::string to_html(const Facts& facts, const PlanNotes& notes) {
   const Mesh& mesh = facts.program.mesh;
-  const std::string title = "Plan for " + counted(mesh.size(), "device");
-  const std::string body = heading("h1", title, mesh_to_string(mesh)) + cards(facts) +
-                           memory_section(facts) + tensor_section(facts.memory) +
-                           collective_section(facts) + layout_section(facts);
+  const std::string title =
+      notes.title.empty() ? "Plan for " + counted(mesh.size(), "device") : printable(notes.title);
+  const std::string description =
+      notes.description.empty() ? "" : element("p", "", notes.description);
+  const std::string body =
+      heading("h1", title, mesh_to_string(mesh)) + description +
+      verdict(facts.memory.peak_bytes, notes.memory_limit) + cards(facts, notes) +
+      parts_section(notes.memory_parts) + memory_section(facts, notes.memory_limit) +
+      tensor_section(facts.memory) + collective_section(facts) + layout_section(facts);
   return fmt::format(R"(<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8">
 <meta name="viewport" content="width=device-width,initial-scale=1">

@@ -19,6 +19,8 @@ constexpr int kStripTop = kBottom + 5;
 constexpr int kStripHeight = 12;
 constexpr int kHeight = kStripTop + kStripHeight + 20;
 
+constexpr double kHighestLimit = 16;  // that is drawn, in peaks
+
 struct Column {
   double temporaries = 0;  // the most, in bytes
   double exchanging = 0;   // as a share of its time
@@ -93,29 +95,31 @@ std::string time_axis(double seconds) {
 
 }  // namespace
 
-std::string memory_chart(const Facts& facts) {
+std::string memory_chart(const Facts& facts, std::optional<int64_t> limit) {
   const MemoryUse& memory = facts.memory;
   const double seconds = facts.timeline.seconds;
   if (memory.peak_bytes == 0 || !(seconds > 0) || !std::isfinite(seconds)) return {};
   const auto peak = static_cast<double>(memory.peak_bytes);
+  if (limit && static_cast<double>(*limit) > kHighestLimit * peak) limit.reset();
+  const double top = std::max(peak, static_cast<double>(limit.value_or(0)));
   const auto inputs = static_cast<double>(memory.input_bytes);
   const double ports = inputs + static_cast<double>(memory.output_bytes);
   const auto y = [&](double bytes) {
-    return kBottom - (kBottom - kTop) * std::min(bytes / peak, 1.0);
+    return kBottom - (kBottom - kTop) * std::min(bytes / top, 1.0);
   };
   const std::vector<Column> columns = columns_of(facts);
 
   std::string svg = fmt::format(
       R"(<svg class="sw-chart" viewBox="0 0 {} {}" role="img" aria-label="Memory over time">)",
       kLeft + kColumns + kRight, kHeight);
-  svg += band("sw-spare", kTop, y(ports));
+  svg += band("sw-spare", y(peak), y(ports));
   svg += band("sw-output", y(ports), y(inputs));
   svg += band("sw-input", y(inputs), kBottom);
   svg += area("sw-temporary", columns, y(ports),
               [&](const Column& column) { return y(ports + column.temporaries); });
 
-  const double step = std::max(1.0, std::exp2(std::ceil(std::log2(peak / 5))));
-  for (int i = 0; i * step <= peak && i * step < static_cast<double>(INT64_MAX); ++i) {
+  const double step = std::max(1.0, std::exp2(std::ceil(std::log2(top / 5))));
+  for (int i = 0; i * step <= top && i * step < static_cast<double>(INT64_MAX); ++i) {
     svg +=
         fmt::format(R"(<path class="sw-rule" d="M{} {:.1f}h{}"/>)", kLeft, y(i * step), kColumns);
     svg +=
@@ -127,6 +131,15 @@ std::string memory_chart(const Facts& facts) {
   svg += fmt::format(R"(<path class="sw-peak" d="M{:.1f} {}V{}"/>)", x, kTop - 16, kBottom);
   svg += label(is_late ? x - 6 : x + 6, kTop - 7, is_late ? "end" : "start",
                "peak, " + bytes_to_string(memory.peak_bytes));
+
+  if (limit) {
+    const double level = y(static_cast<double>(*limit));
+    const bool is_left = x > kLeft + kColumns / 2.0;  // away from the label of the peak
+    svg += fmt::format(R"(<path class="sw-limit" d="M{} {:.1f}h{}"/>)", kLeft, level, kColumns);
+    svg += fmt::format(R"(<g class="sw-limit-label">{}</g>)",
+                       label(is_left ? kLeft + 6 : kLeft + kColumns - 6, level - 7,
+                             is_left ? "start" : "end", "limit, " + bytes_to_string(*limit)));
+  }
 
   svg += band("sw-spare", kStripTop, kStripTop + kStripHeight);
   svg += area("sw-exchange", columns, kStripTop + kStripHeight, [](const Column& column) {

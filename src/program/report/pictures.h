@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "program/report/report.h"
@@ -7,8 +8,9 @@
 // SVG elements for the page, whose style sheet gives them their colours.
 namespace shardwise::report {
 
-// The memory of the fullest device over time, and below it, when devices wait for exchanges.
-std::string memory_chart(const Facts& facts);
+// The memory of the fullest device over time, and below it, when devices wait for exchanges. A
+// limit is drawn as a line, unless it is so far above the peak that it would flatten the rest.
+std::string memory_chart(const Facts& facts, std::optional<int64_t> limit);
 
 // Two dimensions of a tensor, the split ones first, and which device holds each box. Of many parts,
 // only the first and last few are drawn.

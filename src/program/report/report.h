@@ -21,7 +21,7 @@ struct Facts {
 
 std::string to_text(const Facts& facts);
 std::string to_json(const Facts& facts);
-std::string to_html(const Facts& facts);
+std::string to_html(const Facts& facts, const PlanNotes& notes);
 
 // The table of to_text that has the largest tensors at the peak.
 std::string largest_tensors(const MemoryUse& memory);

@@ -22,9 +22,17 @@ constexpr std::string_view kStyle = R"(
 .sw-plan p{margin:4px 0}
 .sw-plan .sw-note{color:#5d6678}
 .sw-plan .sw-code{font:12px/1.5 ui-monospace,Menlo,Consolas,"DejaVu Sans Mono",monospace}
-.sw-plan .sw-cards{display:grid;gap:10px;grid-template-columns:repeat(auto-fit,minmax(190px,1fr))}
+.sw-plan .sw-cards{display:grid;gap:10px;grid-template-columns:repeat(auto-fit,minmax(220px,1fr))}
 .sw-plan .sw-cards>div{padding:9px 14px;border-radius:8px;background:#f3f5f9}
 .sw-plan .sw-cards b{display:block;font-size:24px;font-weight:600}
+.sw-plan .sw-verdict{margin:10px 0;padding:9px 14px;border-radius:8px;font-size:15px}
+.sw-plan .sw-fits{background:#e2f4ea;color:#14532d}
+.sw-plan .sw-over{background:#fde7e7;color:#8f1d1d}
+.sw-plan .sw-parts{display:flex;gap:2px;height:16px}
+.sw-plan .sw-part0{background:#4f6fb0}
+.sw-plan .sw-part1{background:#a9bce0}
+.sw-plan .sw-part2{background:#b9792a}
+.sw-plan .sw-part3{background:#f5cf94}
 .sw-plan .sw-scroll{overflow-x:auto}
 .sw-plan table{width:100%;min-width:720px;margin:0;border:0;border-collapse:collapse;
  table-layout:auto}
@@ -45,6 +53,8 @@ constexpr std::string_view kStyle = R"(
 .sw-plan svg text{fill:#5d6678;font-size:11px}
 .sw-plan .sw-rule{stroke:#1d2433;stroke-opacity:.1}
 .sw-plan .sw-peak{stroke:#1d2433;stroke-dasharray:3 3}
+.sw-plan .sw-limit{stroke:#b42318;stroke-width:1.5}
+.sw-plan svg .sw-limit-label text{fill:#b42318;font-weight:600}
 .sw-plan .sw-layouts{display:grid;gap:10px;
  grid-template-columns:repeat(auto-fill,minmax(250px,1fr))}
 .sw-plan figure{margin:0;padding:9px 12px;border:1px solid #e6e9f0;border-radius:8px}

@@ -70,7 +70,12 @@ def note_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 
 
 def before_read(value: sw.Tensor) -> sw.Tensor:
-    """A finished value launches nothing, so that one process of a job can read it alone."""
+    """A finished value launches nothing, so that one process of a job can read it alone.
+
+    A model that is traced for a plan may read its batch, though the mesh is for planning only.
+    """
+    if _is_tracing():
+        return _core.off_planning_mesh(value)
     has_step = _recorded.backward or _recorded.update
     if not (has_step or _recorded.awaits_backward) or value.state != "pending":
         return value

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 import shardwise as sw
+from shardwise import _core
 from shardwise.torch._device import steps
 from shardwise.torch._device.dispatch import handles
 from shardwise.torch._device.tensor import MeshTensor, read, tensor_of
@@ -16,6 +17,12 @@ from shardwise.torch._lowerings.operands import aten
 from shardwise.torch._lowerings.refusals import checked
 
 Key = list[torch.Tensor | None]
+
+
+def _count_of(value: sw.Tensor) -> int:
+    """Reads a length. Unlike `item`, this does not end the step."""
+    is_traced = _core.current_trace() is not None
+    return int((_core.off_planning_mesh(value) if is_traced else value).item())
 
 
 @handles(aten._local_scalar_dense.default)
@@ -42,7 +49,7 @@ def _assert(x: MeshTensor, message: str = "Expected a tensor with a nonzero valu
 @handles(aten.nonzero.default)
 def _nonzero(x: MeshTensor) -> MeshTensor:
     is_zero = read(x) == 0
-    count = is_zero.size - sw.count_nonzero(is_zero).item()
+    count = is_zero.size - _count_of(sw.count_nonzero(is_zero))
     places = sw.argsort(sw.astype(sw.reshape(is_zero, -1), sw.int8))[:count]
     strides = torch.empty(x.shape, device="meta").stride()
     columns = [places // stride % max(n, 1) for n, stride in zip(x.shape, strides, strict=True)]
@@ -93,7 +100,7 @@ def _repeat_interleave(repeats: MeshTensor, *, output_size: int | None = None) -
     if output_size is None:
         if (repeats < 0).any():
             raise RuntimeError("repeat_interleave: repeats can not be negative.")
-        output_size = sw.sum(counts).item()
+        output_size = _count_of(sw.sum(counts))
     else:
         is_valid = sw.all(counts >= 0) & (sw.sum(counts) == output_size)
         refusal = "repeat_interleave: invalid repeats. Give some >= 0 that add up to output_size"

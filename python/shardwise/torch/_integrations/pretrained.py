@@ -1,5 +1,6 @@
 """A transformers model with no weights, and a batch for it, from a configuration alone."""
 
+import copy
 import inspect
 import json
 import re
@@ -67,12 +68,26 @@ def build(config: Any, dtype: torch.dtype) -> Any:
             f"this version of transformers has no {config.architectures[0]}. Correct "
             '"architectures" in the configuration, or upgrade transformers.'
         )
+    config = copy.deepcopy(config)  # building writes to it
     with torch.device("meta"):
         if classes:
             return classes[0]._from_config(config, dtype=dtype)
         is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         auto: Any = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
         return auto.from_config(config, dtype=dtype, trust_remote_code=False)
+
+
+def stored_dtype(config: Any) -> torch.dtype:
+    """The dtype of the published weights. A model of several parts may give it only for those."""
+    parts = [
+        config,
+        config.get_text_config(),
+        *(getattr(config, n, None) for n in config.sub_configs),
+    ]
+    names = (str(getattr(part, "dtype", None)).removeprefix("torch.") for part in parts)
+    known = "float16", "bfloat16", "float32", "float64"
+    dtype: torch.dtype = getattr(torch, next((name for name in names if name in known), "float32"))
+    return dtype
 
 
 def longest_sequence(config: Any) -> int | None:

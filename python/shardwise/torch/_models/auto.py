@@ -12,9 +12,9 @@ import torch
 
 import shardwise as sw
 from shardwise._jit import Jitted
-from shardwise.torch._api import placeholder, unwrap
+from shardwise.torch._api import unwrap
 from shardwise.torch._models import members as _members
-from shardwise.torch._models.staging import Step, Tensors
+from shardwise.torch._models.staging import Step, Tensors, on_device
 
 
 class Choice(NamedTuple):
@@ -33,7 +33,7 @@ def search(
 ) -> Choice:
     """Moves the model to the mesh device, and otherwise leaves it as it was."""
     _members.move_to_mesh(model)
-    batch = sw.tree_map(_on_device, dict(example))
+    batch = sw.tree_map(on_device, dict(example))
     tensors = {name: unwrap(v) for name, v in batch.items() if isinstance(v, torch.Tensor)}
     step = Step(model, batch, trains, autocast)
 
@@ -52,9 +52,3 @@ def search(
         plan = jitted.compile(*step.arguments()).plan
     parameters, _, buffers = plan.input_shardings
     return Choice(plan, parameters | buffers, plan.output_shardings[1])
-
-
-def _on_device(value: Any) -> Any:
-    if not isinstance(value, torch.Tensor):
-        return value
-    return placeholder(value.shape, value.dtype) if value.is_meta else value.detach().to("mesh")

@@ -1,76 +1,99 @@
-"""Plans a step of a transformers model with no weights, in a standard or a searched layout."""
+"""Plans a recipe's step for a transformers model that has no weights."""
 
+import dataclasses
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 
 import shardwise as sw
 from shardwise import _core
 from shardwise._jit import Jitted
-from shardwise.torch._api import placeholder, unwrap, wrap
 from shardwise.torch._models import arguments as _arguments
 from shardwise.torch._models import auto as _auto
 from shardwise.torch._models import layouts as _layouts
-from shardwise.torch._models.staging import Step
+from shardwise.torch._models import precision as _precision
+from shardwise.torch._models.recipe import Recipe
+from shardwise.torch._models.staging import Step, on_device
 
 
-def lay_out(model: Any, mesh: sw.Mesh, layout: str | Mapping[str, Any]) -> Sequence[Any]:
-    """Marks the parameters, and returns how to split the first dimensions of the batch."""
-    axes, asked = tuple(mesh.shape), None
+class ModelPlan(NamedTuple):
+    plan: sw.Plan  # the leanest that was found, if none meets the limit
+    recipe: Recipe  # that runs this plan, with nothing left to choose
+    model_flops: float
+    memory_parts: dict[str, int]
+
+
+def plan(model: Any, batch: Mapping[str, Any], recipe: Recipe) -> ModelPlan:
+    """The recipe's layout may also be one that only the command has: "fsdp" over all axes, "data",
+    or patterns that leave the batch to the first axis."""
+    model = recipe.adapt(model)
+    recipe = dataclasses.replace(recipe, layout=_layout_for_shard_module(model, batch, recipe))
+    recipe.shard(model)
+    step = recipe.step(model, sw.tree_map(on_device, dict(batch)))
+    found = _plan_of(step, recipe)
+    return ModelPlan(found, recipe, step.model_flops, _memory_parts(found, model, recipe.trains))
+
+
+def parts_of_batch(model: Any, recipe: Recipe) -> int:
+    """The number of parts into which the recipe's layout splits the rows of a batch."""
+    return len(sw.Sharding(recipe.mesh, _leading_spec(model, recipe)[:1], (1,)).sizes(0))
+
+
+def _leading_spec(model: Any, recipe: Recipe) -> list[Any]:
+    """How the first dimensions of the batch are split."""
+    axes = tuple(recipe.mesh.shape)
+    if isinstance(recipe.layout, Mapping):
+        asked = _arguments.by_patterns(model, recipe.mesh, recipe.layout).get(model.main_input_name)
+        return [axes[0]] if asked is None else list(asked[1]) or [None]
+    if recipe.layout == "axes":
+        axes = tuple(_core.AxisUses(recipe.mesh).batch)
+    return [(axes[:-1] if recipe.layout == "tensor" else axes) or None]
+
+
+def _layout_for_shard_module(
+    model: Any, batch: Mapping[str, Any], recipe: Recipe
+) -> str | Mapping[str, Any]:
+    layout, mesh = recipe.layout, recipe.mesh
+    if layout in ("axes", "tensor") or (layout == "fsdp" and len(mesh.shape) == 1):
+        return layout
+    if layout == "auto":
+        return _searched(model, batch, recipe)
+    leading = _leading_spec(model, recipe)
+    tensors = {name: value for name, value in batch.items() if isinstance(value, torch.Tensor)}
+    specs = {name: [*leading, *[None] * x.ndim][: x.ndim] for name, x in tensors.items()}
     if isinstance(layout, Mapping):
-        layouts, axes = _layouts.by_patterns(model, mesh, layout), axes[:1]
-        asked = _arguments.by_patterns(model, mesh, layout).get(model.main_input_name)
-    elif layout in ("fsdp", "data"):
-        layouts = _core.fully_sharded(
-            _layouts.describe(model), mesh, axes if layout == "fsdp" else ()
-        )
-    else:
-        way_out = "Use --layout auto, or give a file of patterns."
-        layouts, axes = _layouts.tensor_parallel(model, mesh, "", way_out), axes[:-1]
-    _layouts.mark(model, layouts)
-    return [axes or None] if asked is None else asked[1]
+        return _arguments.as_patterns(specs) | dict(layout)
+    axes = tuple(mesh.shape) if layout == "fsdp" else ()
+    shardings: list[Any] = _core.fully_sharded(_layouts.describe(model), mesh, axes)
+    by_name = dict(zip(dict(model.named_parameters()), shardings, strict=True))
+    return _arguments.as_patterns(specs) | _core.patterns_of(_layouts.describe(model, by_name))
 
 
-def place_batch(
-    model: Any, batch: Mapping[str, Any], mesh: sw.Mesh, leading: Sequence[Any]
-) -> dict[str, Any]:
-    """Moves the batch to the mesh device, split as the spec that starts with `leading`.
-
-    A model may read its tokens and masks, which it could not on a mesh that is for planning only.
-    So they stay on no mesh, and the tokens are split where they are looked up.
-    """
-
-    def by_rows(tensor: torch.Tensor) -> torch.Tensor:
-        spec = [*leading, *[None] * tensor.ndim][: tensor.ndim]
-        return wrap(sw.shard(unwrap(tensor), mesh, spec))
-
-    def place(value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return value
-        return by_rows(placeholder(value.shape, value.dtype)) if value.is_meta else value.to("mesh")
-
-    shapes = {v.shape for v in batch.values() if isinstance(v, torch.Tensor) and v.ndim == 2}
-
-    def split_tokens(_: torch.nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        are_tokens = inputs and isinstance(inputs[0], torch.Tensor) and inputs[0].shape in shapes
-        return (by_rows(inputs[0]), *inputs[1:]) if are_tokens else None
-
-    words = getattr(model.config.get_text_config(), "vocab_size", None)
-    for module in model.modules():
-        if isinstance(module, torch.nn.Embedding) and module.num_embeddings == words:
-            module.register_forward_pre_hook(split_tokens)
-    return {name: place(value) for name, value in batch.items()}
-
-
-def plan_of(step: Step, memory_limit: int | None) -> sw.Plan:
-    """The plan, or the leanest one that was found if none meets the limit.
-
-    It recomputes no more than the model does, as the user's training loop will not either.
-    """
+def _searched(model: Any, batch: Mapping[str, Any], recipe: Recipe) -> dict[str, Any]:
+    """The fastest layout that fits as the step is written, or else the leanest, as patterns."""
+    if recipe.compute_dtype is not None:
+        _precision.compute_in(model, recipe.compute_dtype)
     try:
-        jitted = Jitted(step.function, step.donated, memory_limit, None, may_recompute=False)
+        choice = _auto.search(
+            model, recipe.mesh, batch, recipe.memory_limit, recipe.trains, recipe.autocast
+        )
+        members, arguments = choice.members, choice.arguments
+    except sw.MemoryLimitError as error:
+        if error.plan is None:
+            raise
+        members, arguments = error.plan.input_shardings[0], error.plan.output_shardings[1]
+    specs = {name: sharding.spec for name, sharding in arguments.items()}
+    return _arguments.as_patterns(specs) | _core.patterns_of(_layouts.describe(model, members))
+
+
+def _plan_of(step: Step, recipe: Recipe) -> sw.Plan:
+    may_recompute = recipe.recompute != "none"
+    jitted = Jitted(
+        step.function, step.donated, recipe.memory_limit, None, may_recompute=may_recompute
+    )
+    try:
         return jitted.compile(*step.arguments()).plan
     except sw.MemoryLimitError as error:
         if error.plan is None:
@@ -78,23 +101,21 @@ def plan_of(step: Step, memory_limit: int | None) -> sw.Plan:
         return error.plan
 
 
-def searched(
-    model: Any,
-    mesh: sw.Mesh,
-    batch: Mapping[str, Any],
-    memory_limit: int,
-    trains: bool,
-    autocast: torch.dtype | None,
-) -> tuple[sw.Plan, str]:
-    """The plan as `plan_of` gives it and, if it fits, its layouts as a file of patterns."""
-    try:
-        choice = _auto.search(model, mesh, batch, memory_limit, trains, autocast)
-    except sw.MemoryLimitError as error:
-        if error.plan is None:
-            raise
-        return error.plan, ""
-    arguments = {name: sharding.spec for name, sharding in choice.arguments.items()}
-    parameters = _layouts.describe(model, choice.members)
-    patterns = _arguments.as_patterns(arguments) | _core.patterns_of(parameters)
-    lines = [f"  {json.dumps(pattern)}: {json.dumps(spec)}" for pattern, spec in patterns.items()]
-    return choice.plan, "{\n" + ",\n".join(lines) + "\n}"
+def _memory_parts(found: sw.Plan, model: Any, trains: bool) -> dict[str, int]:
+    """What the fullest device holds at the peak, by use. The parts add up to the peak.
+
+    Weights include their gathered and cast copies. Any other temporary with the shape of a trained
+    weight counts as a gradient, and all the rest as activations.
+    """
+    shapes = {tuple(sorted(p.shape)) for p in model.parameters() if trains and p.requires_grad}
+    parts = {"weights": 0, "optimizer": 0, "gradients": 0}
+    for tensor in json.loads(found.to_json())["memory"]["at_peak"]:
+        origin = tensor["name"].split(" of ", 1)[-1]
+        if origin.startswith(("parameters[", "buffers[")) and not origin.endswith("[...]"):
+            parts["weights"] += tensor["bytes"]
+        elif origin.startswith("optimizer["):
+            parts["optimizer"] += tensor["bytes"]
+        elif tensor["role"] == "temporary" and tuple(sorted(tensor["shape"])) in shapes:
+            parts["gradients"] += tensor["bytes"]
+    parts["activations"] = found.peak_bytes - sum(parts.values())
+    return parts if trains else {use: parts[use] for use in ("weights", "activations")}

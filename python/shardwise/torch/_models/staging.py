@@ -8,10 +8,13 @@ from typing import Any
 import torch
 
 import shardwise as sw
-from shardwise.torch._api import unwrap, wrap
+from shardwise.torch._api import placeholder, unwrap, wrap
 from shardwise.torch._models import members
+from shardwise.torch._models.model_flops import FlopCounter
 
 Tensors = dict[str, sw.Tensor]
+
+MAX_NORM = 1.0  # of the gradient, where it is clipped
 
 
 class Step:
@@ -20,7 +23,8 @@ class Step:
         sw.jit(step.function, donate=step.donated).compile(*step.arguments())
 
     The batch is forward's keyword arguments. The function closes over it, so that the model may
-    read values from it while it is traced. The model is left as it was.
+    read values from it while it is traced. The model is left as it was. Once it has been traced,
+    `model_flops` has the step's flops as MFU counts them.
     """
 
     def __init__(
@@ -29,19 +33,21 @@ class Step:
         batch: Mapping[str, Any],
         trains: bool = True,
         autocast: torch.dtype | None = None,
+        clips: bool = False,
     ) -> None:
-        self._model, self._batch, self._autocast = model, batch, autocast
+        self._model, self._batch, self._autocast, self._clips = model, batch, autocast, clips
         self._parameters = dict(model.named_parameters())
         self._buffers = dict(model.named_buffers())
         self._trained = [n for n, p in self._parameters.items() if trains and p.requires_grad]
         self.function = self.train if trains else self.infer
         self.donated = (0, 1, 2) if trains else ()
+        self.model_flops = 0.0
 
     def arguments(self) -> tuple[Tensors, dict[str, Tensors], Tensors]:
         """The parameters, placeholders for the optimizer's state, and the buffers."""
         parameters = {name: unwrap(p) for name, p in self._parameters.items()}
         moments = {
-            name: {key: _absent_like(parameters[name]) for key in ("exp_avg", "exp_avg_sq")}
+            name: {key: _absent_state(self._parameters[name]) for key in ("exp_avg", "exp_avg_sq")}
             for name in self._trained
         }
         return parameters, moments, {name: unwrap(b) for name, b in self._buffers.items()}
@@ -50,12 +56,16 @@ class Step:
         self, parameters: Tensors, optimizer: dict[str, Tensors], buffers: Tensors
     ) -> tuple[Tensors, dict[str, Tensors], Tensors, sw.Tensor]:
         with self._holding(parameters, buffers) as held, torch.enable_grad():
-            adamw = torch.optim.AdamW([held[name] for name in self._trained], foreach=False)
+            adamw = torch.optim.AdamW([held[name] for name in self._trained])
             for name, moments in optimizer.items():
                 adamw.state[held[name]] = {key: wrap(copy.copy(m)) for key, m in moments.items()}
                 adamw.state[held[name]]["step"] = torch.tensor(1.0, device="cpu")
-            loss = _loss_of(self._forward())
+            counter = FlopCounter(self._model)
+            loss = _loss_of(self._forward(counter))
+            self.model_flops = counter.flops_of([loss])
             loss.backward()
+            if self._clips:
+                torch.nn.utils.clip_grad_norm_(self._model.parameters(), MAX_NORM)
             adamw.step()
             now = members.members(self._model)
         return (
@@ -72,7 +82,10 @@ class Step:
         self, parameters: Tensors, optimizer: dict[str, Tensors], buffers: Tensors
     ) -> list[sw.Tensor]:
         with self._holding(parameters, buffers), torch.no_grad():
-            return [unwrap(tensor) for tensor in _tensors_in(self._forward())]
+            counter = FlopCounter(self._model)
+            results = list(_tensors_in(self._forward(counter)))
+            self.model_flops = counter.flops_of(results)
+            return [unwrap(tensor) for tensor in results]
 
     @contextlib.contextmanager
     def _holding(self, parameters: Tensors, buffers: Tensors) -> Iterator[dict[str, torch.Tensor]]:
@@ -81,20 +94,34 @@ class Step:
             name: members.of_same_kind(own[name], wrap(copy.copy(value)))
             for name, value in (parameters | buffers).items()
         }
+        for name, weight in self._parameters.items():
+            vars(held[name])["_update_layouts"] = _update_layouts(weight)
         with members.substituted(self._model, {own[name]: t for name, t in held.items()}):
             yield held
 
-    def _forward(self) -> Any:
-        if self._autocast is None:
-            return self._model(**self._batch)
-        with torch.autocast("mesh", self._autocast):
+    def _forward(self, counter: FlopCounter) -> Any:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(counter.watching())
+            if self._autocast is not None:
+                stack.enter_context(torch.autocast("mesh", self._autocast))
             return self._model(**self._batch)
 
 
-def _absent_like(tensor: sw.Tensor) -> sw.Tensor:
-    if tensor.annotation is None:
-        return sw.placeholder(tensor.shape, tensor.dtype)
-    return sw.placeholder(tensor.shape, tensor.dtype, tensor.annotation)
+def on_device(value: Any) -> Any:
+    """A leaf of a batch, for a Step. A tensor on the meta device becomes a placeholder."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    return placeholder(value.shape, value.dtype) if value.is_meta else value.detach().to("mesh")
+
+
+def _update_layouts(weight: torch.Tensor) -> tuple[sw.Sharding, sw.Sharding] | None:
+    return getattr(weight, "_update_layouts", None)
+
+
+def _absent_state(weight: torch.Tensor) -> sw.Tensor:
+    """A placeholder for one of the weight's moments, where the optimizer would have made it."""
+    value, layouts = unwrap(weight), _update_layouts(weight)
+    return sw.placeholder(value.shape, value.dtype, layouts[1] if layouts else value.annotation)
 
 
 def _tensors_in(output: Any) -> Iterator[torch.Tensor]:
