@@ -1,7 +1,6 @@
 """`shardwise plan`: whether a step fits on a mesh, and what it costs. Exits with 1 if not."""
 
 import argparse
-import math
 import os
 import re
 from pathlib import Path
@@ -13,8 +12,6 @@ from shardwise._command_line import InputError, integer, printable
 
 DOES_NOT_FIT = 1
 MAX_DEVICES = 1 << 20
-SHAPES_TO_TRY = 3
-HOST_DEVICES = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +33,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="h100",
         help="hosts of eight GPUs (a100, a100-40gb, h100, h200 or b200), cpu for this machine, or "
         "a JSON file of rates; default: %(default)s",
+    )
+    add(
+        "--microbatches",
+        type=microbatches,
+        default="auto",
+        metavar="N",
+        help="the parts in which each device works through its rows; default: auto, the fastest "
+        "count that fits",
     )
     recompute = parser.add_mutually_exclusive_group()
     recompute.add_argument(
@@ -78,6 +83,10 @@ def byte_count(text: str) -> int:
         raise argparse.ArgumentTypeError(str(error).partition(": ")[2]) from None
 
 
+def microbatches(text: str) -> int | str:
+    return text if text == "auto" else integer(1, plan_model.MAX_TOKENS)(text)
+
+
 def output_file(text: str) -> Path:
     path = Path(text).expanduser()
     if os.path.isdir(path):
@@ -95,8 +104,7 @@ def run(flags: argparse.Namespace) -> int:
         raise InputError('the file of rates has no "memory". Add it, or give --memory.')
     kind = plan_stablehlo if plan_stablehlo.is_module(Path(flags.model)) else plan_model
     flags.layout = kind.checked_layout(flags)
-    shapes = [flags.mesh] if flags.mesh else _mesh_shapes(devices, flags.layout)
-    answer = min(kind.answers(flags, shapes), key=plan_report.Answer.rank)
+    answer = min(kind.answers(flags), key=plan_report.Answer.rank)
 
     if flags.json is not None:
         flags.json.write_text(plan_report.to_json(answer), "utf-8")
@@ -131,15 +139,3 @@ def _checked(plan: sw.Plan, memory: int) -> str:
         f"XLA's compiler needs {theirs} per device, where the plan says {ours}. By its figure the "
         f"step {'fits' if vendor <= memory else 'does not fit'} in {limit}."
     )
-
-
-def _mesh_shapes(devices: int, layout: object) -> list[dict[str, int]]:
-    """Those whose last axis is nearest to a host. A layout may use two axes as if they were one."""
-    if layout in ("fsdp", "data"):
-        return [{"data": devices}]
-    widths = [n for n in range(2, devices + 1) if devices % n == 0]
-    if layout == "auto":
-        # It can swap the axes, which inside one host are alike.
-        widths = [n for n in widths[:-1] if devices > HOST_DEVICES or n * n >= devices]
-    widths.sort(key=lambda n: abs(math.log2(n / HOST_DEVICES)))
-    return [{"data": devices // n, "model": n} for n in widths[:SHAPES_TO_TRY] or [1]]

@@ -4,13 +4,17 @@ PyTorch and transformers take seconds to import, so that waits until the flags h
 """
 
 import argparse
+import contextlib
+import gc
 import importlib.util
+import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import shardwise as sw
 from shardwise import _core
+from shardwise._cli.plan_meshes import meshes_for
 from shardwise._cli.plan_report import Answer
 from shardwise._command_line import InputError, integer, json_object
 
@@ -92,7 +96,23 @@ def checked_layout(flags: argparse.Namespace) -> str | dict[str, Any]:
     return chosen
 
 
-def answers(flags: argparse.Namespace, shapes: list[dict[str, int]]) -> Iterator[Answer]:
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Importing PyTorch and tracing make millions of objects that all stay alive, so Python's
+    collector would only go through them again and again, and once more at the exit."""
+    if not gc.isenabled() or "torch" in sys.modules:  # then this is a part of another program
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@_without_collections()
+def answers(flags: argparse.Namespace) -> list[Answer]:
     try:
         import transformers
 
@@ -105,8 +125,9 @@ def answers(flags: argparse.Namespace, shapes: list[dict[str, int]]) -> Iterator
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
-            for shape in shapes:
-                yield _answer(config, sw.Mesh(shape, backend=flags.hardware.backend), flags)
+            if flags.devices and flags.layout == "axes":
+                return _answers_by_axes(config, flags)
+            return [_answer(config, mesh, flags) for mesh in meshes_for(flags)]
     except sw.Error:
         raise
     except Exception as error:  # the model's own code refuses its settings in many ways
@@ -114,6 +135,20 @@ def answers(flags: argparse.Namespace, shapes: list[dict[str, int]]) -> Iterator
             f"{flags.model!r} failed with these settings: {type(error).__name__}: "
             f"{pretrained.summary_of(error)}."
         ) from error
+
+
+def _answers_by_axes(config: Any, flags: argparse.Namespace) -> list[Answer]:
+    from shardwise.torch._integrations import pretrained
+    from shardwise.torch._models.mesh_choice import likely_meshes
+
+    rows = flags.batch or flags.devices
+    length = _sequence(flags, pretrained.longest_sequence(config), rows)
+    line = sw.Mesh({"data": flags.devices}, backend=flags.hardware.backend)
+    found: list[Answer] = []
+    for mesh in likely_meshes(config, _recipe(config, line, flags), rows, length):
+        if not any(answer.fits for answer in found):
+            found.append(_answer(config, mesh, flags))
+    return found
 
 
 def _recipe(config: Any, mesh: sw.Mesh, flags: argparse.Namespace) -> Any:
@@ -137,6 +172,7 @@ def _recipe(config: Any, mesh: sw.Mesh, flags: argparse.Namespace) -> Any:
         dtype,
         compute_dtype=torch.bfloat16 if is_mixed else None,
         autocast=torch.bfloat16 if flags.autocast else None,
+        microbatches=flags.microbatches,
         recompute=flags.recompute,
         lora=flags.lora,
         trains=trains,
@@ -157,7 +193,7 @@ def _answer(config: Any, mesh: sw.Mesh, flags: argparse.Namespace) -> Answer:
 
     how = [
         LAYOUTS[flags.layout] if isinstance(flags.layout, str) else "laid out by patterns",
-        *recipe.in_words(),
+        *found.recipe.in_words(),
         *["not quantized"] * hasattr(config, "quantization_config"),
     ]
     description = (
@@ -176,7 +212,7 @@ def _answer(config: Any, mesh: sw.Mesh, flags: argparse.Namespace) -> Answer:
         _way_out(flags),
         tokens=rows * length if has_tokens else None,
         model_flops=found.model_flops,
-        memory_parts=found.memory_parts,
+        memory_parts=found.memory_parts(),
         instructions=found.recipe.as_python(name, batch),
     )
 
@@ -197,6 +233,7 @@ def _way_out(flags: argparse.Namespace) -> str:
     trains = not flags.inference
     options = [
         *["--recompute auto"] * (trains and flags.recompute == "none"),
+        *["--microbatches auto"] * (flags.microbatches != "auto"),
         *["--layout fsdp"] * (flags.layout == "data"),
         *["--devices in place of --mesh"] * bool(flags.mesh),
         *["--lora"] * (trains and not flags.lora),

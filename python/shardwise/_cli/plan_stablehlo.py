@@ -7,6 +7,7 @@ from pathlib import Path
 
 import shardwise as sw
 from shardwise import _core
+from shardwise._cli.plan_meshes import meshes_for
 from shardwise._cli.plan_report import Answer
 from shardwise._jit import Jitted
 from shardwise._mlir import BYTECODE_MAGIC
@@ -40,10 +41,10 @@ def checked_layout(flags: argparse.Namespace) -> str:
     return flags.layout or ("auto" if flags.devices else "own")
 
 
-def answers(flags: argparse.Namespace, shapes: list[dict[str, int]]) -> Iterator[Answer]:
+def answers(flags: argparse.Namespace) -> Iterator[Answer]:
     program = read_module(Path(flags.model))
-    for shape in shapes:
-        yield _answer(program, sw.Mesh(shape, backend=flags.hardware.backend), flags)
+    for mesh in meshes_for(flags):
+        yield _answer(program, mesh, flags)
 
 
 def _argument_names(program: _core.Imported) -> list[str]:
@@ -66,6 +67,7 @@ def _answer(program: _core.Imported, mesh: sw.Mesh, flags: argparse.Namespace) -
         [names[i] for i in program.donated()],
         flags.memory,
         (own or mesh) if searches else None,
+        flags.microbatches,
         may_recompute=flags.recompute != "none",
     )
     try:

@@ -77,6 +77,22 @@ def build(config: Any, dtype: torch.dtype) -> Any:
         return auto.from_config(config, dtype=dtype, trust_remote_code=False)
 
 
+def shallow_configs(config: Any) -> tuple[int, list[Any]]:
+    """The model's number of layers, and its configuration with one and with two of them.
+
+    A model that cannot be cut so counts as one layer, and only its own configuration is given.
+    """
+    configs = [copy.deepcopy(config) for _ in range(2)]
+    try:
+        layers = config.get_text_config().num_hidden_layers
+        for depth, shallow in enumerate(configs, 1):
+            shallow.get_text_config().num_hidden_layers = depth
+        one, two = (build(shallow, torch.float32).num_parameters() for shallow in configs)
+    except Exception:  # each model has its own settings that depend on the depth
+        return 1, [config]
+    return (layers, configs) if one < two else (1, [config])
+
+
 def stored_dtype(config: Any) -> torch.dtype:
     """The dtype of the published weights. A model of several parts may give it only for those."""
     parts = [

@@ -22,7 +22,30 @@ class ModelPlan(NamedTuple):
     plan: sw.Plan  # the leanest that was found, if none meets the limit
     recipe: Recipe  # that runs this plan, with nothing left to choose
     model_flops: float
-    memory_parts: dict[str, int]
+    trained_shapes: set[tuple[int, ...]]  # each is sorted, since a gradient may be transposed
+
+    def memory_parts(self) -> dict[str, int]:
+        """What the fullest device holds at the peak, by use. The parts add up to the peak.
+
+        Weights include their gathered and cast copies. Any other temporary with the shape of a trained
+        weight counts as a gradient, and all the rest as activations.
+        """
+        parts = {"weights": 0, "optimizer": 0, "gradients": 0}
+        for tensor in json.loads(self.plan.to_json())["memory"]["at_peak"]:
+            origin = tensor["name"].split(" of ", 1)[-1]
+            if origin.startswith(("parameters[", "buffers[")) and not origin.endswith("[...]"):
+                parts["weights"] += tensor["bytes"]
+            elif origin.startswith("optimizer["):
+                parts["optimizer"] += tensor["bytes"]
+            elif (
+                tensor["role"] == "temporary"
+                and tuple(sorted(tensor["shape"])) in self.trained_shapes
+            ):
+                parts["gradients"] += tensor["bytes"]
+        parts["activations"] = self.plan.peak_bytes - sum(parts.values())
+        return (
+            parts if self.recipe.trains else {use: parts[use] for use in ("weights", "activations")}
+        )
 
 
 def plan(model: Any, batch: Mapping[str, Any], recipe: Recipe) -> ModelPlan:
@@ -33,7 +56,11 @@ def plan(model: Any, batch: Mapping[str, Any], recipe: Recipe) -> ModelPlan:
     recipe.shard(model)
     step = recipe.step(model, sw.tree_map(on_device, dict(batch)))
     found = _plan_of(step, recipe)
-    return ModelPlan(found, recipe, step.model_flops, _memory_parts(found, model, recipe.trains))
+    # A plan that does not fit is the one that the compiler makes for its own peak.
+    limit = recipe.memory_limit and max(recipe.memory_limit, found.peak_bytes)
+    recipe = dataclasses.replace(recipe, memory_limit=limit, microbatches=found.microbatches)
+    trained = {tuple(sorted(p.shape)) for p in model.parameters() if p.requires_grad}
+    return ModelPlan(found, recipe, step.model_flops, trained if recipe.trains else set())
 
 
 def parts_of_batch(model: Any, recipe: Recipe) -> int:
@@ -99,23 +126,3 @@ def _plan_of(step: Step, recipe: Recipe) -> sw.Plan:
         if error.plan is None:
             raise
         return error.plan
-
-
-def _memory_parts(found: sw.Plan, model: Any, trains: bool) -> dict[str, int]:
-    """What the fullest device holds at the peak, by use. The parts add up to the peak.
-
-    Weights include their gathered and cast copies. Any other temporary with the shape of a trained
-    weight counts as a gradient, and all the rest as activations.
-    """
-    shapes = {tuple(sorted(p.shape)) for p in model.parameters() if trains and p.requires_grad}
-    parts = {"weights": 0, "optimizer": 0, "gradients": 0}
-    for tensor in json.loads(found.to_json())["memory"]["at_peak"]:
-        origin = tensor["name"].split(" of ", 1)[-1]
-        if origin.startswith(("parameters[", "buffers[")) and not origin.endswith("[...]"):
-            parts["weights"] += tensor["bytes"]
-        elif origin.startswith("optimizer["):
-            parts["optimizer"] += tensor["bytes"]
-        elif tensor["role"] == "temporary" and tuple(sorted(tensor["shape"])) in shapes:
-            parts["gradients"] += tensor["bytes"]
-    parts["activations"] = found.peak_bytes - sum(parts.values())
-    return parts if trains else {use: parts[use] for use in ("weights", "activations")}

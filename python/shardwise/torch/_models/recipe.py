@@ -28,6 +28,7 @@ class Recipe:
     dtype: torch.dtype  # of the weights that the model is built with
     compute_dtype: torch.dtype | None = None
     autocast: torch.dtype | None = None
+    microbatches: int | str = "auto"
     recompute: str = "auto"  # or "none", or "full"
     lora: int | None = None  # the rank
     trains: bool = True
@@ -55,7 +56,11 @@ class Recipe:
         return Step(model, batch, self.trains, self.autocast, clips=True)
 
     def _options(self) -> dict[str, Any]:
-        options = {"compute_dtype": self.compute_dtype}
+        options = {
+            "memory_limit": self.memory_limit,
+            "microbatches": self.microbatches,
+            "compute_dtype": self.compute_dtype,
+        }
         return {name: value for name, value in options.items() if value is not None}
 
     def in_words(self) -> list[str]:
@@ -68,6 +73,7 @@ class Recipe:
             precision,
             *[f"with LoRA of rank {self.lora}"] * bool(self.lora),
             *["with checkpointing"] * self.checkpoints,
+            *[f"in {self.microbatches} microbatches"] * (self.microbatches not in (1, "auto")),
         ]
 
     def as_python(self, name: str, batch: Mapping[str, Any]) -> str:
