@@ -99,7 +99,7 @@ def checked_layout(flags: argparse.Namespace) -> str | dict[str, Any]:
 @contextlib.contextmanager
 def _without_collections() -> Iterator[None]:
     """Importing PyTorch and tracing make millions of objects that all stay alive, so Python's
-    collector would only go through them again and again, and once more at the exit."""
+    collector would only go through them again and again."""
     if not gc.isenabled() or "torch" in sys.modules:  # then this is a part of another program
         yield
         return
@@ -107,7 +107,6 @@ def _without_collections() -> Iterator[None]:
     try:
         yield
     finally:
-        gc.freeze()
         gc.enable()
 
 

@@ -82,6 +82,9 @@ std::string cards(const Facts& facts, const PlanNotes& notes) {
   const std::string uncounted = loops == 0 ? ""
                                            : card("Of unknown length", counted(loops, "while loop"),
                                                   "counted as one trip each");
+  const int64_t parts = facts.program.microbatches;
+  const std::string split =
+      parts == 1 ? "" : card("Microbatches", with_commas(parts), "of each device's rows");
   const double recomputed = facts.program.recomputed_flops;
   const std::string repeated =
       recomputed == 0 ? ""
@@ -95,7 +98,7 @@ std::string cards(const Facts& facts, const PlanNotes& notes) {
                flops_to_string(rate) + "/s per device") +
           card("Exchanged", bytes_to_string(facts.traffic.bytes),
                "in " + counted(std::ssize(facts.traffic.collectives), "collective")) +
-          given + repeated + uncounted);
+          given + split + repeated + uncounted);
 }
 
 std::string key(std::string_view style, const std::string& text) {

@@ -5,6 +5,7 @@
 
 #include "program/report/pictures.h"
 #include "program/report/wording.h"
+#include "program/work.h"
 
 namespace shardwise::report {
 namespace {
@@ -19,7 +20,8 @@ constexpr int kStripTop = kBottom + 5;
 constexpr int kStripHeight = 12;
 constexpr int kHeight = kStripTop + kStripHeight + 20;
 
-constexpr double kHighestLimit = 16;  // that is drawn, in peaks
+constexpr double kNarrowestTrip = 8;  // that is drawn by itself, in columns
+constexpr double kHighestLimit = 4;   // that is drawn to scale, in peaks
 
 struct Column {
   double temporaries = 0;  // the most, in bytes
@@ -30,24 +32,61 @@ double column_at(const Timeline& timeline, size_t step) {
   return step == 0 ? 0 : timeline.steps[step - 1].end / timeline.seconds * kColumns;
 }
 
-std::vector<Column> columns_of(const Facts& facts) {
-  std::vector<Column> columns(kColumns);
-  const Timeline& timeline = facts.timeline;
-  for (size_t step = 0; step < timeline.steps.size(); ++step) {
-    const double begin = column_at(timeline, step);
-    const double end = column_at(timeline, step + 1);
-    const double exchanging = timeline.steps[step].exchange / timeline.seconds * kColumns;
-    const int last = std::min(static_cast<int>(end), kColumns - 1);
-    for (int i = std::min(static_cast<int>(begin), last); i <= last; ++i) {
-      Column& column = columns[i];
-      column.temporaries =
-          std::max(column.temporaries, static_cast<double>(facts.memory.temporary_bytes[step]));
-      const double overlap = std::min<double>(end, i + 1) - std::max<double>(begin, i);
-      if (overlap > 0) column.exchanging += exchanging * overlap / (end - begin);
+// Draws Programs into columns. A loop shows each of its trips, if they are wide enough to see.
+class Painter {
+ public:
+  explicit Painter(const Facts& facts)
+      : costs_(facts.rates), per_second_(kColumns / facts.timeline.seconds) {
+    paint(facts.program, facts.timeline, facts.memory, {0}, 0);
+  }
+
+  const std::vector<Column>& columns() const { return columns_; }
+
+ private:
+  // The Program begins at each of `starts`, in seconds, above `base` bytes of other temporaries.
+  void paint(const Program& program, const Timeline& timeline, const MemoryUse& memory,
+             const std::vector<double>& starts, double base) {
+    for (size_t step = 0; step < timeline.steps.size(); ++step) {
+      const double begin = step == 0 ? 0 : timeline.steps[step - 1].end;
+      const double length = timeline.steps[step].end - begin;
+      const double bytes = base + static_cast<double>(memory.temporary_bytes[step]);
+      const Instruction& instruction = program.instructions[step];
+      const int64_t trips = instruction.body ? trips_of(program.graph, instruction) : 0;
+      if (trips == 0 || length * per_second_ < kNarrowestTrip * static_cast<double>(trips)) {
+        for (double start : starts)
+          fill(start + begin, length, bytes, timeline.steps[step].exchange);
+        continue;
+      }
+      const Program& body = *instruction.body;
+      const Timeline inner = costs_.simulate(body);
+      const MemoryUse use = memory_use(body, complete_names(body, {}), {});
+      std::vector<double> trip_starts;
+      for (double start : starts) {
+        for (int64_t trip = 0; trip < trips; ++trip) {
+          trip_starts.push_back(start + begin + static_cast<double>(trip) * inner.seconds);
+        }
+      }
+      paint(body, inner, use, trip_starts,
+            std::max(bytes - static_cast<double>(use.arena_bytes), base));
     }
   }
-  return columns;
-}
+
+  void fill(double start, double seconds, double bytes, double exchange_seconds) {
+    const double begin = start * per_second_;
+    const double end = (start + seconds) * per_second_;
+    const int last = std::min(static_cast<int>(end), kColumns - 1);
+    for (int i = std::min(static_cast<int>(begin), last); i <= last; ++i) {
+      Column& column = columns_[i];
+      column.temporaries = std::max(column.temporaries, bytes);
+      const double overlap = std::min<double>(end, i + 1) - std::max<double>(begin, i);
+      if (overlap > 0) column.exchanging += overlap * exchange_seconds / seconds;
+    }
+  }
+
+  CostModel costs_;
+  double per_second_;  // columns
+  std::vector<Column> columns_ = std::vector<Column>(kColumns);
+};
 
 // The area between the line y = `base` and, in each column, y_of(column).
 template <class F>
@@ -100,14 +139,15 @@ std::string memory_chart(const Facts& facts, std::optional<int64_t> limit) {
   const double seconds = facts.timeline.seconds;
   if (memory.peak_bytes == 0 || !(seconds > 0) || !std::isfinite(seconds)) return {};
   const auto peak = static_cast<double>(memory.peak_bytes);
-  if (limit && static_cast<double>(*limit) > kHighestLimit * peak) limit.reset();
-  const double top = std::max(peak, static_cast<double>(limit.value_or(0)));
+  const auto most = static_cast<double>(limit.value_or(0));
+  const bool is_far = most > kHighestLimit * peak;
+  const double top = is_far ? 1.25 * peak : std::max(peak, most);
   const auto inputs = static_cast<double>(memory.input_bytes);
   const double ports = inputs + static_cast<double>(memory.output_bytes);
   const auto y = [&](double bytes) {
     return kBottom - (kBottom - kTop) * std::min(bytes / top, 1.0);
   };
-  const std::vector<Column> columns = columns_of(facts);
+  const std::vector<Column> columns = Painter(facts).columns();
 
   std::string svg = fmt::format(
       R"(<svg class="sw-chart" viewBox="0 0 {} {}" role="img" aria-label="Memory over time">)",
@@ -119,7 +159,8 @@ std::string memory_chart(const Facts& facts, std::optional<int64_t> limit) {
               [&](const Column& column) { return y(ports + column.temporaries); });
 
   const double step = std::max(1.0, std::exp2(std::ceil(std::log2(top / 5))));
-  for (int i = 0; i * step <= top && i * step < static_cast<double>(INT64_MAX); ++i) {
+  for (int i = 0; i * step <= (is_far ? peak : top) && i * step < static_cast<double>(INT64_MAX);
+       ++i) {
     svg +=
         fmt::format(R"(<path class="sw-rule" d="M{} {:.1f}h{}"/>)", kLeft, y(i * step), kColumns);
     svg +=
@@ -133,12 +174,13 @@ std::string memory_chart(const Facts& facts, std::optional<int64_t> limit) {
                "peak, " + bytes_to_string(memory.peak_bytes));
 
   if (limit) {
-    const double level = y(static_cast<double>(*limit));
+    const double level = y(most);
     const bool is_left = x > kLeft + kColumns / 2.0;  // away from the label of the peak
     svg += fmt::format(R"(<path class="sw-limit" d="M{} {:.1f}h{}"/>)", kLeft, level, kColumns);
-    svg += fmt::format(R"(<g class="sw-limit-label">{}</g>)",
-                       label(is_left ? kLeft + 6 : kLeft + kColumns - 6, level - 7,
-                             is_left ? "start" : "end", "limit, " + bytes_to_string(*limit)));
+    svg += fmt::format(
+        R"(<g class="sw-limit-label">{}</g>)",
+        label(is_left ? kLeft + 6 : kLeft + kColumns - 6, level - 7, is_left ? "start" : "end",
+              "limit, " + bytes_to_string(*limit) + (is_far ? ", not to scale" : "")));
   }
 
   svg += band("sw-spare", kStripTop, kStripTop + kStripHeight);

@@ -9,7 +9,7 @@
 namespace shardwise::report {
 
 // The memory of the fullest device over time, and below it, when devices wait for exchanges. A
-// limit is drawn as a line, unless it is so far above the peak that it would flatten the rest.
+// limit is drawn as a line, which is not to scale if that would flatten the rest.
 std::string memory_chart(const Facts& facts, std::optional<int64_t> limit);
 
 // Two dimensions of a tensor, the split ones first, and which device holds each box. Of many parts,

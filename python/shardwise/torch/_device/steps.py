@@ -39,7 +39,7 @@ def _kept_for_optimizers() -> list[sw.Tensor]:
     kept: list[Any] = []
     for model in (models[key] for key in _recorded.fitted if key in models):
         for weight in model.parameters():
-            kept.append(weight.grad)
+            kept.append(weight.grad if weight.is_leaf else None)  # a cast may be in its place
             kept += [v for o in _optimizers for v in o.state.get(weight, {}).values()]
     return [x._mesh_storage.root.value for x in kept if hasattr(x, "_mesh_storage")]
 
