@@ -27,8 +27,8 @@ class ModelPlan(NamedTuple):
     def memory_parts(self) -> dict[str, int]:
         """What the fullest device holds at the peak, by use. The parts add up to the peak.
 
-        Weights include their gathered and cast copies. Any other temporary with the shape of a trained
-        weight counts as a gradient, and all the rest as activations.
+        Weights include their gathered and cast copies. Any other temporary with the shape of a
+        trained weight counts as a gradient, and all the rest as activations.
         """
         parts = {"weights": 0, "optimizer": 0, "gradients": 0}
         for tensor in json.loads(self.plan.to_json())["memory"]["at_peak"]:
@@ -63,17 +63,17 @@ def plan(model: Any, batch: Mapping[str, Any], recipe: Recipe) -> ModelPlan:
     return ModelPlan(found, recipe, step.model_flops, trained if recipe.trains else set())
 
 
-def parts_of_batch(model: Any, recipe: Recipe) -> int:
+def parts_of_batch(recipe: Recipe) -> int:
     """The number of parts into which the recipe's layout splits the rows of a batch."""
-    return len(sw.Sharding(recipe.mesh, _leading_spec(model, recipe)[:1], (1,)).sizes(0))
+    return len(sw.Sharding(recipe.mesh, _leading_spec(recipe)[:1], (1,)).sizes(0))
 
 
-def _leading_spec(model: Any, recipe: Recipe) -> list[Any]:
-    """How the first dimensions of the batch are split."""
+def _leading_spec(recipe: Recipe) -> list[Any]:
+    """How the first dimensions of the batch are split. Of patterns, the first for it decides."""
     axes = tuple(recipe.mesh.shape)
     if isinstance(recipe.layout, Mapping):
-        asked = _arguments.by_patterns(model, recipe.mesh, recipe.layout).get(model.main_input_name)
-        return [axes[0]] if asked is None else list(asked[1]) or [None]
+        specs = (spec for pattern, spec in recipe.layout.items() if _arguments.name_in(pattern))
+        return next((spec or [None] for spec in specs if isinstance(spec, list)), [axes[0]])
     if recipe.layout == "axes":
         axes = tuple(_core.AxisUses(recipe.mesh).batch)
     return [(axes[:-1] if recipe.layout == "tensor" else axes) or None]
@@ -87,7 +87,7 @@ def _layout_for_shard_module(
         return layout
     if layout == "auto":
         return _searched(model, batch, recipe)
-    leading = _leading_spec(model, recipe)
+    leading = _leading_spec(recipe)
     tensors = {name: value for name, value in batch.items() if isinstance(value, torch.Tensor)}
     specs = {name: [*leading, *[None] * x.ndim][: x.ndim] for name, x in tensors.items()}
     if isinstance(layout, Mapping):
