@@ -13,6 +13,7 @@ import checkpoints
 import with_transformers
 from gpu_peaks import planned_and_compiled
 from growth import growth_costs
+from plan_command import command_costs
 from planning import llama_costs, output_of, planned_and_measured
 from solving import contest_scores, instances_folder
 from workloads import PEERS
@@ -100,6 +101,19 @@ def table_of_llama(title, size, rounds, announce):
     return table
 
 
+def table_of_command(title, size, rounds, announce):
+    table = new_table(title, "median", "RSS", "mesh", "microbatches", "fits", "MFU")
+    for case, seconds, rss, answer in command_costs(size, rounds, announce):
+        mesh = ",".join(f"{axis['name']}={axis['size']}" for axis in answer["mesh"])
+        found = (
+            str(answer["microbatches"]),
+            "yes" if answer["fits"] else "no",
+            f"{answer['mfu']:.0%}",
+        )
+        table.add_row(case, duration(seconds), f"{rss >> 20} MiB", mesh, *found)
+    return table
+
+
 def table_of_growth(title, size, rounds, announce):
     table = new_table(title, "time", "x 10", "ratio", "RSS", "x 10")
     for case, small, large in growth_costs(size, rounds, announce):
@@ -180,6 +194,7 @@ OWN_TABLES = {
     "gpu-peaks": table_of_gpu_peaks,
     "plans": table_of_plans,
     "llama": table_of_llama,
+    "command": table_of_command,
     "growth": table_of_growth,
     "checkpoints": table_of_checkpoints,
     "transformers": table_of_transformers,

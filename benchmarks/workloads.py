@@ -119,6 +119,7 @@ WORKLOADS = {
     "solver": Workload("The solver, over the contest's best", ""),
     "plans": Workload("Measured, and planned / measured", "", rounds=5),
     "llama": Workload("Planning a Llama 3 70B step", "", rounds=3),
+    "command": Workload("shardwise plan, Llama 3 70B", "", rounds=3),
     "growth": Workload("At one and ten times the size", "", rounds=3),
     "h100": Workload("For H100s, data x model", ""),
     "transformers": Workload("transformers on the mesh, and on the CPU", "", rounds=3),

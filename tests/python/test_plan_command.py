@@ -1,5 +1,6 @@
 """`shardwise plan` for Hugging Face models."""
 
+import gc
 import json
 import re
 
@@ -9,7 +10,7 @@ import transformers as hf
 
 import shardwise as sw
 import shardwise.torch as swt
-from shardwise._cli import main
+from shardwise._cli import main, plan_step
 from shardwise._core import parse_byte_count
 from summaries import bytes_in, summary_in
 
@@ -107,13 +108,52 @@ def test_the_answer_comes_first_and_is_the_exit_status(plan, tmp_path):
 
 def test_recomputation_is_chosen_forbidden_or_asked_for(figures):
     full, free = figures("--checkpointing"), figures("")
-    assert figures("--recompute full") == full
+    assert figures("--recompute full")["flops"] == full["flops"]
     assert full["flops"] > 1.2 * free["flops"]
     memory = f"--memory {int(1.05 * full['peak_bytes'])}"
     chosen, refused = figures(memory), figures(f"{memory} --recompute none")
     assert chosen["fits"] and 0 < chosen["recomputed_flops"] <= full["flops"] - free["flops"]
     assert not refused["fits"] and refused["recomputed_flops"] == 0
     assert "Try --recompute auto" in refused["text"]
+
+
+def test_microbatches_are_chosen_or_asked_for(figures):
+    config, step = LLAMA | {"num_hidden_layers": 1}, "--mesh data=2 --batch 16 --sequence 512"
+    whole, four = figures(step, config), figures(f"{step} --microbatches 4", config)
+    assert (whole["microbatches"], four["microbatches"]) == (1, 4)
+    assert four["peak_bytes"] < whole["peak_bytes"] / 2
+    assert work_of(four, 2) == pytest.approx(work_of(whole, 2))
+    assert "in 4 microbatches" in four["text"] and "microbatches=4" in four["text"]
+    step += f" --recompute none --memory {four['peak_bytes']}"
+    chosen, refused = figures(step, config), figures(f"{step} --microbatches 1", config)
+    assert chosen["fits"] and chosen["microbatches"] >= 4
+    assert not refused["fits"] and "--microbatches auto" in refused["text"]
+
+
+WIDE = LLAMA | {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32}
+
+
+def test_the_count_that_is_estimated_for_a_deep_model_is_as_fast_as_the_compilers(
+    figures, monkeypatch
+):
+    flags = "--mesh data=8 --batch 64 --sequence 8192 --memory 16GiB"
+    compilers = figures(flags, WIDE)
+    monkeypatch.setattr(plan_step, "MANY_LAYERS", 2)
+    estimated = figures(flags, WIDE)
+    assert estimated["fits"] and estimated["microbatches"] > 1
+    assert estimated["estimated_seconds"] < 1.03 * compilers["estimated_seconds"]
+
+
+def test_a_number_of_devices_gets_the_axes_that_the_step_needs(figures):
+    config, step = WIDE | {"num_hidden_layers": 3}, "--batch 16 --sequence 2048"
+    assert figures("--devices 1", config)["mesh"] == [{"name": "data", "size": 1}]
+    assert figures("--devices 8 --batch 1", config)["mesh"] == [{"name": "model", "size": 8}]
+    meshes = "data=16", "replica=16", "replica=2,model=8"
+    by_hand = [figures(f"--mesh {mesh} {step}", config) for mesh in meshes]
+    fastest = min(found["estimated_seconds"] for found in by_hand)
+    assert figures(f"--devices 16 {step}", config)["estimated_seconds"] <= fastest
+    assert by_hand[1]["memory"]["input_bytes"] > 2 << 30
+    assert figures(f"--devices 16 {step} --memory 2GiB", config)["fits"]
 
 
 def test_the_usual_step_has_sixteen_bytes_a_weight_whatever_the_configuration_says(figures):
@@ -181,16 +221,25 @@ def test_weights_that_are_never_read_count_in_the_dtype_of_a_nested_configuratio
 
 
 @pytest.mark.parametrize(
-    "flags",
+    ("flags", "share"),  # of the peak with no limit
     [
-        "--mesh replica=2,data=1,model=2",
-        "--mesh x=2,y=2 --autocast --checkpointing",
-        "--mesh data=2 --lora 2 --dtype float32",
+        ("--mesh replica=2,data=1,model=2 --microbatches 2", None),
+        ("--mesh data=2 --microbatches 1", 0.9),
+        ("--mesh data=2 --recompute none", 0.8),
+        ("--mesh x=2,y=2 --autocast --checkpointing", None),
+        ("--mesh data=2 --lora 2 --dtype float32", None),
     ],
 )
-def test_the_printed_lines_run_the_very_plan(figures, flags):
+def test_the_printed_lines_run_the_very_plan(figures, flags, share):
     config = LLAMA | {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 96}
-    found = figures(f"{flags} --hardware cpu --batch 8 --sequence 64", config)
+    flags += " --hardware cpu --batch 8 --sequence 64"
+    found = figures(flags, config)
+    if share is not None:
+        found = figures(f"{flags} --memory {int(share * found['peak_bytes'])}", config)
+        assert found["fits"] and (found["recomputed_flops"] > 0) != (found["microbatches"] > 1)
+    gc.collect()
+    sw.reset_metrics()
+    of_others = sw.metrics()["peak_bytes"]
     tokens = torch.randint(1001, (8, 64))
     seen = []
 
@@ -208,7 +257,7 @@ def test_the_printed_lines_run_the_very_plan(figures, flags):
     exec(found["text"][found["text"].index("# To run this plan") :], names)
     assert names["loss"].item() < first
     assert seen[-1]["bytes_exchanged"] == pytest.approx(found["bytes_exchanged"], rel=0.001)
-    assert seen[-1]["peak_bytes"] == pytest.approx(found["peak_bytes"], rel=0.02)
+    assert seen[-1]["peak_bytes"] - of_others == pytest.approx(found["peak_bytes"], rel=0.02)
 
 
 RATES = {
@@ -380,6 +429,7 @@ def test_other_architectures(plan, architecture, settings):
         ("--hardware absent.json", LLAMA, "No such file"),
         ("--recompute some", LLAMA, "invalid choice"),
         ("--recompute none --checkpointing", LLAMA, "not allowed with"),
+        ("--microbatches 0", LLAMA, "not a whole number"),
         ("--lora 0", LLAMA, "not a whole number"),
         ("--mesh stage=2,data=2", LLAMA, "'stage' axis yet"),
         ("--layout axes", LLAMA, '"x"'),

@@ -521,6 +521,17 @@ def test_the_command_lays_out_a_module_that_has_none(plan):
     assert "empty.mlir, line 1, column 1" in plan("", "--mesh x=8", "empty.mlir")[1]
 
 
+def test_the_command_splits_a_modules_last_argument_into_microbatches(plan):
+    gradient = jax.grad(lambda w, x: jnp.tanh(jnp.tanh(x @ w) @ w).mean())
+    text = exported(gradient, ((64, 64), on()), ((4096, 64), on("a", None))).mlir_module()
+    assert "microbatches" not in plan(text, "--mesh a=2,b=4")[1]
+    assert "in 4 microbatches" in plan(text, "--mesh a=2,b=4 --microbatches 4")[1]
+    flags = "--mesh a=2,b=4 --memory 800KiB --recompute none"
+    assert (plan(text, flags)[0], plan(text, f"{flags} --microbatches 1")[0]) == (0, 1)
+    scaled = exported(lambda x, rate: x * rate, ((4096, 64), on("a", None)), ((), on()))
+    assert plan(scaled.mlir_module(), "--mesh a=2,b=4 --memory 1KiB")[0] == 1
+
+
 def test_the_command_shows_the_names_of_a_modules_arguments(plan, tmp_path):
     def step(params, x):
         return x @ params['é"'] + params["b"]

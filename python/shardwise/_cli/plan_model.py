@@ -4,6 +4,7 @@ PyTorch and transformers take seconds to import, so that waits until the flags h
 """
 
 import argparse
+import contextlib
 import gc
 import importlib.util
 import warnings
@@ -93,19 +94,29 @@ def checked_layout(flags: argparse.Namespace) -> str | dict[str, Any]:
 
 
 def answers(flags: argparse.Namespace) -> list[Answer]:
-    # These imports make millions of objects that stay, and that the collector would go through.
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        import transformers
+    # The imports make a million objects that stay, so the collector is kept away from them.
+    with contextlib.ExitStack() as later:
+        if gc.isenabled():
+            gc.disable()
+            later.callback(gc.enable)
+        try:
+            import transformers.modeling_utils  # noqa: F401
 
-        from shardwise._cli.plan_step import StepPlanner
-        from shardwise.torch._integrations import pretrained
-    except ImportError as error:
-        raise sw.StateError(f"{error}. Run: pip install 'shardwise[torch]'") from None
+            import shardwise.torch  # noqa: F401
+        except ImportError as error:
+            raise sw.StateError(f"{error}. Run: pip install 'shardwise[torch]'") from None
+        gc.freeze()
+    try:
+        return _answers(flags)
     finally:
-        if was_collecting:
-            gc.enable()
+        gc.unfreeze()
+
+
+def _answers(flags: argparse.Namespace) -> list[Answer]:
+    import transformers
+
+    from shardwise._cli.plan_step import StepPlanner
+    from shardwise.torch._integrations import pretrained
 
     transformers.logging.set_verbosity_error()
     config = pretrained.read_config(flags.model)

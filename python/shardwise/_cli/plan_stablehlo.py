@@ -62,12 +62,13 @@ def _answer(program: _core.Imported, mesh: sw.Mesh, flags: argparse.Namespace) -
 
     searches = flags.layout == "auto" or own is None
     names = _argument_names(program)
+    has_batch = bool(arguments) and arguments[-1].ndim > 0
     step = Jitted(
         lambda **tensors: program([tensors[name] for name in names]),
         [names[i] for i in program.donated()],
         flags.memory,
         (own or mesh) if searches else None,
-        flags.microbatches,
+        None if flags.microbatches == "auto" and not has_batch else flags.microbatches,
         may_recompute=flags.recompute != "none",
     )
     try:

@@ -65,7 +65,7 @@ class Estimator:
             return self._with_count(recipe, min(recipe.microbatches, rows), to_beat)
         least = self._figures(recipe, 1).seconds
         best = self._with_count(recipe, 1, to_beat)
-        # More parts than leave room only take longer. One more is tried, in case the first is tight.
+        # Of the counts that leave room the least is fastest, unless it is tight: then the next.
         counts = divisors(rows)
         roomy = next(
             (i for i, n in enumerate(counts) if self._kept(recipe, n) >= 1), len(counts) - 1

@@ -1,0 +1,52 @@
+"""Times `shardwise plan` for Llama 3 70B, from the start of its process to the end."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+LLAMA_70B = {
+    "model_type": "llama",
+    "num_hidden_layers": 80,
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+}
+STEP = "--batch 512 --sequence 8192"
+CASES = {
+    "gpt2": (LLAMA_70B, STEP, ["--mesh data=32,model=8", "--devices 256"]),
+    "tiny": (LLAMA_70B | {"num_hidden_layers": 1}, "--sequence 8", ["--mesh data=8"]),
+}
+
+
+def run_once(folder, flags):
+    """The seconds, the peak resident bytes, and the JSON of the answer."""
+    answer = Path(folder, "plan.json")
+    answer.unlink(missing_ok=True)
+    command = [sys.executable, "-m", "shardwise", "plan", folder, *flags, "--json", answer]
+    start = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as child:
+        said = child.stderr.read().decode()
+        usage = os.wait4(child.pid, 0)[2]
+    seconds = time.perf_counter() - start
+    if not answer.exists():
+        raise ChildProcessError((said.strip().splitlines() or ["it was killed"])[-1])
+    return seconds, usage.ru_maxrss << 10, json.loads(answer.read_text())
+
+
+def command_costs(size, rounds, announce):
+    """Yields each case's flags, its median seconds, its most bytes, and its answer."""
+    config, step, cases = CASES[size]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config))
+        for flags in cases:
+            announce(flags)
+            runs = [run_once(folder, f"{flags} {step}".split()) for _ in range(rounds)]
+            seconds, resident, answers = zip(*runs, strict=True)
+            yield flags, statistics.median(seconds), max(resident), answers[0]
