@@ -30,6 +30,7 @@ using ir::ValueId;
 constexpr int64_t kPackedAlignment = 8;
 
 constexpr size_t kMaxPartSizes = 4;
+constexpr int64_t kManyNodes = 20'000;  // in a graph for which only one size is tried
 constexpr int64_t kSmallestPart = 1024;
 constexpr int64_t kNegligiblePart = 8;  // the inputs and outputs are this many times larger
 
@@ -119,6 +120,14 @@ int64_t widest_product_in(const Program& program) {
   return bytes;
 }
 
+int64_t nodes_in(const Graph& graph) {
+  int64_t count = graph.node_count();
+  for (const ir::Node& node : graph.nodes()) {
+    if (node.is(ir::ops::repeat)) count += nodes_in(*node.attrs.get<ir::Region>("body"));
+  }
+  return count;
+}
+
 // The sizes of parts to try, each a quarter of the one before. Parts that are small beside the
 // inputs and outputs are not worth splitting again.
 Ints part_sizes_for(const Program& program) {
@@ -142,7 +151,9 @@ Program with_parts_if_better(Program whole, const Request& request, const Target
   };
   if (rank(whole) == std::pair(limit, 0.0)) return whole;
   const double least_flops = total_flops(whole) - whole.recomputed_flops;
-  const Ints sizes = part_sizes_for(whole);
+  Ints sizes = part_sizes_for(whole);
+  // Each size fits the whole graph again, and the smallest frees the most.
+  if (sizes.size() > 1 && nodes_in(laid_out) > kManyNodes) sizes = {sizes.back()};
   Program best = std::move(whole);
   for (const int64_t part_bytes : sizes) {
     auto unscheduled = lowered_in_parts(request, target, laid_out, part_bytes);
