@@ -28,10 +28,6 @@ struct Column {
   double exchanging = 0;   // as a share of its time
 };
 
-double column_at(const Timeline& timeline, size_t step) {
-  return step == 0 ? 0 : timeline.steps[step - 1].end / timeline.seconds * kColumns;
-}
-
 // Draws Programs into columns. A loop shows each of its trips, if they are wide enough to see.
 class Painter {
  public:
@@ -167,7 +163,8 @@ std::string memory_chart(const Facts& facts, std::optional<int64_t> limit) {
         label(kLeft - 8, y(i * step) + 4, "end", bytes_to_string(static_cast<int64_t>(i * step)));
   }
 
-  const double x = kLeft + column_at(facts.timeline, memory.peak_instruction);
+  const auto fullest = std::ranges::max_element(columns, {}, &Column::temporaries);
+  const double x = kLeft + static_cast<double>(fullest - columns.begin());
   const bool is_late = x > kLeft + kColumns - 150;
   svg += fmt::format(R"(<path class="sw-peak" d="M{:.1f} {}V{}"/>)", x, kTop - 16, kBottom);
   svg += label(is_late ? x - 6 : x + 6, kTop - 7, is_late ? "end" : "start",
