@@ -53,7 +53,7 @@ class Chooser {
           count, rows);
     }
     if (rows > 1) batcher().check_can_split();
-    return compiled(std::min(count, rows), request_.may_recompute).program;
+    return compiled(std::clamp<int64_t>(rows, 1, count), request_.may_recompute).program;
   }
 
   // Parts take memory in proportion to their rows, and smaller ones take longer. So the fastest

@@ -27,27 +27,32 @@ std::optional<Sharding> place_on(const Mesh& mesh, const Value& value, const Con
   return sharding.mesh().has_same_devices(mesh) ? std::optional(sharding) : std::nullopt;
 }
 
-// The first marker decides. Those of a call have yet to be inlined.
-void complete_from_markers(Fitting& fitting, const ir::Graph& graph) {
+// Of several models' markers, the smallest limit and the largest count hold, and "auto" before a
+// count of 1. Those in a call have yet to be inlined.
+void add_markers(Fitting& fitting, const ir::Graph& graph) {
   for (const ir::Node& node : graph.nodes()) {
-    if (node.is(ir::ops::call)) complete_from_markers(fitting, *node.attrs.get<ir::Region>("body"));
+    if (node.is(ir::ops::call)) add_markers(fitting, *node.attrs.get<ir::Region>("body"));
     if (!node.is(ir::ops::batch)) continue;
-    const int64_t limit = node.attrs.integer("memory_limit");
-    if (!fitting.memory_limit && limit > 0) fitting.memory_limit = limit;
-    if (!fitting.microbatches) fitting.microbatches = node.attrs.integer("microbatches");
+    if (const int64_t limit = node.attrs.integer("memory_limit"); limit > 0) {
+      fitting.memory_limit = std::min(fitting.memory_limit.value_or(limit), limit);
+    }
+    if (const int64_t count = node.attrs.integer("microbatches"); count != 1) {
+      fitting.microbatches = std::max(fitting.microbatches.value_or(count), count);
+    }
   }
 }
 
 compiler::Request request_for(ir::Graph graph, std::vector<compiler::Input> wishes, Fitting fitting,
                               const std::optional<Search>& search) {
-  complete_from_markers(fitting, graph);
+  Fitting marked;
+  add_markers(marked, graph);
   return {.graph = std::move(graph),
           .inputs = std::move(wishes),
-          .memory_limit = fitting.memory_limit,
+          .memory_limit = fitting.memory_limit ? fitting.memory_limit : marked.memory_limit,
           .is_automatic = search.has_value(),
           .searches_inputs_only = search && search->is_of_inputs_only,
           .may_recompute = fitting.may_recompute,
-          .microbatches = fitting.microbatches.value_or(1)};
+          .microbatches = fitting.microbatches.value_or(marked.microbatches.value_or(1))};
 }
 
 }  // namespace

@@ -161,10 +161,12 @@ void launch(std::string_view name, const Group& group) {
   lock.unlock();
 
   const auto computation = work.take_computation(group.mesh);
-  const CompiledPtr compiled = work.markers.empty()
-                                   ? computation->program_for(work.inputs, contents_of(work.inputs))
-                                   : compile_marked(*computation, work.inputs, work.markers);
-  work.markers.clear();  // they refer to the inputs
+  if (!work.markers.empty()) {
+    store(work.outputs,
+          launch_marked(*computation, work.inputs, work.is_spent, std::move(work.markers)));
+    return;
+  }
+  const CompiledPtr compiled = computation->program_for(work.inputs, contents_of(work.inputs));
   store(work.outputs, launch_on(*compiled, work.inputs, work.is_spent));
 }
 

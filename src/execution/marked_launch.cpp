@@ -5,7 +5,9 @@
 #include <utility>
 
 #include "compiler/rewrite.h"
+#include "execution/launch.h"
 #include "execution/memory_limit.h"
+#include "execution/run_ahead.h"
 #include "ir/batch.h"
 #include "ir/call.h"
 
@@ -33,13 +35,36 @@ HeldTensors held_beside(const std::vector<Contents>& inputs) {
   return held;
 }
 
-CompiledPtr within_limit(const Computation& computation, const Values& inputs) {
+// What a launch takes while it is queued: its uploads and, on a plugin, its results.
+int64_t early_bytes(const Program& program, const std::vector<Contents>& inputs) {
+  DeviceBytes bytes(program.mesh);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Program::Port& port = program.inputs[i];
+    if (inputs[i].source && !port.packed_offset) bytes.add(port.type.dtype, port.layout);
+  }
+  for (const Program::Port& port : program.outputs) {
+    if (program.mesh.plugin() && !port.donor) bytes.add(port.type.dtype, port.layout);
+  }
+  return bytes.most();
+}
+
+struct Admitted {
+  CompiledPtr compiled;
+  std::optional<QueuedCall> memory;  // under a limit
+};
+
+Admitted within_limit(const Computation& computation, const Values& inputs) {
   const std::vector<Contents> contents = contents_of(inputs);
   CompiledPtr compiled = computation.program_for(inputs, contents);
-  if (!computation.memory_limit()) return compiled;
+  if (!computation.memory_limit()) return {std::move(compiled)};
   const LimitedLaunch launch{computation, inputs, contents, held_beside(contents)};
   const LimitedLaunch::Attempt attempt = launch.within_limit(std::move(compiled), true);
-  if (attempt.fits) return attempt.compiled;
+  if (attempt.fits) {
+    return {attempt.compiled,
+            QueuedCall{*computation.memory_limit(),
+                       attempt.compiled->peak_with(launch.held, attempt.vendor_peak),
+                       early_bytes(*attempt.compiled->program, contents)}};
+  }
   throw launch.refusal("shard_module", attempt, "leanest schedule found needs",
                        "Split those over more devices, keep no outputs but the loss, use "
                        "microbatches or a smaller batch");
@@ -69,15 +94,24 @@ StepScope::StepScope(Step step) : outer_(std::exchange(current_step, std::move(s
 StepScope::~StepScope() { current_step = std::move(outer_); }
 const Step& StepScope::current() { return current_step; }
 
-CompiledPtr compile_marked(const Computation& computation, const Values& inputs,
-                           const std::vector<NodePtr>& markers) {
+std::vector<ResidentPtr> launch_marked(const Computation& computation, const Values& inputs,
+                                       const std::vector<bool>& is_spent,
+                                       std::vector<NodePtr> markers) {
+  Admitted admitted;
   try {
-    return within_limit(computation, inputs);
+    admitted = within_limit(computation, inputs);
   } catch (const MemoryLimitError& error) {
     refuse(error, markers);
   } catch (const ShardingError& error) {
     refuse(error, markers);
   }
+  markers.clear();  // they refer to the inputs
+  const auto& [compiled, memory] = admitted;
+  Backend& backend = backend_of(compiled->program->mesh);
+  if (memory) wait_for_earlier_calls(backend, memory->limit, memory->early);
+  std::vector<ResidentPtr> results = launch_on(*compiled, inputs, is_spent);
+  if (memory) note_queued(backend, *memory);
+  return results;
 }
 
 bool marks_a_batch(const ir::Op& op, const ir::Attrs& attrs) {

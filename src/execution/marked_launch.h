@@ -32,13 +32,15 @@ struct StepRefusal {
   virtual ~StepRefusal() = default;
 };
 
-// The Program for the inputs, within the Computation's limit. The caller has the Turn.
+// Compiles and launches within the Computation's limit, as launch_on does. It first waits until the
+// batch fits beside the launches that are queued. The caller has the Turn.
 //
 // If the step is refused, the weights that it was to update must not be lost. So `markers`, the
 // nodes that have asked for the limit and the microbatches, no longer do, and the next launch runs
 // the step as it is.
-CompiledPtr compile_marked(const Computation& computation, const Values& inputs,
-                           const std::vector<NodePtr>& markers);
+std::vector<ResidentPtr> launch_marked(const Computation& computation, const Values& inputs,
+                                       const std::vector<bool>& is_spent,
+                                       std::vector<NodePtr> markers);
 
 // Whether the node is a `batch` marker, or a call of a graph that has one.
 bool marks_a_batch(const ir::Op& op, const ir::Attrs& attrs);

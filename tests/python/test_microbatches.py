@@ -177,6 +177,36 @@ def test_a_step_from_jax_with_a_scan_and_dropout():
     assert parts.plan.bytes_exchanged == whole.plan.bytes_exchanged
 
 
+def with_a_running_total(weights, x):
+    def layer(carry, w):
+        return (sw.tanh(carry[0] @ w), carry[1] + sw.mean(carry[0] ** 2) + w[0, 0]), None
+
+    return sw.scan(layer, (x, weights[0][1, 1]), sw.stack(weights))[0][1]
+
+
+def with_a_shard_map(weights, x):
+    layer = sw.shard_map(lambda w, x: sw.tanh(x @ w), MESH, [(), ROWS], [ROWS])
+    return sw.mean(layer(weights[0], x) ** 2)
+
+
+def with_an_infinity(weights, x):
+    y = x @ weights[0]
+    return sw.stop_gradient(sw.sum(y) / 0) + sw.sum(y * y)
+
+
+@pytest.mark.parametrize("f", [with_a_running_total, with_a_shard_map, with_an_infinity])
+def test_steps_that_treat_each_row_alone_are_split(f):
+    arguments = [random(4, 4), random(4, 4) / 2], sw.shard(random(10, 4), MESH, ROWS)
+    whole, parts = (
+        sw.jit(sw.value_and_grad(f), microbatches=n).compile(*arguments) for n in (None, 3)
+    )
+    assert parts.plan.microbatches == 3
+    for actual, expected in zip(
+        *(sw.tree_leaves(g(*arguments)) for g in (parts, whole)), strict=True
+    ):
+        close(actual, expected)
+
+
 def normalized(weights, x):
     h = x @ weights[0]
     mean = sw.mean(h, axis=0)

@@ -161,3 +161,105 @@ def test_bad_options_are_refused_before_anything_is_marked():
     with pytest.raises(sw.ShardingError, match="is no layout"):
         swt.shard_module(model, MESH, "rows", memory_limit=1)
     close(swt.shard_module(model, MESH)(rows().to("mesh")), mlp(1)(rows()))
+
+
+def peak_of(run):
+    """The most that all devices hold while `run` runs, beside what they held before."""
+    swt.sync(wait=True)
+    others = sw.metrics()["live_bytes"]
+    sw.reset_metrics()
+    run()
+    swt.sync(wait=True)
+    return sw.metrics()["peak_bytes"] - others
+
+
+LIMIT = 3 << 19  # for each of two devices; a step of 64 rows in one part takes several times that
+
+
+def fitted(model=None, **options):
+    options = {"memory_limit": LIMIT, "microbatches": 16} | options
+    model = swt.shard_module(mlp(2) if model is None else model, MESH, **options)
+    return model, torch.optim.SGD(model.parameters(), 0.01)
+
+
+def loss_on(model, count=64):
+    return model(rows(count).to("mesh")).square().mean()
+
+
+def test_the_steps_after_a_refused_one_run():
+    model, optimizer = fitted()
+    refused = []
+    for count in (64, 512, 64, 64):
+        try:
+            at_the_end(loss_on(model, count), optimizer)
+        except sw.MemoryLimitError:
+            refused.append(count)
+    assert refused == [512]
+
+
+def test_an_update_by_hand_is_stored():
+    model, _ = fitted()
+    for _ in range(4):
+        sw.reset_metrics()
+        loss = loss_on(model)
+        gradients = torch.autograd.grad(loss, [*model.parameters()])
+        with torch.no_grad():
+            for weight, gradient in zip(model.parameters(), gradients, strict=True):
+                weight -= 0.01 * gradient
+        loss.item()
+    assert sw.metrics()["compiles"] == 0
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_accumulated_gradients_stay_within_the_limit(reads):
+    model, optimizer = fitted()
+
+    def run():
+        for _ in range(12):
+            loss = loss_on(model)
+            assert not reads or loss.item() > 0
+            loss.backward()
+        optimizer.step()
+
+    assert peak_of(run) <= 2 * LIMIT
+
+
+def test_a_generators_activations_are_not_stored_for_the_step_of_its_critic():
+    (generator, own), (critic, theirs) = (fitted(memory_limit=2 * LIMIT) for _ in range(2))
+
+    def run():
+        fake = generator(rows(64).to("mesh"))
+        at_the_end(loss_on(critic) + critic(fake.detach()).square().mean(), theirs)
+        at_the_end(critic(fake).square().mean(), own)
+
+    assert peak_of(run) <= 4 * LIMIT
+
+
+def test_the_strictest_options_of_two_models_hold():
+    teacher, _ = fitted(memory_limit="1GiB", microbatches=None)
+    student, optimizer = fitted()
+
+    def run():
+        with torch.no_grad():
+            small = loss_on(teacher, 2)
+        at_the_end(loss_on(student) + small, optimizer)
+
+    assert peak_of(run) <= 2 * LIMIT
+
+
+class TakesATree(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = mlp(2)
+
+    def forward(self, batch):
+        return self.layers(batch["views"][0])
+
+
+def test_a_batch_may_be_a_tree_and_a_model_that_sees_none_says_so():
+    model, optimizer = fitted(TakesATree())
+    batch = {"name": "first", "views": [rows(64).to("mesh")]}
+    assert peak_of(lambda: at_the_end(model(batch).mean(), optimizer)) <= 2 * LIMIT
+    model, optimizer = fitted(TakesATree())
+    with pytest.warns(UserWarning, match="TakesATree is being trained, but has seen no batch"):
+        at_the_end(model.forward(batch).mean(), optimizer)

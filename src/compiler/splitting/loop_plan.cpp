@@ -93,10 +93,17 @@ class Planner {
       if (uses_[node.operands[i]] > 1 || loop.value_or(own) != own) return std::nullopt;
       loop = own;
     }
-    if (!loop || node.op->has(kHeavy) || node.op->has(kFree)) return std::nullopt;
+    // Scaling comes after the loop, since terms times infinity would not add up to infinity.
+    const bool scales = node.is(ops::multiply) || node.is(ops::divide);
+    if (!loop || scales || node.op->has(kHeavy) || node.op->has(kFree)) return std::nullopt;
     if (node.is(ops::repeat)) operands = with_starts(node, operands);
     std::optional<NodeSplit> split = follower_.forwards(node, operands);
-    return split && first_loop_for(node, *split) == loop ? split : std::nullopt;
+    if (!split || first_loop_for(node, *split) != loop) return std::nullopt;
+    // So does adding a whole value.
+    const auto terms = [](const Shares& shares) {
+      return std::ranges::count_if(shares, &Share::is_term);
+    };
+    return node.is(ops::repeat) || terms(split->operands) == terms(operands) ? split : std::nullopt;
   }
 
   // Rows that have been mixed up are still rows, and any way to part them gives the right answer.
@@ -124,15 +131,27 @@ class Planner {
     return operands;
   }
 
+  // A finished sum that starts one of the loop's own sums is whole, and is not given as its terms.
+  std::optional<NodeSplit> loop_split(const Node& loop, const Shares& operands) const {
+    std::optional<NodeSplit> split = follower_.forwards(loop, operands);
+    for (size_t i = 0; split && i < operands.size(); ++i) {
+      if (split->operands[i].is_term() && plan_.shares[loop.operands[i]].is_term())
+        return std::nullopt;
+    }
+    return split;
+  }
+
   std::optional<NodeSplit> split_of(NodeId id) const {
     const Node& node = graph_.node(id);
     if (request_.roles[id] == Role::Outside) return std::nullopt;
     if (auto split = split_of_terms(node)) return split;
     const Shares operands = finished(node.operands);
     if (node.is(ops::repeat)) {
-      if (auto split = follower_.forwards(node, with_starts(node, operands))) return split;
+      if (auto split = loop_split(node, with_starts(node, operands))) return split;
+      if (auto split = loop_split(node, operands)) return split;
+    } else if (auto split = follower_.forwards(node, operands)) {
+      return split;
     }
-    if (auto split = follower_.forwards(node, operands)) return split;
     if (const auto start = request_.starts.find(node.results[0]); start != request_.starts.end()) {
       return follower_.backwards({start->first, start->second});
     }

@@ -1,6 +1,7 @@
 #include "compiler/splitting/microbatches.h"
 
 #include <algorithm>
+#include <functional>
 #include <numeric>
 
 #include "base/error.h"
@@ -16,7 +17,7 @@ using namespace ir;
 
 bool is_marker(const Node& node) { return node.is(ops::batch); }
 
-// The batch's inputs, and then the results of markers, that have at least two rows.
+// The batch's inputs and the results of markers, with the most rows first.
 Values batch_of(const Request& request) {
   const Graph& graph = request.graph;
   Values batch;
@@ -26,8 +27,24 @@ Values batch_of(const Request& request) {
   for (const Node& node : graph.nodes()) {
     if (is_marker(node)) batch.push_back(node.results[0]);
   }
-  std::erase_if(batch, [&](ValueId x) { return graph.shape(x).empty() || graph.shape(x)[0] < 2; });
+  std::ranges::stable_sort(batch, std::greater(), [&](ValueId x) { return graph.shape(x)[0]; });
   return batch;
+}
+
+// A marker on what is computed from the batch, as an inner model's may be, says nothing new.
+Graph without_inner_markers(const Request& request) {
+  const Graph& graph = request.graph;
+  std::vector<bool> follows(graph.value_count());
+  for (ValueId value : batch_of(request)) follows[value] = true;
+  Graph result;
+  rewrite(graph, result, [&](const Node& node, const Values& operands) {
+    if (std::ranges::any_of(node.operands, [&](ValueId x) { return follows[x]; })) {
+      for (ValueId y : node.results) follows[y] = true;
+      if (is_marker(node)) return operands;
+    }
+    return copy_node(graph, result, node, operands);
+  });
+  return result;
 }
 
 // A broadcast that is laid out like another value does not need that value, but would have it
@@ -65,15 +82,16 @@ std::optional<Cuts> cuts_of_rows(const Graph& graph, const Need& rows, int64_t c
 Microbatcher::Microbatcher(const Request& request) : request_(request) {
   Graph& graph = request_.graph;
   graph = simplify(graph);
+  graph = without_inner_markers(request_);
   propagate(graph, request_.inputs, request_.mesh);
   graph = with_broadcasts_unhooked(graph, request_.is_automatic);
 
   const Values batch = batch_of(request_);
   if (batch.empty()) return;
-  rows_.rows = graph.shape(batch[0])[0];
+  batch_rows_ = rows_.rows = graph.shape(batch[0])[0];
+  if (batch_rows_ < 2) return;
   for (ValueId value : batch) {
-    const int64_t length = graph.shape(value)[0];
-    if (length % rows_.rows == 0) rows_.starts.emplace(value, Share::rows(0, length / rows_.rows));
+    if (graph.shape(value)[0] == batch_rows_) rows_.starts.emplace(value, Share::rows(0));
   }
   rows_.roles.assign(graph.node_count(), Role::Optional);
   plan_ = plan_loops(graph, rows_);
@@ -82,14 +100,29 @@ Microbatcher::Microbatcher(const Request& request) : request_(request) {
     mesh_ = graph.layout(value).mesh;
   }
   if (!cuts_ && !request_.is_automatic) cuts_ = Cuts::whole(rows_.rows);
+  if (plan_.obstacle && cuts_ && cuts_->is_split()) try_rows_of_one_device();
+}
+
+// If devices have equally many rows, the batch is also one set of rows for each device. Those pass
+// through a shard_map, which views the batch in that way.
+void Microbatcher::try_rows_of_one_device() {
+  const Cuts cuts = cuts_.value();
+  LoopRequest own = rows_;
+  own.rows = cuts.largest_part();
+  if (own.rows < 2 || own.rows * std::ssize(cuts.parts()) != batch_rows_) return;
+  LoopPlan plan = plan_loops(request_.graph, own);
+  if (plan.obstacle) return;
+  cuts_ = Cuts(cuts.axes(), {Range{0, own.rows}});
+  rows_ = std::move(own);
+  plan_ = std::move(plan);
 }
 
 int64_t Microbatcher::most_parts() const { return cuts_ ? cuts_->largest_part() : rows_.rows; }
 
 int64_t Microbatcher::most_rows_given() const {
-  if (rows_.starts.empty() || !cuts_) return rows_.rows;
-  const auto& [value, share] = *rows_.starts.begin();
-  return request_.graph.layout(value).dims[0].is_split() ? most_parts() : rows_.rows;
+  if (rows_.starts.empty() || rows_.rows != batch_rows_) return rows_.rows;
+  const bool is_cut = request_.graph.layout(rows_.starts.begin()->first).dims[0].is_split();
+  return is_cut ? most_parts() : batch_rows_;
 }
 
 // For a search, each part takes its rows from as many equal blocks as it can, so that whichever
@@ -105,12 +138,12 @@ void Microbatcher::check_can_split() const {
   if (!plan_.obstacle) return;
   const Node& node = request_.graph.node(*plan_.obstacle);
   fail<ShardingError>(
-      "microbatches: the {}{} needs all {} rows of the batch before any of them can go on, as "
-      "batch "
-      "norm does in training. A part of the batch would give another answer. Use "
-      "microbatches=\"auto\" or none, or an op that treats each row alone.",
+      "microbatches: the {}{} needs all {} rows of the batch before heavy work can go on. That is "
+      "so "
+      "for batch norm in training, for a slice of the rows, and for a loop that works with a "
+      "statistic of them. Use microbatches=\"auto\" or none, or an op that treats each row alone.",
       node.is(ops::repeat) ? "loop" : fmt::format("`{}`", node.op->name),
-      node.source.is_known() ? " at " + node.source.to_string() : "", rows_.rows);
+      node.source.is_known() ? " at " + node.source.to_string() : "", batch_rows_);
 }
 
 Request Microbatcher::split(int64_t parts, bool gathers_once) const {
@@ -127,7 +160,7 @@ Request Microbatcher::split(int64_t parts, bool gathers_once) const {
   const Graph& graph = request.graph;
   Graph rest;
   rewrite(graph, rest, [&](const Node& node, const Values& operands) {
-    const bool is_done = is_marker(node) && graph.shape(node.results[0])[0] % rows_.rows == 0;
+    const bool is_done = is_marker(node) && graph.shape(node.results[0])[0] == batch_rows_;
     return is_done ? operands : copy_node(graph, rest, node, operands);
   });
   request.graph = std::move(rest);

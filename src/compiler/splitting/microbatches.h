@@ -30,9 +30,11 @@ class Microbatcher {
   int64_t bytes_of_gathering_once() const;
 
  private:
+  void try_rows_of_one_device();
   Cuts cuts_for(int64_t parts) const;
 
   Request request_;  // its graph has layouts, and keeps only the markers of other batches
+  int64_t batch_rows_ = 1;
   LoopRequest rows_;
   LoopPlan plan_;
   Mesh mesh_;

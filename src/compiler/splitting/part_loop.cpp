@@ -81,9 +81,11 @@ class LoopWriter {
     for (size_t i = 0; i < inputs.size(); ++i) {
       const Need& need = loop_.work.inputs[i];
       const bool is_activation = layouts_.is_activation[need.value];
-      writer.give(need, need.share.is_rows()
-                            ? as_part(need, run, part_of(inputs[i], need.share, is_activation))
-                            : pass({inputs[i]}, is_activation)[0]);
+      if (need.share.is_rows()) {
+        writer.give(need, as_part(need, run, part_of(inputs[i], need.share, is_activation)));
+      } else {
+        writer.give({need.value}, pass({inputs[i]}, is_activation)[0]);
+      }
     }
     writer.write(loop_.work);
 

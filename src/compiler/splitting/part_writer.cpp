@@ -25,6 +25,10 @@ void PartWriter::write(const PartWork& work) {
 Val PartWriter::get(const Need& need) {
   if (const auto found = made_.find(need); found != made_.end()) return found->second;
   const Val whole = made_.at({need.value});
+  if (need.share.is_term()) {
+    const Val is_first = equal(reduce(row_numbers_, {0}, Reducer::Min), 0);
+    return select(broadcast(is_first, whole.shape(), {}), whole, 0);
+  }
   const int64_t dim = need.share.dim;
   Ints table_dims = sequence(whole.rank());
   table_dims[dim] = -1;

@@ -126,8 +126,9 @@ bool widen_carries(Shares& inputs, const Shares& initial, const Shares& next) {
   for (const Kind kind : {Kind::Rows, Kind::Term, Kind::Whole}) {
     bool has_changed = false;
     for (size_t i = 0; i < next.size(); ++i) {
-      const bool is_open = kind == Kind::Rows ? initial[i].is_whole() && !inputs[i].is_rows()
-                                              : inputs[i].kind == Kind::Zeros;
+      const bool is_open = kind == Kind::Rows   ? initial[i].is_whole() && !inputs[i].is_rows()
+                           : kind == Kind::Term ? inputs[i].is_whole()
+                                                : inputs[i].kind == Kind::Zeros;
       if (!is_open || next[i].kind != kind) continue;
       inputs[i] = next[i];
       has_changed = true;
@@ -182,7 +183,12 @@ std::optional<NodeSplit> Follower::forwards(const Node& node, const Shares& oper
   if (std::ranges::all_of(operands, &Share::is_whole)) return std::nullopt;
   if (node.is(ops::repeat)) return through_loop(node, operands);
   if (std::ranges::any_of(operands, &Share::is_term)) {
-    if (!is_linear(graph_, node, operands)) return std::nullopt;
+    const auto can_be_added = [](const Share& x) { return x.is_whole() || x == Share::term(); };
+    if (!is_linear(graph_, node, operands)) {
+      const bool adds = node.is(ops::add) || node.is(ops::subtract);
+      if (!adds || !std::ranges::all_of(operands, can_be_added)) return std::nullopt;
+      return NodeSplit{Shares(2, Share::term()), {Share::term()}};
+    }
     NodeSplit split{{}, {Share::term()}};
     for (const Share& share : operands) split.operands.push_back(needed_as(share));
     return split;
@@ -197,7 +203,7 @@ std::optional<NodeSplit> Follower::forwards(const Node& node, const Shares& oper
 std::optional<NodeSplit> Follower::backwards(const Need& result) const {
   const Node& node = graph_.producer(result.value);
   const size_t index = result.value - node.results[0];
-  if (node.is(ops::parameter)) return std::nullopt;
+  if (node.is(ops::parameter) || !result.share.is_rows()) return std::nullopt;
   if (!node.is(ops::repeat)) return along(node, false, index, result.share);
   Shares operands(node.operands.size());
   operands[index] = result.share;
@@ -256,7 +262,8 @@ std::optional<NodeSplit> Follower::through_loop(const Node& node, const Shares& 
   BodySplit inside;
   for (size_t i = 0; i < inputs.size(); ++i) {
     // A sum that starts from zeros takes those as they are.
-    split.operands.push_back(needed_as(inputs[i].is_rows() ? inputs[i] : operands[i]));
+    const bool is_zeros = operands[i].kind == Kind::Zeros && inputs[i].is_term();
+    split.operands.push_back(is_zeros ? Share{} : needed_as(inputs[i]));
     if (i >= node.results.size()) continue;
     const Share& next = shares.values[body.outputs()[i]];
     if (!can_hand_on(next, inputs[i])) return std::nullopt;
@@ -287,7 +294,8 @@ std::optional<NodeSplit> Follower::through_loop(const Node& node, const Shares& 
   Shares narrower = operands;
   for (const auto& [value, share] : inside.work.inputs) {
     const Node& producer = body.producer(value);
-    if (producer.is(ops::parameter)) narrower[producer.attrs.integer("index")] = share;
+    if (producer.is(ops::parameter) && share.is_rows())
+      narrower[producer.attrs.integer("index")] = share;
   }
   if (narrower != operands) {
     if (std::optional<NodeSplit> better = through_loop(node, narrower)) return better;

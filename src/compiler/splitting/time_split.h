@@ -87,7 +87,8 @@ class Follower {
   Follower(const ir::Graph& graph, int64_t rows) : graph_(graph), rows_(rows) {}
 
   // The split of a node whose operands have these shares. There is none if they are all whole, if
-  // the node needs all rows at once, or if it is not linear in a term.
+  // the node needs all rows at once, or if it is not linear in a term. A whole value may be needed
+  // as a term: it is then that of the first part.
   std::optional<NodeSplit> forwards(const ir::Node& node, const Shares& operands) const;
 
   // The split that gives these rows of a result.

@@ -124,8 +124,9 @@ def run_backward(
         grads: Any = _core.call_at_noted_lines(
             engine, lambda: _key_of_line(_internals.running_node())
         )
+    if accumulates or not any(grad is not None and grad.requires_grad for grad in grads):
+        steps.note_backward((leaf for leaf, _ in leaves), accumulates)
     if accumulates:
-        steps.note_backward()
         checks: list[Any] = [
             _core.call_at_noted_lines(
                 functools.partial(_follow, leaf), functools.partial(_key_of_line, user)

@@ -1,15 +1,17 @@
 """The layouts that a model gives to the arguments of its forward pass."""
 
 import contextlib
+import copy
 import inspect
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
 
 import shardwise as sw
 from shardwise.torch._api import as_batch, with_default_layout
+from shardwise.torch._device import steps
 from shardwise.torch._device.storage import Fitting
 from shardwise.torch._device.tensor import DEVICE_TYPE
 from shardwise.torch._models import batches
@@ -30,6 +32,17 @@ def _has_rows_of(value: Any, main: torch.Tensor) -> bool:
     return isinstance(value, torch.Tensor) and value.ndim > 0 and value.shape[0] == main.shape[0]
 
 
+def _first_with_rows(value: Any) -> torch.Tensor | None:
+    if isinstance(value, torch.Tensor):
+        return value if value.ndim > 0 else None
+    if isinstance(value, MutableMapping):
+        value = list(value.values())
+    for each in value if isinstance(value, (list, tuple)) else ():
+        if (found := _first_with_rows(each)) is not None:
+            return found
+    return None
+
+
 class Marker:
     """A forward pre-hook that ends the step before it, and marks arguments with no annotation."""
 
@@ -41,6 +54,7 @@ class Marker:
         self.specs: Specs = {}
         self.rows: tuple[sw.Mesh, Any] | None = None  # the mesh and axes that split the batch
         self.fitting: Fitting | None = None
+        self.fitted: int | None = None  # the key of the model that was given the fitting
 
     def __call__(
         self, model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -48,17 +62,21 @@ class Marker:
         names = [*self.positional, *[""] * len(args)][: len(args)] + list(kwargs)
         values = [*args, *kwargs.values()]
         main = self._main_among(names, values)
+        # Containers are copied to be marked, so only a fitted model's are looked into.
+        is_nested = main is None and self.fitting is not None
+        if is_nested:
+            main = _first_with_rows(values)
         weight = next(model.parameters(), None)
         if main is None or (weight is not None and weight.device.type != DEVICE_TYPE):
             return args, kwargs
-        if self.main_input is not None and main.is_cpu:  # as a collator or a tokenizer gives them
+        # A collator or a tokenizer gives tensors on the host.
+        if self.main_input is not None and main.is_cpu and not is_nested:
             values = [v.to(DEVICE_TYPE) if isinstance(v, torch.Tensor) else v for v in values]
             main = self._main_among(names, values)
             assert main is not None
-        batches.before_forward(main, self.key, self.fitting is not None)
-        values = [self._marked(name, values[i], main, weight) for i, name in enumerate(names)]
-        if self.fitting is not None:
-            values = [as_batch(v, *self.fitting) if _has_rows_of(v, main) else v for v in values]
+        batches.before_forward(main, self.key, None if self.fitting is None else self.fitted)
+        marked = self._marked_inside if is_nested else self._marked
+        values = [marked(name, values[i], main, weight) for i, name in enumerate(names)]
         return tuple(values[: len(args)]), {n: values[len(args) + i] for i, n in enumerate(kwargs)}
 
     def _main_among(self, names: list[str], values: list[Any]) -> torch.Tensor | None:
@@ -70,7 +88,25 @@ class Marker:
                     return values[place]  # type: ignore[no-any-return]
         return values[places[0]] if places else None
 
+    def _marked_inside(self, name: str, value: Any, main: torch.Tensor, weight: Any) -> Any:
+        """A container without a tensor of the batch stays itself, since forward may write to it."""
+        if isinstance(value, torch.Tensor) or _first_with_rows(value) is None:
+            return self._marked("", value, main, weight)
+        if isinstance(value, MutableMapping):
+            like = dict(value) if type(value) is dict else copy.copy(value)
+            for key in value:
+                like[key] = self._marked_inside(name, value[key], main, weight)
+            return like
+        own = [self._marked_inside(name, each, main, weight) for each in value]
+        return value._make(own) if hasattr(value, "_make") else type(value)(own)
+
     def _marked(self, name: str, value: Any, main: torch.Tensor, weight: Any) -> Any:
+        value = self._laid_out(name, value, main, weight)
+        if self.fitting is None or not _has_rows_of(value, main):
+            return value
+        return as_batch(value, *self.fitting)
+
+    def _laid_out(self, name: str, value: Any, main: torch.Tensor, weight: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
         if name in self.specs:
@@ -147,6 +183,7 @@ def fitting(
     markers = [] if memory_limit is None and microbatches is None else _markers_for(model)
     before = [marker.fitting for marker in markers]
     for marker in markers:
+        marker.fitted = markers[0].key
         limit, count = marker.fitting or (None, None)
         marker.fitting = memory_limit or limit, count if microbatches is None else microbatches
     try:
@@ -155,3 +192,5 @@ def fitting(
         for marker, old in zip(markers, before, strict=True):
             marker.fitting = old
         raise
+    if markers:
+        steps.never_marked.add(model)

@@ -40,9 +40,9 @@ def _note_shape(model: int, shape: tuple[int, ...]) -> None:
 
 @whole_in_graphs
 @torch.fx.node.has_side_effect
-def before_forward(argument: torch.Tensor, model: int, is_fitted: bool) -> None:
+def before_forward(argument: torch.Tensor, model: int, fitted: int | None) -> None:
     if isinstance(argument, MeshTensor):  # and not one of Dynamo's fakes
         trains = torch.is_grad_enabled()
-        at_each_call(functools.partial(steps.before_forward, model, trains, is_fitted))
+        at_each_call(functools.partial(steps.before_forward, model, trains, fitted))
         if trains:
             at_each_call(functools.partial(_note_shape, model, tuple(argument.shape)))
