@@ -15,6 +15,8 @@
 #include "compiler/sharding/partition.h"
 #include "compiler/sharding/partition_bodies.h"
 #include "compiler/sharding/propagate.h"
+#include "compiler/simplify/recompute_stacks.h"
+#include "compiler/simplify/simplify.h"
 #include "compiler/splitting/microbatches.h"
 #include "compiler/splitting/split_products.h"
 #include "ir/ops.h"
@@ -141,15 +143,26 @@ Ints part_sizes_for(const Program& program) {
   return sizes;
 }
 
-// Tries ever smaller parts of wide products, where `whole` has had to recompute or does not fit.
-// Of all that fit, the one that adds the fewest flops wins, so more memory never adds more.
-Program with_parts_if_better(Program whole, const Request& request, const Target& target,
-                             const Graph& laid_out) {
-  const int64_t limit = request.memory_limit.value();
+bool fits_as_it_is(const Program& program, int64_t limit) {
+  return peak_bytes(program) <= limit && program.recomputed_flops == 0;
+}
+
+// Of two Programs for one step that fit, the one that adds fewer flops wins, so more memory never
+// adds more. Otherwise the leaner does.
+void keep_if_better(Program& best, Program other, int64_t limit, double least_flops) {
+  // A loop may happen to repeat less of the elementwise work that `recompute` adds for speed.
+  other.recomputed_flops = std::max(total_flops(other) - least_flops, 0.0);
   const auto rank = [&](const Program& program) {
     return std::pair(std::max(peak_bytes(program), limit), program.recomputed_flops);
   };
-  if (rank(whole) == std::pair(limit, 0.0)) return whole;
+  if (rank(other) < rank(best)) best = std::move(other);
+}
+
+// Tries ever smaller parts of wide products, where `whole` has had to recompute or does not fit.
+Program with_parts_if_better(Program whole, const Request& request, const Target& target,
+                             const Graph& laid_out) {
+  const int64_t limit = request.memory_limit.value();
+  if (fits_as_it_is(whole, limit)) return whole;
   const double least_flops = total_flops(whole) - whole.recomputed_flops;
   Ints sizes = part_sizes_for(whole);
   // Each size fits the whole graph again, and the smallest frees the most.
@@ -158,10 +171,7 @@ Program with_parts_if_better(Program whole, const Request& request, const Target
   for (const int64_t part_bytes : sizes) {
     auto unscheduled = lowered_in_parts(request, target, laid_out, part_bytes);
     if (!unscheduled) continue;
-    Program program = fit(std::move(*unscheduled), target, limit, true);
-    // A loop may happen to repeat less of the elementwise work that `recompute` adds for speed.
-    program.recomputed_flops = std::max(total_flops(program) - least_flops, 0.0);
-    if (rank(program) < rank(best)) best = std::move(program);
+    keep_if_better(best, fit(std::move(*unscheduled), target, limit, true), limit, least_flops);
   }
   return best;
 }
@@ -179,15 +189,31 @@ Program complete(const Request& request, const Target& target, const Graph& laid
   return program;
 }
 
-Program compile_whole(const Request& request, const Target& target) {
-  if (std::optional<Graph> graph = without_batch_markers(request.graph)) {
-    Request plain = request;
-    plain.graph = std::move(*graph);
-    return compile_whole(plain, target);
-  }
+Program compile_as_written(const Request& request, const Target& target) {
   if (request.is_automatic && request.mesh.size() > 1) return search(request, target, complete);
   const Graph graph = lay_out(request, target);
   return complete(request, target, graph, partition(graph, target.platform));
+}
+
+Request with_graph(Request request, Graph graph) {
+  request.graph = std::move(graph);
+  return request;
+}
+
+// The scheduler frees no value that passes from one loop to another, so that is tried here.
+Program compile_whole(const Request& request, const Target& target) {
+  if (std::optional<Graph> graph = without_batch_markers(request.graph)) {
+    return compile_whole(with_graph(request, std::move(*graph)), target);
+  }
+  Program best = compile_as_written(request, target);
+  const std::optional<int64_t>& limit = request.memory_limit;
+  if (!limit || !request.may_recompute || fits_as_it_is(best, *limit)) return best;
+  if (std::optional<Graph> graph = recompute_stacks(simplify(request.graph))) {
+    const double least_flops = total_flops(best) - best.recomputed_flops;
+    keep_if_better(best, compile_as_written(with_graph(request, std::move(*graph)), target), *limit,
+                   least_flops);
+  }
+  return best;
 }
 
 }  // namespace

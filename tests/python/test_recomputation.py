@@ -190,3 +190,31 @@ def test_random_programs_agree_with_themselves_under_random_limits(check):
     dtypes = sw.float32, sw.float64
     draws = [Draw(check.__name__, n, dtype=dtypes[n % 2]) for n in range(40 * ROUNDS)]
     assert np.mean([check(draw).recomputed_flops > 0 for draw in draws]) > 0.25
+
+
+@pytest.mark.parametrize("microbatches", [None, 2])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_the_residuals_of_a_jax_scan_are_computed_again(reverse, microbatches):
+    jax = pytest.importorskip("jax")
+
+    def loss(weights, x):
+        def layer(x, row):
+            up, down, number = row
+            keep = jax.random.bernoulli(jax.random.key(number), 0.8, x.shape)
+            return x + keep * (jax.nn.gelu(x @ up) @ down), x.mean()
+
+        x, means = jax.lax.scan(layer, x, (*weights, np.arange(12)), reverse=reverse)
+        return (x * x).mean() + means.sum()
+
+    rng, mesh = np.random.default_rng(0), sw.Mesh({"x": 2})
+    *weights, x = (
+        rng.standard_normal(shape, np.float32) / 8 for shape in [(12, 8, 32), (12, 32, 8), (256, 8)]
+    )
+    gradient = jax.jit(jax.grad(loss))
+    imported = sw.from_stablehlo(gradient.lower(weights, x).as_text())
+    arguments = *weights, sw.shard(x, mesh, ROWS)
+    free = plan_of(imported, *arguments, microbatches=microbatches)
+    lean = sw.jit(imported, memory_limit=free.peak_bytes // 3, microbatches=microbatches)
+    assert 0 < lean.compile(*arguments).plan.recomputed_flops < 0.8 * free.flops
+    for actual, expected in zip(lean(*arguments), gradient(weights, x), strict=True):
+        close(actual, expected)
