@@ -257,3 +257,13 @@ def test_the_batch_may_be_a_keyword_and_hold_scalars():
     program = sw.jit(scaled, microbatches=4).compile(batch=batch, weights=weights)
     assert program.plan.microbatches == 4
     close(program(batch=batch, weights=weights), sw.jit(scaled)(weights, batch))
+
+
+def test_a_loop_that_recomputes_still_hides_its_exchanges():
+    weights = [sw.placeholder((2048, 2048), sw.bfloat16, H100S, ROWS) for _ in range(12)]
+    x = sw.placeholder((8, 16384, 2048), sw.bfloat16, H100S, ("x", None, None))
+    free = sw.jit(step, microbatches=2).compile(weights, x).plan
+    lean = sw.jit(step, microbatches=2, memory_limit=0.8 * free.peak_bytes).compile(weights, x).plan
+    waits = [json.loads(plan.to_json())["exchange_seconds"] for plan in (free, lean)]
+    assert lean.recomputed_flops > 0
+    assert waits[1] < 2 * waits[0]

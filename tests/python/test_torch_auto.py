@@ -86,12 +86,12 @@ def test_a_limit_splits_the_weights_and_is_kept():
     assert str(refusal.value).startswith("shard_module: the smallest")
     assert "microbatches" in str(refusal.value) and "remat" not in str(refusal.value)
     assert swt.patterns(model) == {}
-    limit = refusal.value.plan.peak_bytes
+    limit = int(1.01 * refusal.value.plan.peak_bytes)  # the search has not seen the loss
     assert limit < 4 * sum(p.numel() for p in model.parameters()) * 1.3
 
     before = sw.metrics()["live_bytes"]
     swt.shard_module(model, MESH, "auto", example=batch, memory_limit=limit)
-    assert train(model, batch)[1][2]["peak_bytes"] - before <= 1.02 * limit
+    assert train(model, batch)[1][2]["peak_bytes"] - before <= limit
 
 
 def test_under_torch_compile_nothing_moves_early_or_compiles_twice():

@@ -64,6 +64,42 @@ void overlap_within(Program& program, const Target& target, int64_t allowance) {
   if (has_changed) assign_buffers(program, target);
 }
 
+template <class Change>
+void change_bodies(Program& program, const Change& change) {
+  for (Instruction& instruction : program.instructions) {
+    if (!instruction.body) continue;
+    Program body = *instruction.body;
+    change(body);
+    instruction.body = std::make_shared<const Program>(std::move(body));
+  }
+}
+
+// Spends the allowance on loops that were made lean, where it counts for every trip. Even with
+// none, a body can hide the exchanges that lie away from its peak.
+void overlap_bodies_within(Program& program, const Target& target, int64_t allowance) {
+  if (std::ranges::none_of(program.instructions,
+                           [](const auto& step) { return step.body != nullptr; }))
+    return;
+  const int64_t limit = peak_bytes(program) + allowance;
+  const std::vector<Instruction> lean = program.instructions;
+  for (const int64_t part : {allowance, int64_t{0}}) {
+    change_bodies(program, [&](Program& body) {
+      const int64_t lean_peak = peak_bytes(body);
+      overlap_bodies_within(body, target, part);
+      overlap_within(body, target, std::max<int64_t>(lean_peak + part - peak_bytes(body), 0));
+    });
+    assign_buffers(program, target);
+    if (peak_bytes(program) <= limit) return;
+    program.instructions = lean;
+  }
+  assign_buffers(program, target);
+}
+
+void drop_all_idle_copies(Program& program) {
+  change_bodies(program, drop_all_idle_copies);
+  drop_idle_copies(program);
+}
+
 void arrange_freely(Program& program, const Bodies& bodies, const Target& target) {
   arrange(program, bodies, target, kUsualPolicy);
   overlap_within(program, target, default_allowance(program));
@@ -116,7 +152,6 @@ Program reorder_around(Unscheduled unscheduled, const Target& target, std::optio
   } else {
     arrange_freely(program, bodies, target);
   }
-  drop_idle_copies(program);
   return program;
 }
 
@@ -129,6 +164,10 @@ Program reorder(Unscheduled unscheduled, const Target& target, std::optional<int
   Program program = reorder_around(unscheduled, target, limit, std::nullopt);
   if (peak_bytes(program) <= *limit) return program;
   Program lean = reorder_around(std::move(unscheduled), target, limit, 0);
+  if (peak_bytes(lean) <= *limit) {
+    overlap_bodies_within(lean, target, *limit - peak_bytes(lean));
+    return lean;
+  }
   return std::move(peak_bytes(lean) < peak_bytes(program) ? lean : program);
 }
 
@@ -154,19 +193,26 @@ std::unique_ptr<const Rematerializer> rematerializer_for(const Unscheduled& unsc
   return std::make_unique<const Rematerializer>(std::move(start), std::move(inner), target);
 }
 
+Program reorder_or_recompute(const Unscheduled& unscheduled, const Target& target, int64_t limit) {
+  Program reordered = reorder(unscheduled, target, limit);
+  if (peak_bytes(reordered) <= limit) return reordered;
+
+  Program program = rematerializer_for(unscheduled, target)->within(limit);
+  if (peak_bytes(program) >= peak_bytes(reordered)) return reordered;
+  if (peak_bytes(program) > limit) return program;
+  overlap_bodies_within(program, target, limit - peak_bytes(program));
+  overlap_within(program, target, limit - peak_bytes(program));
+  return program;
+}
+
 }  // namespace
 
 Program fit(Unscheduled unscheduled, const Target& target, std::optional<int64_t> memory_limit,
             bool may_recompute) {
-  if (!memory_limit || !may_recompute) return reorder(std::move(unscheduled), target, memory_limit);
-  Program reordered = reorder(unscheduled, target, memory_limit);
-  if (peak_bytes(reordered) <= *memory_limit) return reordered;
-
-  Program program = rematerializer_for(unscheduled, target)->within(*memory_limit);
-  const int64_t peak = peak_bytes(program);
-  if (peak >= peak_bytes(reordered)) return reordered;
-  if (peak <= *memory_limit) overlap_within(program, target, *memory_limit - peak);
-  drop_idle_copies(program);
+  Program program = memory_limit && may_recompute
+                        ? reorder_or_recompute(unscheduled, target, *memory_limit)
+                        : reorder(std::move(unscheduled), target, memory_limit);
+  drop_all_idle_copies(program);
   return program;
 }
 

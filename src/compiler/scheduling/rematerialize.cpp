@@ -131,9 +131,7 @@ Program Rematerializer::after(int steps) const {
     if (instruction.kind != Kind::Repeat) continue;
     while (operations_.at(slot).instruction.kind != Kind::Repeat) ++slot;
     const NodeId loop = operations_.at(slot++).instruction.nodes[0];
-    Program body = bodies_.at(loop)->after(steps_in[loop]);
-    drop_idle_copies(body);
-    instruction.body = std::make_shared<const Program>(std::move(body));
+    instruction.body = std::make_shared<const Program>(bodies_.at(loop)->after(steps_in[loop]));
   }
   protect_donors(program);
   assign_buffers(program, target_);

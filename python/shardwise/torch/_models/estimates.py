@@ -19,7 +19,6 @@ from shardwise.torch._models.staging import on_device
 
 LEAST_KEPT = 1 / 16  # of the activations, which recomputation cannot free
 FORWARD_SHARE = 1 / 3  # of a step's time
-MARGIN = 0.97  # of the memory that is left, since the estimate of a peak may be too low
 NEGLIGIBLE = 0.01  # of a step's time
 
 
@@ -65,12 +64,12 @@ class Estimator:
             return self._with_count(recipe, min(recipe.microbatches, rows), to_beat)
         least = self._figures(recipe, 1).seconds
         best = self._with_count(recipe, 1, to_beat)
-        # Of the counts that leave room the least is fastest, unless it is tight: then the next.
+        # Of the counts that leave room the least is fastest, but a smaller one may recompute.
         counts = divisors(rows)
         roomy = next(
             (i for i, n in enumerate(counts) if self._kept(recipe, n) >= 1), len(counts) - 1
         )
-        for count in [*counts[roomy : roomy + 2], *reversed(counts[1:roomy])]:
+        for count in reversed(counts[1 : roomy + 1]):
             if best.excess == 0:
                 to_beat = min(to_beat, best.seconds * (1 - NEGLIGIBLE))
             if least < to_beat:
@@ -96,17 +95,15 @@ class Estimator:
         if excess > 0 or count == 1 or whole.seconds + repeated >= to_beat:
             return Estimate(excess, whole.seconds + repeated, count)
         try:
-            is_tight = kept < 1 or self._figures(recipe, count).temporaries > MARGIN * room
-            # The body of a loop that has to be made leaner overlaps none of its exchanges.
-            return Estimate(0, self._figures(recipe, count, is_tight).seconds + repeated, count)
+            return Estimate(0, self._figures(recipe, count).seconds + repeated, count)
         except sw.ShardingError:  # the model needs all its rows at once
             return Estimate(math.inf, math.inf, count)
 
-    def _figures(self, recipe: Recipe, count: int, is_lean: bool = False) -> _Figures:
-        """Of the fastest schedule or the leanest, with no recomputation by the compiler."""
+    def _figures(self, recipe: Recipe, count: int) -> _Figures:
+        """With no limit, and so with no recomputation by the compiler."""
         recipe = dataclasses.replace(
             recipe,
-            memory_limit=1 if is_lean else None,
+            memory_limit=None,
             microbatches=count,
             recompute="full" if recipe.checkpoints else "none",
         )
