@@ -160,12 +160,14 @@ void launch(std::string_view name, const Group& group) {
   if (contains(work.is_spent, true)) claim.emplace(work.outputs);
   lock.unlock();
 
+  const bool is_marked_step = !work.markers.empty() && is_a_step(work.graph);
   const auto computation = work.take_computation(group.mesh);
-  if (!work.markers.empty()) {
+  if (is_marked_step) {
     store(work.outputs,
           launch_marked(*computation, work.inputs, work.is_spent, std::move(work.markers)));
     return;
   }
+  work.markers.clear();  // they refer to the inputs
   const CompiledPtr compiled = computation->program_for(work.inputs, contents_of(work.inputs));
   store(work.outputs, launch_on(*compiled, work.inputs, work.is_spent));
 }

@@ -4,6 +4,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "base/dtype.h"
 #include "compiler/rewrite.h"
 #include "execution/launch.h"
 #include "execution/memory_limit.h"
@@ -112,6 +113,13 @@ std::vector<ResidentPtr> launch_marked(const Computation& computation, const Val
   std::vector<ResidentPtr> results = launch_on(*compiled, inputs, is_spent);
   if (memory) note_queued(backend, *memory);
   return results;
+}
+
+bool is_a_step(const ir::Graph& graph) {
+  return std::ranges::any_of(graph.nodes(), [&](const ir::Node& node) {
+    const bool is_embedding = node.op->has(ir::kLooksUp) && is_float(graph.dtype(node.results[0]));
+    return node.op->has(ir::kHeavy) || is_embedding || node.op->factors == nullptr;
+  });
 }
 
 bool marks_a_batch(const ir::Op& op, const ir::Attrs& attrs) {

@@ -42,6 +42,10 @@ std::vector<ResidentPtr> launch_marked(const Computation& computation, const Val
                                        const std::vector<bool>& is_spent,
                                        std::vector<NodePtr> markers);
 
+// Whether a graph with markers is more than a look at the batch, as at whether it has padding. A
+// refusal of that would name a limit that is far too low for the step.
+bool is_a_step(const ir::Graph& graph);
+
 // Whether the node is a `batch` marker, or a call of a graph that has one.
 bool marks_a_batch(const ir::Op& op, const ir::Attrs& attrs);
 

@@ -452,3 +452,16 @@ def test_bad_input_is_named(plan, flags, config, message):
 def test_a_path_that_is_not_there(tmp_path, capsys):
     assert main(["plan", str(tmp_path / "absent"), "--mesh", "x=2"]) == 2
     assert "is no file or folder" in capsys.readouterr().err
+
+
+def test_an_output_never_replaces_an_input(plan, tmp_path):
+    (layout := tmp_path / "layout.json").write_text("{}")
+    for flags in (f"--layout={layout} --json {layout}", f"--html {tmp_path}/config.json"):
+        status, text = plan(flags)
+        assert status == 2 and "is given twice" in text
+    assert layout.read_text() == "{}"
+
+
+def test_a_tiny_limit_on_the_cpu_gives_the_steps_own_figures(figures):
+    found = figures("--sequence 64 --hardware cpu --memory 100B")
+    assert not found["fits"] and memory_parts(found["text"])["weights"] > 0

@@ -53,12 +53,11 @@ W, XS = normal(WIDTH, WIDTH) / 4, (normal(TRIPS, ROWS, WIDTH), (None, BATCH, Non
 
 TERMS = {
     "product": gradient,
-    "scaled": lambda w, x: -gradient(w, x) * 0.5 / sw.sum(w * w),
+    "scaled": lambda w, x: -gradient(w, x) * 0.5 / 3,
     "viewed": lambda w, x: (
         sw.sum(x[:, :, None] * x[:, None] ** 2, 0).reshape(2, -1).T.reshape(w.shape)
     ),
     "several": lambda w, x: gradient(w, x) - 3 * (x.T @ x),
-    "with a finished value": lambda w, x: gradient(w, x) + 0.1 * w,
     "pieces": lambda w, x: sw.grad(lambda w: sw.sum(sw.tanh(x @ w[:, :3]) * (x @ w[:, 5:8])))(w),
     "lookups": lambda w, x: sw.grad(lambda w: sw.sum(w[sw.argmax(x, 1)] * x))(w),
 }
@@ -67,6 +66,19 @@ TERMS = {
 @pytest.mark.parametrize("term", TERMS)
 def test_a_loop_reduces_what_it_adds_up_once(mesh, term):
     assert run(accumulated(TERMS[term]), mesh, (W, ()), XS).bytes_exchanged == all_reduce(W)
+
+
+def test_what_cancels_a_sum_or_makes_it_infinite_meets_the_finished_sum(mesh):
+    def drift(xs, total):
+        return sw.scan(lambda t, x: (t + (sw.sum(x) - total), None), sw.zeros(()), xs)[0]
+
+    def corners(a, b, zero):
+        return 1 / (sw.sum(a) - 1000 + 1e-6 + sw.sum(b)), sw.sum(a) / zero + sw.sum(b)
+
+    xs = np.full((4000, 4), 1000.125, np.float32)
+    run(drift, mesh, (xs, (None, BATCH)), (np.float32(4000.5), ()))
+    a, b = np.float32([1001, -1, 0, 0]), np.zeros(4, np.float32)
+    run(corners, mesh, (a, (BATCH,)), (b, (BATCH,)), (np.float32(0), ()))
 
 
 def test_an_accumulator_may_start_from_any_value(mesh):

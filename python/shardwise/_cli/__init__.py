@@ -35,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if arguments[:1] == [name]:
             module = importlib.import_module(f"{__name__}.{name}")
             module.add_arguments(command)
-            command.set_defaults(run=module.run)
+            command.set_defaults(run=module.run, words=arguments[1:])
     flags = parser.parse_args(arguments)
     try:
         status = int(flags.run(flags))

@@ -120,12 +120,13 @@ def run(flags: argparse.Namespace) -> int:
 
 
 def _check_outputs(flags: argparse.Namespace) -> None:
-    model = Path(flags.model).expanduser()
-    taken = {os.path.realpath(model), os.path.realpath(model / "config.json")}
+    """No output may be a file that the command line names elsewhere."""
+    words = [word.partition("=")[2] if word.startswith("--") else word for word in flags.words]
+    words.append(os.path.join(flags.model, "config.json"))
+    named = [os.path.realpath(os.path.expanduser(word)) for word in words]
     for path in filter(None, (flags.json, flags.html)):
-        if os.path.realpath(path) in taken:
+        if named.count(os.path.realpath(path)) > 1:
             raise InputError(f"{str(path)!r} is given twice, and would be lost. Use another name.")
-        taken.add(os.path.realpath(path))
 
 
 def _checked(plan: sw.Plan, memory: int) -> str:

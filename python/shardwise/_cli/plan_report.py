@@ -64,6 +64,7 @@ def to_text(answer: Answer) -> str:
     if answer.memory_parts:
         sizes = (f"{format_byte_count(size)} {use}" for use, size in answer.memory_parts.items())
         rows.append(("Memory at the peak", ", ".join(sizes)))
+        rows.append(("", "(weights include their cast and gathered copies)"))
     parts += ["\n".join(f"  {name:<20}{value}" for name, value in rows), str(answer.plan)]
     if not answer.fits:
         parts.append(

@@ -68,7 +68,7 @@ def _answer(program: _core.Imported, mesh: sw.Mesh, flags: argparse.Namespace) -
         [names[i] for i in program.donated()],
         flags.memory,
         (own or mesh) if searches else None,
-        None if flags.microbatches == "auto" and not has_batch else flags.microbatches,
+        None if flags.microbatches in (1, "auto") and not has_batch else flags.microbatches,
         may_recompute=flags.recompute != "none",
     )
     try:

@@ -213,6 +213,8 @@ class Deferrer {
         operand_sum(node.operands[1], operands[1], node.is(ops::add) && sum.carry == kNoValue);
     sum.carry = std::max(sum.carry, other.carry);
     if (sum.summands.empty() && other.summands.empty() && sum.carry == kNoValue) return false;
+    // Finished values are never added to each other first: one may be there to centre the sum.
+    if (sum.finished != kNoValue && other.finished != kNoValue) return false;
     if (node.is(ops::subtract)) negate(other);
     sum.finished = plus(sum.finished, other.finished);
 
@@ -305,7 +307,8 @@ class Deferrer {
                         const Update& update) {
     const int64_t index = result_.producer(carry).attrs.integer("index");
     const Layout& layout = result_.layout(carry);
-    if (graph_.outputs()[index] != y || uses_[y] != 1) return;
+    // A finished value would go to one device alone, and what it cancels would grow on the others.
+    if (graph_.outputs()[index] != y || uses_[y] != 1 || sum.finished != kNoValue) return;
     Unreduced next;
     if (!add_spare_axes(next, sum, layout) || wanted.mesh != layout.mesh || next.axes == 0) return;
 

@@ -1,6 +1,7 @@
 #include "compiler/sharding/unreduced.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/dtype.h"
 #include "base/lists.h"
@@ -29,9 +30,12 @@ ValueId own_entry(LocalBuilder& builder, ValueId stack) {
   return builder.emit(ops::reduce, {stack}, {{"axes", Ints{0}}, {"reducer", Reducer::Sum}}, layout);
 }
 
-bool is_scalar_everywhere(const Graph& graph, ValueId x) {
+// Any other scale may be infinite, or zero as a divisor. Terms of both signs would then give NaN.
+bool is_ordinary_constant(const Graph& graph, ValueId x) {
   const Node& node = graph.producer(x);
-  return graph.shape(node.is(ops::broadcast) ? node.operands[0] : x).empty();
+  const Node& scalar = node.is(ops::broadcast) ? graph.producer(node.operands[0]) : node;
+  return scalar.is(ops::constant) &&
+         std::isnormal(element_value(graph.dtype(x), scalar.attrs.integer("bits")));
 }
 
 bool is_zero(const Graph& graph, ValueId x) {
@@ -68,7 +72,7 @@ bool is_linear_in(const Graph& graph, const Node& node, size_t operand) {
   if (node.is(ops::convert)) return is_float(graph.dtype(node.results[0]));
   const bool scales = node.is(ops::multiply) || (node.is(ops::divide) && operand == 0);
   return node.is(ops::negate) ||
-         (scales && is_scalar_everywhere(graph, node.operands[1 - operand]));
+         (scales && is_ordinary_constant(graph, node.operands[1 - operand]));
 }
 
 std::vector<bool> accumulated_values(const Graph& body, size_t carries) {

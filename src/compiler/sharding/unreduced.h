@@ -29,7 +29,7 @@ AxisSet reduced_axes(const ir::Node& node, Reducer reducer);
 bool only_moves(const ir::Node& node);
 
 // Whether the node can be applied to each term of that operand: it is a move, a transpose, a
-// reshape, a cast between floats, or a scaling.
+// reshape, a cast between floats, or a scaling by a constant.
 bool is_linear_in(const ir::Graph& graph, const ir::Node& node, size_t operand);
 
 // For each value of a loop's body, whether all that happens to it is that it is added to one of the

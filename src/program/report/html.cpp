@@ -116,8 +116,8 @@ std::string parts_section(const std::vector<PlanNotes::MemoryPart>& parts) {
     }
     keys += key(style, parts[i].name + ", " + bytes_to_string(parts[i].bytes));
   }
-  return heading("h2", "Memory at the peak", "by use") + wrap("div", "sw-parts", bar) +
-         wrap("p", "sw-note", keys);
+  return heading("h2", "Memory at the peak", "by use; weights include their copies") +
+         wrap("div", "sw-parts", bar) + wrap("p", "sw-note", keys);
 }
 
 std::string memory_section(const Facts& facts, std::optional<int64_t> limit) {

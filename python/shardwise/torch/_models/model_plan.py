@@ -23,12 +23,14 @@ class ModelPlan(NamedTuple):
     recipe: Recipe  # that runs this plan, with nothing left to choose
     model_flops: float
     trained_shapes: set[tuple[int, ...]]  # each is sorted, since a gradient may be transposed
+    tokens: int  # in one microbatch
 
     def memory_parts(self) -> dict[str, int]:
         """What the fullest device holds at the peak, by use. The parts add up to the peak.
 
         Weights include their gathered and cast copies. Any other temporary with the shape of a
-        trained weight counts as a gradient, and all the rest as activations.
+        trained weight counts as a gradient, unless it has a row for each token. All the rest counts
+        as activations.
         """
         parts = {"weights": 0, "optimizer": 0, "gradients": 0}
         for tensor in json.loads(self.plan.to_json())["memory"]["at_peak"]:
@@ -40,6 +42,7 @@ class ModelPlan(NamedTuple):
             elif (
                 tensor["role"] == "temporary"
                 and tuple(sorted(tensor["shape"])) in self.trained_shapes
+                and (tensor["shape"][:1] != [self.tokens] or tensor["name"] == "loop")
             ):
                 parts["gradients"] += tensor["bytes"]
         parts["activations"] = self.plan.peak_bytes - sum(parts.values())
@@ -60,7 +63,9 @@ def plan(model: Any, batch: Mapping[str, Any], recipe: Recipe) -> ModelPlan:
     limit = recipe.memory_limit and max(recipe.memory_limit, found.peak_bytes)
     recipe = dataclasses.replace(recipe, memory_limit=limit, microbatches=found.microbatches)
     trained = {tuple(sorted(p.shape)) for p in model.parameters() if p.requires_grad}
-    return ModelPlan(found, recipe, step.model_flops, trained if recipe.trains else set())
+    main = next(value for value in batch.values() if isinstance(value, torch.Tensor))
+    tokens = main.shape[:2].numel() // found.microbatches
+    return ModelPlan(found, recipe, step.model_flops, trained if recipe.trains else set(), tokens)
 
 
 def parts_of_batch(recipe: Recipe) -> int:
