@@ -72,13 +72,13 @@ def test_what_cancels_a_sum_or_makes_it_infinite_meets_the_finished_sum(mesh):
     def drift(xs, total):
         return sw.scan(lambda t, x: (t + (sw.sum(x) - total), None), sw.zeros(()), xs)[0]
 
-    def corners(a, b, zero):
-        return 1 / (sw.sum(a) - 1000 + 1e-6 + sw.sum(b)), sw.sum(a) / zero + sw.sum(b)
+    def corners(a, b, total, zero):
+        return 1 / (sw.sum(a) - total + 1e-6 + sw.sum(b)), sw.sum(a) / zero + sw.sum(b)
 
     xs = np.full((4000, 4), 1000.125, np.float32)
     run(drift, mesh, (xs, (None, BATCH)), (np.float32(4000.5), ()))
     a, b = np.float32([1001, -1, 0, 0]), np.zeros(4, np.float32)
-    run(corners, mesh, (a, (BATCH,)), (b, (BATCH,)), (np.float32(0), ()))
+    run(corners, mesh, (a, (BATCH,)), (b, (BATCH,)), (np.float32(1000), ()), (np.float32(0), ()))
 
 
 def test_an_accumulator_may_start_from_any_value(mesh):
