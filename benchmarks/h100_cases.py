@@ -20,7 +20,7 @@ class Llama:
 class Case:
     """One AdamW step with float32 weights and bfloat16 work, on `data` x `model` H100s."""
 
-    kind: str  # llama, torch-llama, torch-gpt2 or torch-resnet
+    kind: str  # llama, torch-llama, fitted-llama, torch-gpt2 or torch-resnet
     layers: int
     data: int = 8
     model: int = 1
@@ -56,6 +56,7 @@ CASES = {
         Case("llama", 32, **TENSOR_PARALLEL),
         Case("torch-llama", 4),
         Case("torch-llama", 4, **TENSOR_PARALLEL),
+        Case("fitted-llama", 32, rows=2),
         Case("torch-gpt2", 12, rows=8, length=1024),
         Case("torch-resnet", 50, rows=64, length=224),
     ),

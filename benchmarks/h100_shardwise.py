@@ -29,11 +29,11 @@ def staged_llama(case, mesh):
 
 
 def torch_model(case):
-    """Built from its configuration, with no weights. Only the Llama computes its layers again."""
+    """Built from its configuration, with no weights. Only torch-llama has checkpoints."""
     import torch
     import transformers as hf
 
-    if case.kind == "torch-llama":
+    if case.kind in ("torch-llama", "fitted-llama"):
         architecture = hf.LlamaForCausalLM
         config = hf.LlamaConfig(
             num_hidden_layers=case.layers,
@@ -58,7 +58,8 @@ def torch_model(case):
 
 
 def staged_torch(case, mesh):
-    """The step that `shardwise plan --autocast` traces, less its clipping."""
+    """The step that `shardwise plan --autocast` traces, less its clipping. A fitted one has mixed
+    precision instead, and is given nothing but the memory of the GPU."""
     import torch
 
     import shardwise.torch as swt
@@ -74,9 +75,12 @@ def staged_torch(case, mesh):
             "forward(pixel_values)": (rows, None, None, None),
             "forward(labels)": (rows,),
         }
-    swt.shard_module(model, mesh, layout)
+    autocast, options = torch.bfloat16, {}
+    if case.kind == "fitted-llama":
+        autocast, options = None, {"memory_limit": mesh.backend.memory, "compute_dtype": autocast}
+    swt.shard_module(model, mesh, layout, **options)
     batch = pretrained.example_batch(model, case.rows * case.data, case.length, trains=True)
-    step = Step(model, sw.tree_map(on_device, batch), autocast=torch.bfloat16)
+    step = Step(model, sw.tree_map(on_device, batch), autocast=autocast)
     return lambda: sw.jit(step.function, donate=step.donated).compile(*step.arguments())
 
 
