@@ -41,7 +41,7 @@ class Jitted(Caching, Generic[R]):
     """A function that is traced once per kind of call, and then costs one launch.
 
     With `inputs_only`, a search chooses just the arguments' layouts, and the rest is propagated.
-    `may_recompute` is off for the plan of a step that will run with no limit.
+    Without `may_recompute`, the limit is met by the order of the work alone.
     """
 
     def __init__(

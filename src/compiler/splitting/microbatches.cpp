@@ -17,6 +17,15 @@ using namespace ir;
 
 bool is_marker(const Node& node) { return node.is(ops::batch); }
 
+Graph without_markers(const Graph& graph, const std::function<bool(const Node&)>& is_dropped) {
+  Graph result;
+  rewrite(graph, result, [&](const Node& node, const Values& operands) {
+    return is_marker(node) && is_dropped(node) ? operands
+                                               : copy_node(graph, result, node, operands);
+  });
+  return result;
+}
+
 // The batch's inputs and the results of markers, with the most rows first.
 Values batch_of(const Request& request) {
   const Graph& graph = request.graph;
@@ -36,15 +45,12 @@ Graph without_inner_markers(const Request& request) {
   const Graph& graph = request.graph;
   std::vector<bool> follows(graph.value_count());
   for (ValueId value : batch_of(request)) follows[value] = true;
-  Graph result;
-  rewrite(graph, result, [&](const Node& node, const Values& operands) {
-    if (std::ranges::any_of(node.operands, [&](ValueId x) { return follows[x]; })) {
-      for (ValueId y : node.results) follows[y] = true;
-      if (is_marker(node)) return operands;
-    }
-    return copy_node(graph, result, node, operands);
-  });
-  return result;
+  for (const Node& node : graph.nodes()) {
+    if (std::ranges::none_of(node.operands, [&](ValueId x) { return follows[x]; })) continue;
+    for (ValueId y : node.results) follows[y] = true;
+  }
+  return without_markers(graph,
+                         [&](const Node& marker) -> bool { return follows[marker.operands[0]]; });
 }
 
 // A broadcast that is laid out like another value does not need that value, but would have it
@@ -139,31 +145,31 @@ void Microbatcher::check_can_split() const {
   const Node& node = request_.graph.node(*plan_.obstacle);
   fail<ShardingError>(
       "microbatches: the {}{} needs all {} rows of the batch before heavy work can go on. That is "
-      "so "
-      "for batch norm in training, for a slice of the rows, and for a loop that works with a "
+      "so for batch norm in training, for a slice of the rows, and for a loop that works with a "
       "statistic of them. Use microbatches=\"auto\" or none, or an op that treats each row alone.",
       node.is(ops::repeat) ? "loop" : fmt::format("`{}`", node.op->name),
       node.source.is_known() ? " at " + node.source.to_string() : "", batch_rows_);
 }
 
+// Weights are then cast before the loops, so that it is the narrow copy that is gathered.
+LoopPlan Microbatcher::plan_to_gather_once() const {
+  LoopRequest rows = rows_;
+  rows.reads_stored_weights = false;
+  return plan_loops(request_.graph, std::move(rows));
+}
+
 Request Microbatcher::split(int64_t parts, bool gathers_once) const {
   const TimeSplitOptions options{mesh_, cuts_for(parts), parts, gathers_once,
                                  !request_.is_automatic};
-  LoopRequest rows = rows_;
-  rows.reads_stored_weights = false;
   Request request = request_;
-  request.graph = split_over_time(request_.graph,
-                                  gathers_once ? plan_loops(request_.graph, rows) : plan_, options);
+  request.graph =
+      split_over_time(request_.graph, gathers_once ? plan_to_gather_once() : plan_, options);
   for (Input& input : request.inputs) input.is_batch = false;
 
   // A marker of this batch that is left outside the loops has done its work.
-  const Graph& graph = request.graph;
-  Graph rest;
-  rewrite(graph, rest, [&](const Node& node, const Values& operands) {
-    const bool is_done = is_marker(node) && graph.shape(node.results[0])[0] == batch_rows_;
-    return is_done ? operands : copy_node(graph, rest, node, operands);
+  request.graph = without_markers(request.graph, [&](const Node& marker) {
+    return request.graph.shape(marker.results[0])[0] == batch_rows_;
   });
-  request.graph = std::move(rest);
   if (batch_of(request).empty()) return request;
   const Microbatcher other(request);
   if (!other.can_split() || other.most_parts() < 2) return request;
@@ -172,19 +178,12 @@ Request Microbatcher::split(int64_t parts, bool gathers_once) const {
 
 int64_t Microbatcher::bytes_of_gathering_once() const {
   if (!cuts_ || request_.is_automatic) return 0;
-  LoopRequest rows = rows_;
-  rows.reads_stored_weights = false;
-  return compiler::bytes_of_gathering_once(request_.graph, plan_loops(request_.graph, rows),
-                                           *cuts_);
+  return compiler::bytes_of_gathering_once(request_.graph, plan_to_gather_once(), *cuts_);
 }
 
 std::optional<Graph> without_batch_markers(const Graph& graph) {
   if (std::ranges::none_of(graph.nodes(), is_marker)) return std::nullopt;
-  Graph result;
-  rewrite(graph, result, [&](const Node& node, const Values& operands) {
-    return is_marker(node) ? operands : copy_node(graph, result, node, operands);
-  });
-  return result;
+  return without_markers(graph, [](const Node& /*marker*/) { return true; });
 }
 
 }  // namespace shardwise::compiler

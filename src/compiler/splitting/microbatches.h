@@ -31,6 +31,7 @@ class Microbatcher {
 
  private:
   void try_rows_of_one_device();
+  LoopPlan plan_to_gather_once() const;
   Cuts cuts_for(int64_t parts) const;
 
   Request request_;  // its graph has layouts, and keeps only the markers of other batches
