@@ -5,6 +5,7 @@
 namespace shardwise::ir {
 
 Range Window::image(const Range& range, int64_t length) const {
+  if (!starts.empty()) return {starts[range.begin], starts[range.end]};
   const auto index_at = [&](int64_t scaled) {
     return std::clamp<int64_t>(ceil_div(scaled, divisor), 0, length);
   };
@@ -14,6 +15,7 @@ Range Window::image(const Range& range, int64_t length) const {
 }
 
 int64_t Window::nearest_boundary(int64_t boundary) const {
+  if (!starts.empty()) return std::ranges::lower_bound(starts, boundary) - starts.begin();
   // A window that only shares an index among `divisor` neighbours has no centre to correct for.
   const int64_t centre = extent == divisor ? extent - 1 : (extent - 1) / 2;
   return ceil_div(boundary * divisor - offset - centre, stride);

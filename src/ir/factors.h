@@ -22,6 +22,9 @@ struct Window {
   int64_t divisor = 1;
   bool mirrored = false;  // then counted from the dimension's end
 
+  // If there are any, they replace all the above: index i has [starts[i], starts[i + 1]).
+  Ints starts;
+
   // What a range of the factor needs of a dimension of that length.
   Range image(const Range& range, int64_t length) const;
 

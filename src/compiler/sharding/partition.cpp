@@ -11,6 +11,7 @@
 #include "compiler/sharding/precedence.h"
 #include "compiler/sharding/reasons.h"
 #include "compiler/sharding/unreduced.h"
+#include "ir/grouped.h"
 #include "ir/local_builder.h"
 #include "ir/local_reshape.h"
 #include "program/route.h"
@@ -278,7 +279,16 @@ class Partitioner {
     return placement;
   }
 
+  static Placement pinned(const Node& node, const FactorRule& rule) {
+    const auto& sharding = node.attrs.get<Sharding>("sharding");
+    const Layout layout = sharding.layout().without_unit_axes();
+    Placement placement(rule, layout.mesh);
+    placement.follow(rule.results[0], sharding.shape(), layout, Scope::Free);
+    return placement;
+  }
+
   Placement choose(const Node& node, const FactorRule& rule) {
+    if (node.is(ops::ragged_exchange)) return pinned(node, rule);
     const Placement blank(rule, graph_.layout(node.results[0]).mesh);
     const auto follow_results = [&](Placement placement) {
       for (size_t i = 0; i < node.results.size(); ++i) {
@@ -372,7 +382,9 @@ class Partitioner {
       if (terms.axes == 0 || terms.reducer != Reducer::Sum) return graph_.dtype(node.results[i]);
       return dtype_of_terms(graph_, node.results[i], precedence_, users_, platform_);
     };
-    if (node.is(ops::dot)) attrs = attrs.with("dtype", types[0].dtype = terms_dtype(0));
+    if (node.is(ops::dot) || node.is(ops::grouped_dot) || node.is(ops::grouped_outer)) {
+      attrs = attrs.with("dtype", types[0].dtype = terms_dtype(0));
+    }
     std::vector<Layout> layouts;
     for (size_t i = 0; i < types.size(); ++i) {
       layouts.push_back(placement.layout_of(rule.results[i], types[i].shape));

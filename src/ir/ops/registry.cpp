@@ -4,6 +4,7 @@
 #include "ir/call.h"
 #include "ir/cond.h"
 #include "ir/custom_gradient.h"
+#include "ir/grouped.h"
 #include "ir/ops.h"
 #include "ir/products.h"
 #include "ir/while_loop.h"
@@ -103,6 +104,9 @@ const Op* find(std::string_view name) {
                                       &rms_norm_grad,
                                       &attention,
                                       &attention_grad,
+                                      &grouped_dot,
+                                      &grouped_outer,
+                                      &ragged_exchange,
                                       &repeat,
                                       &while_loop,
                                       &cond,
