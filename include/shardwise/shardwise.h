@@ -3,6 +3,7 @@
 // All of the public interface.
 #include "shardwise/dtype.h"
 #include "shardwise/error.h"
+#include "shardwise/experts.h"
 #include "shardwise/io.h"
 #include "shardwise/loops.h"
 #include "shardwise/manual.h"

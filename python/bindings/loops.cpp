@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "shardwise/experts.h"
 
 namespace shardwise::python {
 
@@ -30,6 +31,8 @@ void bind_loops(nb::module_& module) {
              "The first carry for which `condition` is false.");
   module.def("cond", cond, nb::arg("predicate"), nb::arg("if_true"), nb::arg("if_false"),
              nb::arg("operands"), "What the branch that `predicate` picks returns.");
+  module.def("experts", nn::experts, nb::arg("f"), nb::arg("params"), nb::arg("x"),
+             nb::arg("chosen"), nb::arg("weights"), "The weighted sum of the chosen experts.");
   module.def(
       "rematerialized",
       [](const std::function<Tensors()>& f) {

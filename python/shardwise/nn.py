@@ -15,12 +15,14 @@ from shardwise._core import (
     silu,
     softmax,
 )
+from shardwise._experts import experts
 
 __all__ = [
     "attention",
     "conv2d",
     "cross_entropy",
     "dropout",
+    "experts",
     "gelu",
     "layer_norm",
     "log_softmax",

@@ -22,6 +22,8 @@ Stacked lift_layout_marker(const LocalNode& node) {
   return {node.builder.emit(node.op, values_of(node.operands), attrs), x.axes};
 }
 
+}  // namespace
+
 Stack lift_node(LocalNode node) {
   // In a shard_map, even a region whose operands are shared may hold collectives.
   if (node.axes == 0 && !node.stacking.mesh && !node.stacking.active) return lift_unchanged(node);
@@ -33,8 +35,6 @@ Stack lift_node(LocalNode node) {
   if (std::optional<Stack> results = lift_collective(node)) return std::move(*results);
   return lift_tensor_op(std::move(node));
 }
-
-}  // namespace
 
 Vals values_of(const Stack& stack) {
   Vals values;

@@ -28,12 +28,16 @@ struct LocalNode {
   AxisSet axes = 0;  // over which any operand varies
 };
 
+// Emits the global form of one node.
+Stack lift_node(LocalNode node);
+
 using LiftRule = Stack (*)(const LocalNode& node);
 
 // The rules, by family. The first two give nothing for an op of another family.
 std::optional<Stack> lift_region_op(const LocalNode& node);   // lift_regions.cpp
 std::optional<Stack> lift_collective(const LocalNode& node);  // lift_collectives.cpp
 Stack lift_tensor_op(LocalNode node);                         // lift_tensors.cpp
+Stack lift_experts(const LocalNode& node);                    // lift_experts.cpp
 
 // For a node whose operands all entries share.
 Stack lift_unchanged(const LocalNode& node);

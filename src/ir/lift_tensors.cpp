@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "ir/attention.h"
+#include "ir/experts.h"
 #include "ir/lift.h"
 #include "ir/products.h"
 
@@ -187,6 +188,7 @@ constexpr std::array<std::pair<const Op*, LiftRule>, 22> kRules = {{
 
 LiftRule rule_for(const Op& op) {
   if ((op.traits & (kElementwise | kView | kMarker)) != 0) return lift_aligned;
+  if (is_mixture(op)) return lift_experts;
   for (const auto& [known, rule] : kRules) {
     if (known == &op) return rule;
   }

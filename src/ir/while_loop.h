@@ -15,6 +15,9 @@ constexpr int64_t kWhileTrue = -1;
 // The same for a branch of a `cond`, whose body always returns false.
 constexpr int64_t kOnceIfTrue = -2;
 
+// The same for the rounds after the first that an uneven routing needs. Plans count none.
+constexpr int64_t kWhileOverflowing = -3;
+
 inline bool is_conditional(const Node& repeat) { return repeat.attrs.integer("trips") < 0; }
 
 // Whether nothing bounds the number of trips.

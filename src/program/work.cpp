@@ -87,7 +87,9 @@ double total_flops(const Program& program) {
 
 int64_t trips_of(const ir::Graph& graph, const Instruction& repeat) {
   const ir::Node& node = graph.node(repeat.nodes[0]);
-  return ir::is_conditional(node) ? 1 : node.attrs.integer("trips");
+  const int64_t trips = node.attrs.integer("trips");
+  if (trips == ir::kWhileOverflowing) return 0;
+  return ir::is_conditional(node) ? 1 : trips;
 }
 
 std::vector<Source> uncounted_loops(const Program& program) {

@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "base/dtype.h"
+#include "ir/experts.h"
 #include "ir/heavy_work.h"
 #include "ir/ops.h"
 #include "lazy/extraction.h"
@@ -27,6 +28,12 @@ double heavy_flops(ir::Graph& graph, const ir::Node& node, const std::vector<boo
   return 2 * work.multiply_adds * static_cast<double>(1 + gradients);
 }
 
+double mixture_flops(const ir::Graph& graph, const ir::Node& node, std::vector<bool> has_gradient) {
+  has_gradient.erase(has_gradient.begin() + ir::kChosen, has_gradient.begin() + ir::kFirstParam);
+  return flops_of(*node.attrs.get<ir::Region>("body"), has_gradient) *
+         static_cast<double>(element_count(graph.shape(node.operands[ir::kChosen])));
+}
+
 double flops_of_bodies(const ir::Node& node, bool has_gradient) {
   double flops = 0;
   for (const auto& [name, value] : node.attrs.entries()) {
@@ -48,8 +55,9 @@ double flops_of(ir::Graph graph, const std::vector<bool>& trained_inputs) {
     std::vector<bool> has_gradient;
     for (ir::ValueId operand : node.operands) has_gradient.push_back(depends[operand]);
     const bool any = std::ranges::count(has_gradient, true) > 0;
-    flops += node.op->has(ir::kHeavy) ? heavy_flops(graph, node, has_gradient)
-                                      : flops_of_bodies(node, any);
+    flops += node.is(ir::ops::experts)  ? mixture_flops(graph, node, has_gradient)
+             : node.op->has(ir::kHeavy) ? heavy_flops(graph, node, has_gradient)
+                                        : flops_of_bodies(node, any);
     for (ir::ValueId result : node.results) {
       depends[result] = any && is_float(graph.dtype(result)) && !node.is(ir::ops::stop_gradient);
     }

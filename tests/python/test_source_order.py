@@ -12,6 +12,7 @@ ORDERS = {
     "compiler": [
         "*",
         "simplify",
+        "routing",
         "sharding",
         "splitting",
         "scheduling",

@@ -1,7 +1,9 @@
 #include "compiler/search/options.h"
 
 #include "base/lists.h"
+#include "compiler/search/mixture_options.h"
 #include "compiler/sharding/placement.h"
+#include "ir/experts.h"
 #include "ir/local_reshape.h"
 #include "ir/ops.h"
 #include "program/views.h"
@@ -108,6 +110,11 @@ const Options& OptionCache::of_step(StepGraph& step_graph, const Instruction& st
   Options& options = entry->second;
   if (!is_new) return options;
 
+  if (const Node& node = replicated.node(step.nodes[0]); is_mixture(*node.op)) {
+    options = mixture_options(replicated, node, strategies_, tables_, costs_);
+    options.key = entry->first;
+    return options;
+  }
   const FactorRule rule = rule_of(replicated, step);
   const bool adds_terms = replicated.node(step.nodes[0]).is(add_terms);
   Shape with_terms = replicated.shape(replicated.node(step.nodes[0]).results[0]);

@@ -13,6 +13,7 @@
 #include "compiler/search/ties.h"
 #include "compiler/sharding/lay_out.h"
 #include "compiler/sharding/partition.h"
+#include "ir/experts.h"
 #include "ir/ops.h"
 
 namespace shardwise::compiler {
@@ -55,7 +56,8 @@ bool is_for_propagation(const Approach& approach) {
 std::vector<Approach> approaches_for(const Request& request, const Target& target) {
   using enum Approach::Avoid;
   const bool overlaps = !target.rates.shares_cores();
-  if (request.searches_inputs_only) {
+  // A mixture is written out once its layouts are known, which only propagation does.
+  if (request.searches_inputs_only || ir::has_mixture(request.graph)) {
     if (!overlaps) return {{1, 1, All}, {1, 1, Early}};
     return {{0.4, 0.4, All}, {0.4, 0.4, Early}, {1, 0.3, All}, {0.1, 0.3, All}, {1, 1, Early}};
   }

@@ -3,6 +3,7 @@
 #include "compiler/debug.h"
 #include "compiler/sharding/expand.h"
 #include "compiler/sharding/propagate.h"
+#include "compiler/sharding/route.h"
 #include "compiler/simplify/legalize.h"
 #include "compiler/simplify/simplify.h"
 #include "ir/ops.h"
@@ -27,22 +28,33 @@ void tie_heirs_to_donors(Graph& graph, const std::vector<Input>& inputs) {
   graph.set_outputs(std::move(outputs));
 }
 
+Graph legalized(const Graph& graph, const Target& target) {
+  Graph simple = simplify(graph);
+  const std::optional<Graph> legal = legalize(simple, target);
+  return legal ? simplify(*legal) : std::move(simple);
+}
+
 }  // namespace
 
 // Whether a composite is decomposed depends on layouts, and decomposing it changes them. Each round
 // leaves fewer composites.
 Graph lay_out(const Request& request, const Target& target, bool layouts_may_change) {
-  Graph current = simplify(request.graph);
-  if (const std::optional<Graph> legal = legalize(current, target)) current = simplify(*legal);
+  Graph current = legalized(request.graph, target);
   tie_heirs_to_donors(current, request.inputs);
   while (true) {
     after_pass("simplify", current, ir::verify);
     propagate(current, request.inputs, request.mesh);
     after_pass("propagate", current, ir::verify);
     const std::optional<Graph> expanded = expand(current, layouts_may_change);
-    if (!expanded) return current;
-    after_pass("expand", *expanded, ir::verify);
-    current = simplify(*expanded);
+    if (expanded) {
+      after_pass("expand", *expanded, ir::verify);
+      current = simplify(*expanded);
+      continue;
+    }
+    const std::optional<Graph> routed = layouts_may_change ? std::nullopt : route(current);
+    if (!routed) return current;
+    after_pass("route", *routed, ir::verify);
+    current = legalized(*routed, target);
   }
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "compiler/rewrite.h"
+#include "ir/experts.h"
 #include "ir/widen.h"
 
 namespace shardwise::compiler {
@@ -11,6 +12,7 @@ namespace {
 using namespace ir;
 
 bool is_up_to_target(const Op& op) {
+  if (is_mixture(op)) return false;
   return op.decompose != nullptr || (op.has(kHeavy) && &op != &ops::dot);
 }
 

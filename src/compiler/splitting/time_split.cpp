@@ -310,6 +310,23 @@ Shares shares_of(const Values& values, const Shares& all) {
   return shares;
 }
 
+const Node* first_to_mix_rows(const Graph& graph, int64_t rows) {
+  const Follower follower(graph, rows);
+  Shares shares(graph.value_count());
+  shares[graph.inputs()[0]] = Share::rows(0);
+  for (const Node& node : graph.nodes()) {
+    const Shares operands = shares_of(node.operands, shares);
+    if (std::ranges::all_of(operands, &Share::is_whole)) continue;
+    const std::optional<NodeSplit> split = follower.forwards(node, operands);
+    if (!split || std::ranges::any_of(split->results, &Share::is_term)) return &node;
+    for (size_t i = 0; i < operands.size(); ++i) {
+      if (operands[i].is_rows() && split->operands[i] != operands[i]) return &node;
+    }
+    for (size_t i = 0; i < node.results.size(); ++i) shares[node.results[i]] = split->results[i];
+  }
+  return nullptr;
+}
+
 bool has_heavy_work(const Node& node) {
   if (!node.is(ops::repeat)) return node.op->has(kHeavy);
   return std::ranges::any_of(node.attrs.get<Region>("body")->nodes(), has_heavy_work);

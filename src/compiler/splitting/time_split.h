@@ -110,6 +110,9 @@ class Follower {
 // The shares of these values, from those of all values.
 Shares shares_of(const ir::Values& values, const Shares& all);
 
+// The first node that needs more than one of the rows of the first input at once, or null.
+const ir::Node* first_to_mix_rows(const ir::Graph& graph, int64_t rows);
+
 // Whether the node is a heavy one, or a loop that has one.
 bool has_heavy_work(const ir::Node& node);
 

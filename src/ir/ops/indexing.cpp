@@ -4,7 +4,26 @@
 #include "ir/backward.h"
 #include "ir/custom_gradient.h"
 #include "ir/factors.h"
+#include "ir/lookups.h"
 #include "ir/ops/checks.h"
+
+namespace shardwise::ir {
+
+bool has_parts(const Attrs& attrs) {
+  return std::ranges::any_of(
+      attrs.entries(), [](const Attrs::Entry& entry) { return entry.first == "part_starts"; });
+}
+
+// The table is one repeated element, so it takes no memory however long it is.
+Val checked_indices(Val indices, int64_t length) {
+  Builder& builder = indices.builder();
+  return indices * builder.emit(ops::gather, {builder.full({DType::Int64, {length}}, 1), indices},
+                                {{"table_dims", Ints{-1}},
+                                 {"index_dims", sequence(indices.rank())},
+                                 {"bounds", std::string("fail")}});
+}
+
+}  // namespace shardwise::ir
 
 namespace shardwise::ir::ops {
 namespace {
@@ -102,7 +121,10 @@ struct LookupRule {
         table(dims_of(attrs.ints("table_dims"))) {
     for (size_t dim = 0; dim < table.size(); ++dim) {
       if (table[dim].factor != kWhole) continue;
-      table[dim].factor = rule.add_factor(table_shape[dim], Factor::Kind::Free, Reducer::Merge);
+      table[dim] =
+          has_parts(attrs)
+              ? DimRule{index[1].factor, {.starts = attrs.ints("part_starts")}}
+              : DimRule{rule.add_factor(table_shape[dim], Factor::Kind::Free, Reducer::Merge)};
     }
   }
 
@@ -120,9 +142,10 @@ struct LookupRule {
 };
 
 Attrs lookup_attrs(const Attrs& attrs) {
-  return {{"table_dims", attrs.ints("table_dims")},
-          {"index_dims", attrs.ints("index_dims")},
-          {"bounds", attrs.text("bounds")}};
+  const Attrs lookup{{"table_dims", attrs.ints("table_dims")},
+                     {"index_dims", attrs.ints("index_dims")},
+                     {"bounds", attrs.text("bounds")}};
+  return has_parts(attrs) ? lookup.with("part_starts", attrs.ints("part_starts")) : lookup;
 }
 
 // `leading`, followed by the node's operands from `first_index` on.

@@ -4,6 +4,7 @@
 #include "ir/call.h"
 #include "ir/cond.h"
 #include "ir/custom_gradient.h"
+#include "ir/experts.h"
 #include "ir/grouped.h"
 #include "ir/ops.h"
 #include "ir/products.h"
@@ -104,6 +105,8 @@ const Op* find(std::string_view name) {
                                       &rms_norm_grad,
                                       &attention,
                                       &attention_grad,
+                                      &experts,
+                                      &experts_grad,
                                       &grouped_dot,
                                       &grouped_outer,
                                       &ragged_exchange,

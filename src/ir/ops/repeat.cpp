@@ -12,7 +12,7 @@ Types infer_repeat(const Op& op, const Types& operands, const Attrs& attrs) {
   const Graph& body = *attrs.get<Region>("body");
   const int64_t trips = attrs.integer("trips");
   Types carries = body.types(body.outputs());
-  expect(trips >= kOnceIfTrue && body.types(body.inputs()) == operands && !carries.empty() &&
+  expect(trips >= kWhileOverflowing && body.types(body.inputs()) == operands && !carries.empty() &&
              carries.size() <= operands.size() &&
              std::equal(carries.begin(), carries.end(), operands.begin()),
          op, operands, "a body that takes its operands, and returns the like of the first ones");

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <vector>
+
+#include "ir/builder.h"
+
+namespace shardwise::compiler {
+
+// How the devices divide work in which each token goes to the part of a tensor that it names.
+struct Arrangement {
+  Mesh mesh;
+  Shape tokens;
+  std::vector<std::vector<int>> token_axes;  // by dimension of `tokens`; they include `parts`' axes
+
+  // The cuts of the experts, or of a table's rows. Tokens travel along these axes.
+  Cuts parts = Cuts::whole(0);
+
+  // Devices along these axes have the same tokens, and each sends its share of a row.
+  std::vector<int> width_axes;
+};
+
+// Views tensors of shape (tokens..., width) as the stacks of ir/grouped.h, one for each device:
+// (copies, parts, tokens of a device, width). Evenly cut tokens stay where they are.
+//
+//   (6, 10, w), cut by data and by expert on {data: 2, expert: 3}, is (2, 3, 3 * 4, w).
+class Stacks {
+ public:
+  explicit Stacks(Arrangement arrangement);
+
+  int64_t copies() const { return copies_; }
+  int64_t parts() const { return std::ssize(part_starts_) - 1; }
+  int64_t tokens() const { return element_count(blocks_); }  // of one stack, with padding
+  int64_t all_tokens() const { return element_count(arrangement_.tokens); }
+
+  // Where each part begins, and then where the last one ends.
+  const Ints& part_starts() const { return part_starts_; }
+  int64_t longest_part() const { return arrangement_.parts.largest_part(); }
+
+  // Devices with fewer tokens than others get rows of `filler`, which `unstack` drops.
+  ir::Val stack(ir::Val x, double filler) const;
+  ir::Val unstack(ir::Val stacked) const;
+
+  // `x`, with each stack whole on its device; and with its last dimension cut by the width axes.
+  ir::Val pin(ir::Val x) const;
+  ir::Val pin_rows(ir::Val x) const;
+  Sharding sharding_of(const Shape& shape, bool cuts_width) const;
+
+  // An index's *place* is its part times the longest part's length, plus its offset in that part.
+  ir::Val place_of(ir::Val index) const;
+
+  // For the stacks of `shape`, the first index of each one's part.
+  ir::Val first_indices(ir::Builder& builder, const Shape& shape) const;
+
+ private:
+  Arrangement arrangement_;
+  std::vector<int> copy_axes_;
+  int64_t copies_;
+  Ints part_starts_;
+  Shape blocks_;  // of the tokens, by dimension
+};
+
+// `x` in exactly this layout.
+ir::Val constrained(ir::Val x, const Layout& layout);
+
+}  // namespace shardwise::compiler

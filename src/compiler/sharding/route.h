@@ -1,0 +1,17 @@
+#pragma once
+
+#include <optional>
+
+#include "ir/graph.h"
+
+namespace shardwise::compiler {
+
+// Writes out the nodes of a propagated graph whose rows travel by run-time counts: every mixture of
+// experts, and lookups in a table that is split, and larger than all that is looked up. There is no
+// result if it has none. The new graph must be simplified, legalized and propagated again.
+//
+// Tokens travel along the axes that cut the experts. Axes that cut other dimensions of the params
+// gather those, if they cut the tokens too, and otherwise split the products.
+std::optional<ir::Graph> route(const ir::Graph& graph);
+
+}  // namespace shardwise::compiler
