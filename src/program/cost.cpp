@@ -5,6 +5,8 @@
 
 #include "base/dtype.h"
 #include "base/hash.h"
+#include "ir/grouped.h"
+#include "program/ragged.h"
 #include "program/work.h"
 
 namespace shardwise {
@@ -122,6 +124,12 @@ double shared_memory_seconds(const Rates& rates, const Exchange& exchange, DType
              (rates.step_latency + (read / resources.bandwidth + writing) / resources.team);
 }
 
+// An exchange with run-time counts takes as long as if all stacks were as full as the busiest.
+Exchange slowest_exchange_of(const ir::Graph& graph, const ir::Node& node) {
+  return node.is(ir::ops::ragged_exchange) ? even_all_to_all(graph, node, Device::Busiest)
+                                           : exchange_of(graph, node);
+}
+
 double rounds(double devices) { return std::ceil(std::log2(devices)); }
 
 }  // namespace
@@ -137,7 +145,7 @@ double CostModel::seconds(const ir::Graph& graph, const Instruction& instruction
   if (instruction.kind == Kind::Kernel || instruction.kind == Kind::Fused) {
     return kernel_seconds(rates_, graph, instruction);
   }
-  return seconds(exchange_of(graph, graph.node(instruction.nodes[0])),
+  return seconds(slowest_exchange_of(graph, graph.node(instruction.nodes[0])),
                  graph.dtype(instruction.results[0]));
 }
 
@@ -170,7 +178,7 @@ Timeline CostModel::simulate(const Program& program) {
     } else if (instruction.kind != Kind::ExchangeStart) {
       now += seconds(graph, instruction);
     } else if (!rates_.shares_cores()) {
-      const LinkTimes& times = link_times(exchange_of(graph, graph.node(node)));
+      const LinkTimes& times = link_times(slowest_exchange_of(graph, graph.node(node)));
       double& arrival = arrivals[node] = now;
       const auto pass = [&](const LinkTime& link, double& free) {
         const double time = link.seconds(graph.dtype(instruction.results[0]));

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "ir/grouped.h"
 #include "ir/ops.h"
 
 namespace shardwise {
@@ -60,6 +61,8 @@ std::string origin_of(const ir::Graph& graph, ir::ValueId value,
   if (node.is(ops::dot)) op = "matmul";
   if (node.is(ops::convert)) op = "cast";
   if (node.is(ops::repeat)) op = "loop";
+  if (node.is(ops::grouped_dot) || node.is(ops::grouped_outer)) op = "grouped matmul";
+  if (node.is(ops::ragged_exchange)) op = "all_to_all";
   if (node.is(ops::exchange)) op = exchange_of(graph, node).kind();
   if (node.is(ops::reduce)) op = name_of(node.attrs.get<Reducer>("reducer"));
   return input.empty() ? std::string(op) : fmt::format("{} of {}", op, input);

@@ -2,7 +2,9 @@
 
 #include <fmt/format.h>
 
+#include "ir/grouped.h"
 #include "ir/op.h"
+#include "program/ragged.h"
 
 namespace shardwise {
 namespace {
@@ -56,6 +58,9 @@ int64_t peak_bytes(const Program& program) {
 }
 
 Exchange exchange_of(const ir::Graph& graph, const ir::Node& node) {
+  if (node.is(ir::ops::ragged_exchange)) {
+    return even_all_to_all(graph, node, ir::LocalSizes::Device::Average);
+  }
   AxisSet reduced = 0;
   for (int64_t axis : node.attrs.ints("reduced")) reduced |= AxisSet{1} << axis;
   return {graph.layout(node.operands[0]), graph.layout(node.results[0]), reduced,

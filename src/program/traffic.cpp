@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "base/saturating.h"
+#include "ir/grouped.h"
 #include "program/route.h"
 #include "program/work.h"
 
@@ -36,6 +37,12 @@ Pattern pattern_of(const Exchange& exchange) {
   return pattern;
 }
 
+std::string reason_for(const ir::Node& node) {
+  if (!node.is(ir::ops::ragged_exchange)) return node.reason;
+  return "rows go to the devices that their indices choose, or come back; the bytes are those of "
+         "evenly spread indices";
+}
+
 using Patterns = std::unordered_map<uint64_t, Pattern>;
 
 void add_exchanges(const Program& program, const std::vector<std::string>& inputs, int64_t trips,
@@ -57,8 +64,8 @@ void add_exchanges(const Program& program, const std::vector<std::string>& input
         saturating_multiply(pattern.elements, size_of(graph.dtype(node.results[0]))), trips);
     if (bytes == 0) continue;
     traffic.bytes = saturating_add(traffic.bytes, bytes);
-    traffic.collectives.push_back(
-        {std::string(pattern.kind), pattern.axes, bytes, node.source.to_string(), node.reason});
+    traffic.collectives.push_back({std::string(pattern.kind), pattern.axes, bytes,
+                                   node.source.to_string(), reason_for(node)});
     traffic.details.push_back(
         {&graph, &instruction, trips, input_behind(graph, node.operands[0], inputs)});
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ir/grouped.h"
 #include "ir/ops.h"
 #include "ir/while_loop.h"
 #include "program/views.h"
@@ -41,7 +42,12 @@ void add_traffic(const ir::LocalSizes& sizes, const Instruction& instruction, do
   const bool is_partial =
       node.op->has(ir::kLooksUp) || (node.op->has(ir::kInPlace) && is_dense(graph, operands[0]));
   const double touched = is_partial ? sizes.elements(main_value(node)) : HUGE_VAL;
-  for (size_t i = 0; i < operands.size(); ++i) touch(operands[i], i == 0 ? touched : HUGE_VAL);
+  // A grouped product reads only the matrices that have rows, and so each element for some product.
+  const bool is_grouped = node.is(ir::ops::grouped_dot) || node.is(ir::ops::grouped_outer);
+  const double most = is_grouped ? work.heavy.multiply_adds : HUGE_VAL;
+  for (size_t i = 0; i < operands.size(); ++i) {
+    touch(operands[i], i == 0 ? std::min(touched, most) : most);
+  }
   const double read = work.bytes;
   for (ir::ValueId result : instruction.results) touch(result, touched);
   work.written_bytes = work.bytes - read;

@@ -95,7 +95,13 @@ std::vector<bool> unstored_iotas(const ir::Graph& graph) {
 std::vector<int> last_uses(const ir::Graph& graph, const std::vector<Instruction>& instructions) {
   std::vector<int> steps(graph.value_count(), -1);
   for (int step = 0; step < std::ssize(instructions); ++step) {
-    for (ValueId operand : instructions[step].operands) steps[base_of(graph, operand)] = step;
+    const ir::Values& operands = instructions[step].operands;
+    // An exchange that may work in place is done with operand 0 once it has started.
+    const bool skips_first = instructions[step].kind == Instruction::Kind::ExchangeWait &&
+                             graph.node(instructions[step].nodes[0]).op->has(ir::kInPlace);
+    for (size_t i = skips_first ? 1 : 0; i < operands.size(); ++i) {
+      steps[base_of(graph, operands[i])] = step;
+    }
     for (ValueId result : instructions[step].results) steps[result] = step;
   }
   for (ValueId output : graph.outputs()) steps[base_of(graph, output)] = std::ssize(instructions);

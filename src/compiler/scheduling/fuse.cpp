@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "compiler/scheduling/fusion_groups.h"
+#include "ir/grouped.h"
 #include "ir/ops.h"
 
 namespace shardwise::compiler {
@@ -34,7 +35,7 @@ std::vector<int> group(const Graph& graph, const Target& target,
         fusion = open(Instruction::Kind::Fused);
       }
       join(id, fusion);
-    } else if (node.is(ops::exchange)) {
+    } else if (node.is(ops::exchange) || node.is(ops::ragged_exchange)) {
       join(id, open(Instruction::Kind::ExchangeStart));
     } else if (node.is(ops::repeat)) {
       join(id, open(Instruction::Kind::Repeat));

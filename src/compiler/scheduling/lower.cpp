@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "compiler/rewrite.h"
+#include "ir/grouped.h"
 #include "ir/local_builder.h"
 #include "ir/reshape_groups.h"
 #include "program/views.h"
@@ -69,6 +70,9 @@ class Lowering {
       if (i < node.results.size() || !is_dense(result_, operands[i])) {
         operands[i] = dense_copy(operands[i]);
       }
+    }
+    if (node.is(ops::ragged_exchange) && !is_dense(result_, operands[1])) {
+      operands[1] = dense_copy(operands[1]);
     }
     if (node.op->has(kView)) {
       const bool needs_dense = node.is(ops::reshape) && !is_dense(result_, operands[0]) &&

@@ -115,6 +115,7 @@ void Operations::find_equal_exchanges(const Program& program) {
     const ValueId result = instruction.results[0];
     if (instruction.kind != Kind::ExchangeStart || bytes_[result] == 0) continue;
     const Node& node = graph_.producer(result);
+    if (!node.is(ops::exchange)) continue;
     const auto key =
         std::pair(node.operands[0], hash_combine(graph_.layout(result).hash(), node.attrs.hash()));
     const ValueId before = std::exchange(latest.try_emplace(key, result).first->second, result);

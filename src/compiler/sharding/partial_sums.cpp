@@ -4,6 +4,7 @@
 
 #include "base/dtype.h"
 #include "base/lists.h"
+#include "ir/grouped.h"
 #include "ir/ops.h"
 
 namespace shardwise::compiler {
@@ -36,7 +37,8 @@ DType dtype_of_terms(const Graph& graph, ValueId sum, const Precedence& preceden
   const Node& node = graph.producer(sum);
   if (node.is(ops::gather)) return dtype;  // all terms but one are zero
   if (!is_half(dtype) || !platform.is_accelerator()) return accumulator_of(dtype);
-  if (node.is(ops::conv) || node.is(ops::conv_input_grad)) return dtype;
+  if (node.is(ops::conv) || node.is(ops::conv_input_grad) || node.is(ops::grouped_dot))
+    return dtype;
   if (!node.is(ops::dot)) return accumulator_of(dtype);
 
   // No front end says which products are gradients. A weight's has no weight among its operands,

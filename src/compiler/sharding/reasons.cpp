@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "ir/grouped.h"
 #include "ir/ops.h"
 
 namespace shardwise::compiler {
@@ -34,6 +35,8 @@ std::string change(const Layout& from, const Layout& to) {
 
 std::string_view name_of(const Node& node) {
   if (node.is(ops::dot)) return "matmul";
+  if (node.is(ops::grouped_dot) || node.is(ops::grouped_outer)) return "the experts' matmul";
+  if (node.is(ops::ragged_exchange)) return "the routing of rows";
   if (node.is(ops::reduce)) return name_of(node.attrs.get<Reducer>("reducer"));
   if (node.is(ops::gather)) return "a lookup";
   if (node.is(ops::scatter_sum)) return "the sum of scattered rows";

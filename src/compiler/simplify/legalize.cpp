@@ -4,6 +4,7 @@
 
 #include "compiler/rewrite.h"
 #include "ir/experts.h"
+#include "ir/grouped.h"
 #include "ir/widen.h"
 
 namespace shardwise::compiler {
@@ -12,8 +13,9 @@ namespace {
 using namespace ir;
 
 bool is_up_to_target(const Op& op) {
-  if (is_mixture(op)) return false;
-  return op.decompose != nullptr || (op.has(kHeavy) && &op != &ops::dot);
+  const bool is_product =
+      &op == &ops::dot || &op == &ops::grouped_dot || &op == &ops::grouped_outer;
+  return op.decompose != nullptr || (op.has(kHeavy) && !is_product && !is_mixture(op));
 }
 
 // The value that `x` is a view of, or `x` itself.

@@ -23,7 +23,7 @@ ProgressThread::ProgressThread() {
   std::thread([this] { serve(); }).detach();
 }
 
-void ProgressThread::start(RemoteExchange& remote, const Frame& frame) {
+void ProgressThread::start(RemoteTransfer& remote, const Frame& frame) {
   const std::lock_guard lock(mutex_);
   remote.begin(frame);
   ++remote.runs_begun;
@@ -32,7 +32,7 @@ void ProgressThread::start(RemoteExchange& remote, const Frame& frame) {
   has_work_.notify_one();
 }
 
-void ProgressThread::wait(RemoteExchange& remote, int64_t runs) {
+void ProgressThread::wait(RemoteTransfer& remote, int64_t runs) {
   ++waiters_;
   Patience patience(kPeerPatience);
   for (int64_t seen = -1; remote.runs_finished < runs;) {
@@ -65,7 +65,7 @@ void ProgressThread::serve() {
 
 bool ProgressThread::advance_all() {
   bool has_moved = false;
-  std::erase_if(active_, [&](RemoteExchange* remote) {
+  std::erase_if(active_, [&](RemoteTransfer* remote) {
     try {
       if (!remote->advance(staging_)) return false;
     } catch (const PeerError& error) {

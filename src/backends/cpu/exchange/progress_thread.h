@@ -20,10 +20,10 @@ class ProgressThread {
   static ProgressThread& instance();
 
   // Starts one run of `remote`. `frame` must outlive that run.
-  void start(RemoteExchange& remote, const Frame& frame);
+  void start(RemoteTransfer& remote, const Frame& frame);
 
   // Blocks until `remote` has finished `runs` runs. Another thread may have yet to start the last.
-  void wait(RemoteExchange& remote, int64_t runs);
+  void wait(RemoteTransfer& remote, int64_t runs);
 
  private:
   ProgressThread();
@@ -32,7 +32,7 @@ class ProgressThread {
 
   std::mutex mutex_;
   std::condition_variable has_work_;
-  std::vector<RemoteExchange*> active_;
+  std::vector<RemoteTransfer*> active_;
   Staging staging_;
   std::atomic<int> waiters_ = 0;
 };

@@ -38,11 +38,20 @@ std::byte* Staging::take() {
   return block;
 }
 
+std::string RemoteTransfer::subject() const {
+  const std::string line = source_.is_known() ? " (" + source_.to_string() + ")" : "";
+  return fmt::format("{}{}: process {}", kind_, line, process_index());
+}
+
+int RemoteTransfer::first_tag_of(int64_t number) {
+  constexpr int kNumbers = (Transport::kTags - kFirstExchangeTag) / 2;
+  return kFirstExchangeTag + 2 * static_cast<int>(number % kNumbers);
+}
+
 RemoteExchange::RemoteExchange(const Relay& relay, const Exchange& exchange, const Shards& from,
                                const Shards& to, int64_t number, Source source)
-    : to_(to), reducer_(exchange.reducer), kind_(exchange.kind()), source_(source) {
-  constexpr int kNumbers = (Transport::kTags - kFirstExchangeTag) / 2;
-  const int tag = kFirstExchangeTag + 2 * static_cast<int>(number % kNumbers);
+    : RemoteTransfer(exchange.kind(), source), to_(to), reducer_(exchange.reducer) {
+  const int tag = first_tag_of(number);
   stages_ = {Stage{&from, tag}, Stage{&to, tag + 1}};
   bind(stages_[0], relay.first, exchange.reduced != 0);
   bind(stages_[1], relay.second, false);
@@ -256,11 +265,6 @@ bool RemoteExchange::is_finished() const {
            std::all_of(stage.outgoing.begin(), stage.outgoing.end(),
                        [](const Lane& lane) { return lane.is_finished(); });
   });
-}
-
-std::string RemoteExchange::subject() const {
-  const std::string line = source_.is_known() ? " (" + source_.to_string() + ")" : "";
-  return fmt::format("{}{}: process {}", kind_, line, process_index());
 }
 
 // Only the earliest unfinished stage counts: the processes that hold up the second may themselves

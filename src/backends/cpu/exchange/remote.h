@@ -30,31 +30,52 @@ class Staging {
   std::vector<std::byte*> unused_;
 };
 
+// What one exchange sends to other processes and receives from them. The ProgressThread runs it,
+// any number of times.
+class RemoteTransfer {
+ public:
+  RemoteTransfer(std::string_view kind, Source source) : kind_(kind), source_(source) {}
+  virtual ~RemoteTransfer() = default;
+
+  virtual void begin(const Frame& frame) = 0;
+
+  // Does what can be done without waiting, and returns whether there was anything.
+  virtual bool advance(Staging& staging) = 0;
+  virtual bool is_finished() const = 0;
+
+  // The start of an error message, such as "all_reduce (train.py:12): process 0".
+  std::string subject() const;
+  virtual std::vector<int> awaited_processes() const = 0;
+
+  // These counts may be read without the ProgressThread's lock.
+  std::atomic<int64_t> runs_begun = 0;
+  std::atomic<int64_t> runs_finished = 0;
+  std::atomic<int64_t> advances = 0;
+
+ protected:
+  // The exchange with that number has this tag and the next.
+  static int first_tag_of(int64_t number);
+
+ private:
+  std::string_view kind_;
+  Source source_;
+};
+
 // The messages of a Relay, bound to memory. Copies go from shard to shard with no buffer between,
 // except that many small ones for a process travel together, since each message costs kilobytes.
 // Reductions go a block at a time, with a few blocks in flight, so that their memory is bounded and
-// a term is combined while it is still in cache. The ProgressThread runs it, any number of times.
-class RemoteExchange {
+// a term is combined while it is still in cache.
+class RemoteExchange final : public RemoteTransfer {
  public:
   // `number` tells this exchange from others that may be under way at once, and is the same in all
   // processes. `from` and `to` must outlive the exchange.
   RemoteExchange(const Relay& relay, const Exchange& exchange, const Shards& from, const Shards& to,
                  int64_t number, Source source);
 
-  void begin(const Frame& frame);
-
-  // Does what can be done without waiting, and returns whether there was anything.
-  bool advance(Staging& staging);
-  bool is_finished() const;
-
-  // The start of an error message, such as "all_reduce (train.py:12): process 0".
-  std::string subject() const;
-  std::vector<int> awaited_processes() const;
-
-  // These counts may be read without the ProgressThread's lock.
-  std::atomic<int64_t> runs_begun = 0;
-  std::atomic<int64_t> runs_finished = 0;
-  std::atomic<int64_t> advances = 0;
+  void begin(const Frame& frame) override;
+  bool advance(Staging& staging) override;
+  bool is_finished() const override;
+  std::vector<int> awaited_processes() const override;
 
  private:
   // A small box that travels with others, and the device here that it leaves or reaches.
@@ -113,8 +134,6 @@ class RemoteExchange {
 
   const Shards& to_;
   Reducer reducer_;
-  std::string_view kind_;
-  Source source_;
   std::array<Stage, 2> stages_;
   const Frame* frame_ = nullptr;
 };

@@ -5,6 +5,7 @@
 #include "base/dtype.h"
 #include "base/error.h"
 #include "ir/attention.h"
+#include "ir/grouped.h"
 #include "ir/ops.h"
 
 namespace shardwise::cpu {
@@ -26,6 +27,8 @@ constexpr std::array kKernels = {
     Entry{&ops::sort, bind_sort},
     Entry{&ops::top_k, bind_sort},
     Entry{&ops::dot, bind_dot},
+    Entry{&ops::grouped_dot, bind_grouped},
+    Entry{&ops::grouped_outer, bind_grouped},
     Entry{&ops::conv, bind_conv},
     Entry{&ops::conv_input_grad, bind_conv},
     Entry{&ops::conv_weight_grad, bind_conv},

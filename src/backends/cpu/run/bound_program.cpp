@@ -8,6 +8,7 @@
 #include "backends/cpu/memory/body_frame.h"
 #include "base/job.h"
 #include "base/saturating.h"
+#include "ir/grouped.h"
 #include "ir/ops.h"
 #include "ir/while_loop.h"
 #include "mesh/residence.h"
@@ -35,7 +36,8 @@ struct Wait {
 
 struct Start {
   int64_t signal = 0;
-  int step = kNoStep;  // for a remote exchange
+  int step = kNoStep;       // for a remote exchange
+  int fill_step = kNoStep;  // for a ragged one
 };
 
 // One phase of an exchange.
@@ -45,7 +47,9 @@ struct PullPlan {
   bool is_second_phase = false;
   const Shards* from = nullptr;
   const Shards* to = nullptr;
-  const Relay* relay = nullptr;  // if the mesh spans processes
+  const Relay* relay = nullptr;            // if the mesh spans processes
+  const RaggedExchange* ragged = nullptr;  // if there is one, it replaces all the above
+  int fill_step = kNoStep;
 
   int step = 0;
   Wait sources;        // until the teams that this team reads from have written
@@ -96,7 +100,11 @@ class ProgramBinder {
       bind_kernels(kernels_[i], seat.team, tally);
     }
     for (size_t i = seat.thread; i < pulls_.size(); i += teams_.team_size) {
-      bind_pulls(pulls_[i], seat.team, tally);
+      if (pulls_[i].ragged != nullptr) {
+        bind_ragged(pulls_[i], seat.team);
+      } else {
+        bind_pulls(pulls_[i], seat.team, tally);
+      }
     }
     return tally;
   }
@@ -151,9 +159,13 @@ class ProgramBinder {
     std::unordered_map<ir::NodeId, Start> starts;
     for (const Instruction& instruction : body_frame.program().instructions) {
       const ir::NodeId node = instruction.nodes.back();
+      const bool is_ragged = body_frame.program().graph.node(node).is(ir::ops::ragged_exchange);
       if (instruction.kind == Instruction::Kind::ExchangeStart) {
+        const int fill_step = is_ragged ? add_work(Role::Pull, body_frame, instruction) : kNoStep;
         const Purpose send{Role::Send, &body_frame.program(), &instruction};
-        starts[node] = {add_signal(), spans_processes_ ? add_step(send) : kNoStep};
+        starts[node] = {add_signal(), spans_processes_ ? add_step(send) : kNoStep, fill_step};
+      } else if (is_ragged) {
+        plan_ragged_exchange(body_frame, instruction, starts.at(node));
       } else if (instruction.kind == Instruction::Kind::ExchangeWait) {
         plan_exchange(body_frame, instruction, starts.at(node));
       } else if (instruction.kind == Instruction::Kind::Repeat) {
@@ -202,11 +214,12 @@ class ProgramBinder {
             ? &relays_.emplace_back(relay_of(exchange, process_index(), process_count()))
             : nullptr;
 
+    const int64_t number = ++exchange_count_;
     const size_t first = pulls_.size();
     plan_pull(instruction, {&body_frame, exchange, false, operand, result, relay}, start.signal);
     if (relay != nullptr && !(relay->first.empty() && relay->second.empty())) {
-      plan_remote(std::make_unique<RemoteExchange>(*relay, exchange, *operand, *result,
-                                                   std::ssize(relays_), node.source),
+      plan_remote(std::make_unique<RemoteExchange>(*relay, exchange, *operand, *result, number,
+                                                   node.source),
                   start, add_step({Role::AwaitProcesses, &body_frame.program(), &instruction}));
     }
     pulls_.back().pulled = add_signal();
@@ -220,6 +233,26 @@ class ProgramBinder {
     }
   }
 
+  void plan_ragged_exchange(const BodyFrame& body_frame, const Instruction& instruction,
+                            const Start& start) {
+    const RaggedExchange& exchange = bound_.ragged_exchanges.emplace_back(body_frame, instruction);
+    plan_pull(instruction,
+              {.body_frame = &body_frame, .ragged = &exchange, .fill_step = start.fill_step},
+              start.signal);
+    const int64_t number = ++exchange_count_;
+    if (spans_processes_) {
+      const Source source = body_frame.program().graph.node(instruction.nodes[0]).source;
+      auto remote = std::make_unique<RemoteRaggedExchange>(exchange, number, source);
+      if (remote->has_partners()) {
+        plan_remote(std::move(remote), start,
+                    add_step({Role::AwaitProcesses, &body_frame.program(), &instruction}));
+      }
+    }
+    PullPlan& plan = pulls_.back();
+    plan.pulled = add_signal();
+    plan.readers = add_wait_step(body_frame, instruction, plan.pulled);
+  }
+
   void plan_pull(const Instruction& instruction, PullPlan plan, int64_t written) {
     plan.sources = add_wait_step(*plan.body_frame, instruction, written);
     plan.step = add_work(Role::Pull, *plan.body_frame, instruction);
@@ -227,7 +260,7 @@ class ProgramBinder {
     pulls_.push_back(std::move(plan));
   }
 
-  void plan_remote(std::unique_ptr<RemoteExchange> remote, const Start& start, int wait) {
+  void plan_remote(std::unique_ptr<RemoteTransfer> remote, const Start& start, int wait) {
     RemoteTasks tasks = remote_tasks(std::move(remote), teams_.team_count());
     for (int team = 0; team < teams_.team_count(); ++team) {
       bound_.steps[start.step].tasks[team].push_back(std::move(tasks.starts[team]));
@@ -314,6 +347,29 @@ class ProgramBinder {
     }
   }
 
+  void bind_ragged(PullPlan& plan, int team) {
+    const Mesh& mesh = plan.body_frame->program().mesh;
+    plan.reads[team].resize(teams_.team_count());
+    const Range devices = teams_.positions[team];
+    for (int device = devices.begin; device < devices.end; ++device) {
+      const int position = bound_.positions[device];
+      std::vector<int> sources = plan.ragged->peers_of(position);
+      for (int& source : sources) {
+        if (is_local(mesh, source)) {
+          plan.reads[team][team_of_[source]] = true;
+        } else {
+          source = -1;
+        }
+      }
+      const auto add = [&](int step, TaskPtr task) {
+        task->position = position;
+        bound_.steps[step].tasks[team].push_back(std::move(task));
+      };
+      add(plan.fill_step, fill_task(*plan.ragged, position));
+      add(plan.step, pull_task(*plan.ragged, position, std::move(sources)));
+    }
+  }
+
   void add_wait(const Wait& wait, int team, std::vector<Progress*> others) {
     if (others.empty()) return;
     bound_.steps[wait.step].tasks[team].push_back(await_task(std::move(others), wait.lag));
@@ -327,7 +383,8 @@ class ProgramBinder {
   bool spans_processes_;
   std::vector<int> team_of_;  // by position; set for this process's devices only
 
-  std::deque<Relay> relays_;  // one for each exchange so far
+  std::deque<Relay> relays_;
+  int64_t exchange_count_ = 0;  // so far; it numbers them alike in all processes
   std::vector<KernelPlan> kernels_;
   std::vector<PullPlan> pulls_;
   int64_t signals_ = 0;  // since the start of the Program or trip that is being planned

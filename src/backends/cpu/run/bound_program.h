@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "backends/cpu/cost.h"
+#include "backends/cpu/exchange/ragged.h"
 #include "backends/cpu/run/task.h"
 #include "backends/cpu/threads/teams.h"
 #include "backends/cpu/threads/workers.h"
@@ -25,6 +26,8 @@ namespace shardwise::cpu {
 //   start:  signal, start the remote exchange
 //   wait:   await the sources, pull, await the remote exchange, signal; pull from results; await
 //   the readers
+//
+// A ragged exchange has one phase, and fills its result from its base before it signals.
 struct BoundProgram {
   // A Control step is a signal, or the head of a Repeat.
   enum class Role : uint8_t { Control, Kernel, Pull, AwaitDevices, Send, AwaitProcesses };
@@ -56,13 +59,14 @@ struct BoundProgram {
   Teams teams;
   std::deque<TeamState> team_states;
   std::deque<Shards> exchanged;  // what the pulls read
+  std::deque<RaggedExchange> ragged_exchanges;
   std::vector<Step> steps;
   bool has_names = false;            // see name_tasks
   std::vector<std::byte> constants;  // the Program's, and then those of its bodies
 
   int64_t scratch_bytes = 0;
   int64_t shared_scratch_bytes = 0;
-  int64_t bytes_exchanged = 0;  // in one run; loops that end on a condition count their own
+  int64_t bytes_exchanged = 0;  // in one run, where that does not depend on the data
 };
 
 using KernelBinder = KernelPtr (*)(const Binding& binding);

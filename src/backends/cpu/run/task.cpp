@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "backends/cpu/exchange/progress_thread.h"
+#include "backends/cpu/exchange/ragged.h"
 #include "runtime/counters.h"
 
 namespace shardwise::cpu {
@@ -106,9 +107,23 @@ TaskPtr metered(TaskPtr pull, int64_t bytes) {
   });
 }
 
-RemoteTasks remote_tasks(std::unique_ptr<RemoteExchange> remote, int teams) {
+TaskPtr fill_task(const RaggedExchange& exchange, int position) {
+  return task_of([&exchange, position](Worker& worker) {
+    exchange.fill(*worker.frame, position, worker.thread, worker.threads, worker.covered_rows);
+  });
+}
+
+TaskPtr pull_task(const RaggedExchange& exchange, int position, std::vector<int> sources) {
+  return task_of([&exchange, position, sources = std::move(sources)](Worker& worker) {
+    exchange.pull(*worker.frame, position, sources, worker.thread, worker.threads);
+    if (worker.thread != 0) return;
+    counters().bytes_exchanged += exchange.bytes_received(*worker.frame, position);
+  });
+}
+
+RemoteTasks remote_tasks(std::unique_ptr<RemoteTransfer> remote, int teams) {
   struct Shared {
-    std::unique_ptr<RemoteExchange> remote;
+    std::unique_ptr<RemoteTransfer> remote;
     std::atomic<int64_t> arrivals = 0;
     std::vector<int64_t> runs;  // by team
   };

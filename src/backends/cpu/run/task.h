@@ -43,6 +43,7 @@ class alignas(kFalseSharingBytes) Worker final : public Team {
   HostBlock shared_scratch;  // used if this is the first worker of its team
   std::vector<std::byte*> pointers;
   Pull::Terms terms;
+  std::vector<Range> covered_rows;
   std::vector<Span> spans;  // measured, and not yet reported
 
   // What went wrong in this run.
@@ -76,7 +77,12 @@ TaskPtr pull_task(Pull pull);
 // Wraps `pull` in a task that adds its bytes to the metrics each time that it runs.
 TaskPtr metered(TaskPtr pull, int64_t bytes);
 
-class RemoteExchange;
+class RaggedExchange;
+class RemoteTransfer;
+
+// One device's two steps of a ragged exchange. The second adds what has moved to the metrics.
+TaskPtr fill_task(const RaggedExchange& exchange, int position);
+TaskPtr pull_task(const RaggedExchange& exchange, int position, std::vector<int> sources);
 
 // Each team has a start task and a wait task. The last team to reach its start task starts the
 // remote exchange, and each team waits for the end in its wait task.
@@ -84,7 +90,7 @@ struct RemoteTasks {
   std::vector<TaskPtr> starts;
   std::vector<TaskPtr> waits;
 };
-RemoteTasks remote_tasks(std::unique_ptr<RemoteExchange> remote, int teams);
+RemoteTasks remote_tasks(std::unique_ptr<RemoteTransfer> remote, int teams);
 
 // All teams give the same signals in the same order, so a count names a signal. signal_task raises
 // the team's progress by one. await_task waits until `others` have given all but the last `lag` of

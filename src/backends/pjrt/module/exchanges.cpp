@@ -236,12 +236,6 @@ Val reduce_scatter(const Val& x, const Mesh& mesh, const Blocks& split, Reducer 
   return kept_row_major(own, split.dim);
 }
 
-Val all_reduce(const Val& x, const Mesh& mesh, AxisSet axes, Reducer reducer) {
-  if (part_count(mesh, axes_in(axes)) == 1) return x;
-  return x.writer->emit("all_reduce", {x}, x.type, groups_text(mesh, axes_in(axes)),
-                        combiner_region(*x.writer, x.dtype(), reducer));
-}
-
 // ---- Piece by piece
 
 // A box, which starts at `source` in the sender's block and at `target` in the receiver's. Blocks
@@ -418,6 +412,20 @@ Val reordered(const Val& bits) {
 }
 
 }  // namespace
+
+Val all_reduce(const Val& x, const Mesh& mesh, AxisSet axes, Reducer reducer) {
+  if (part_count(mesh, axes_in(axes)) == 1) return x;
+  return x.writer->emit("all_reduce", {x}, x.type, groups_text(mesh, axes_in(axes)),
+                        combiner_region(*x.writer, x.dtype(), reducer));
+}
+
+Val all_to_all_rows(const Val& x, const Mesh& mesh, const std::vector<int>& axes) {
+  return x.writer->emit(
+      "all_to_all", {x}, x.type,
+      fmt::format(
+          "split_dimension = 0 : i64, concat_dimension = 0 : i64, split_count = {} : i64, {}",
+          part_count(mesh, axes), groups_text(mesh, axes)));
+}
 
 // A collective's buffer is a copy wherever padding makes it differ from the shard.
 int64_t exchange_scratch_bytes(const Exchange& exchange, DType dtype) {

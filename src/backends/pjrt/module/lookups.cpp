@@ -235,6 +235,10 @@ Val take_along_last(const Val& x, const Val& indices) {
   return gather(x, places);
 }
 
+Val put_rows(const Val& x, const Val& places, const Val& rows) {
+  return scatter(x, {{0}, {places}}, compare(places, "GE", 0), rows, std::nullopt);
+}
+
 Val take(const Val& x, int64_t dim, const Val& indices) {
   Ints order = ir::other_dims(x.rank(), {dim});
   order.insert(order.begin(), dim);

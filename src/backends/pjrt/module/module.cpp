@@ -7,6 +7,7 @@
 #include "backends/pjrt/module/overwriting.h"
 #include "backends/pjrt/module/packed.h"
 #include "base/lists.h"
+#include "ir/grouped.h"
 #include "ir/while_loop.h"
 
 namespace shardwise::pjrt {
@@ -115,6 +116,8 @@ class GraphWriter {
     if (node.is(ops::sort)) return write_sort(step);
     if (node.is(ops::top_k)) return write_top_k(step);
     if (node.is(ops::dot)) return {write_dot(step)};
+    if (node.is(ops::grouped_dot) || node.is(ops::grouped_outer)) return {write_grouped(step)};
+    if (node.is(ops::ragged_exchange)) return {write_ragged_exchange(step)};
     if (node.is(ops::conv) || node.is(ops::conv_input_grad) || node.is(ops::conv_weight_grad)) {
       return {write_conv(step)};
     }

@@ -47,6 +47,9 @@ int64_t scatter_scratch_bytes(const Platform& platform, const ir::Graph& graph,
 Val take_along_last(const Val& x, const Val& indices);
 Val take(const Val& x, int64_t dim, const Val& indices);
 
+// `x`, with `rows` written at `places` of its dimension 0. A place of -1 is skipped.
+Val put_rows(const Val& x, const Val& places, const Val& rows);
+
 // reductions.cpp
 Val write_reduce(const Step& step);
 Val write_cumulative(const Step& step);
@@ -66,6 +69,12 @@ Val write_conv(const Step& step);  // and its gradients
 Val dot_general(const Val& a, const Ints& of_a, const Val& b, const Ints& of_b, int64_t batch,
                 DType dtype);
 
+// grouped.cpp: grouped_dot and grouped_outer
+Val write_grouped(const Step& step);
+int64_t grouped_scratch_bytes(const Platform& platform, const ir::Graph& graph,
+                              const ir::Node& node);
+Val running_sums(const Val& x);  // along the last dimension, which is short
+
 // attention.cpp
 Vals write_attention(const Step& step);  // and its gradient
 int64_t attention_scratch_bytes(const Platform& platform, const ir::Graph& graph,
@@ -78,5 +87,13 @@ ir::Graph decomposition_of(const Step& step);
 // exchanges.cpp. The replicas run on `devices`, which include those of both meshes.
 Val write_exchange(const Val& x, const Exchange& exchange, const std::vector<int>& devices);
 int64_t exchange_scratch_bytes(const Exchange& exchange, DType dtype);
+Val all_reduce(const Val& x, const Mesh& mesh, AxisSet axes, Reducer reducer);
+
+// Sends the i-th of equal blocks of dimension 0 to the i-th device along `axes`.
+Val all_to_all_rows(const Val& x, const Mesh& mesh, const std::vector<int>& axes);
+
+// ragged_exchange.cpp
+Val write_ragged_exchange(const Step& step);
+int64_t ragged_exchange_scratch_bytes(const ir::Graph& graph, const ir::Node& node);
 
 }  // namespace shardwise::pjrt

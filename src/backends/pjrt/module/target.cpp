@@ -1,6 +1,7 @@
 #include "backends/pjrt/module/target.h"
 
 #include "backends/pjrt/module/ops.h"
+#include "ir/grouped.h"
 
 namespace shardwise::pjrt {
 namespace {
@@ -14,6 +15,10 @@ int64_t scratch_bytes(const Platform& platform, const ir::Graph& graph, const ir
     return attention_scratch_bytes(platform, graph, node);
   }
   if (node.is(ir::ops::dot)) return dot_scratch_bytes(platform, graph, node);
+  if (node.is(ir::ops::grouped_dot) || node.is(ir::ops::grouped_outer)) {
+    return grouped_scratch_bytes(platform, graph, node);
+  }
+  if (node.is(ir::ops::ragged_exchange)) return ragged_exchange_scratch_bytes(graph, node);
   if (node.is(ir::ops::exchange)) {
     return exchange_scratch_bytes(exchange_of(graph, node), graph.dtype(node.results[0]));
   }

@@ -105,6 +105,14 @@ Gemm::Gemm(const Product& product)
   c_bytes_ = transposes_ || is_half(p.result_dtype) ? bytes(b.tile_rows, b.tile_columns) : 0;
 }
 
+// The largest blocks of blocking_for. A result that is computed transposed has few columns.
+int64_t Gemm::most_scratch_bytes(DType result_dtype) {
+  const auto bytes = [](int64_t columns) {
+    return 768 * padded_stride(columns, sizeof(float)) * int64_t{sizeof(float)};
+  };
+  return bytes(256) + bytes(192) + bytes(is_half(result_dtype) ? 1536 : 192);
+}
+
 void Gemm::run(const Product& part, const void* a, const void* b, void* c,
                std::byte* scratch) const {
   if (is_tiny_) return plain_product(part, a, b, c, false);

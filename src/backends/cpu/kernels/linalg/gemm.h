@@ -29,6 +29,9 @@ class Gemm {
 
   int64_t scratch_bytes() const { return a_bytes_ + b_bytes_ + c_bytes_; }
 
+  // The most scratch that a product with such a result takes, whatever its sizes and strides.
+  static int64_t most_scratch_bytes(DType result_dtype);
+
   void run(const void* a, const void* b, void* c, std::byte* scratch) const {
     run(product_, a, b, c, scratch);
   }
