@@ -56,9 +56,12 @@ void bind_model_layouts(nb::module_& module) {
       .value("COLUMN_PARALLEL", Role::ColumnParallel)
       .value("ROW_PARALLEL", Role::RowParallel)
       .value("TABLE", Role::Table);
+  nb::class_<StackedExperts>(module, "StackedExperts", "A weight with experts on dimension 0.")
+      .def(nb::init<std::optional<int>, int64_t>(), "hidden_dim"_a.none(), "entries_per_unit"_a);
   nb::class_<ModelParameter>(module, "ModelParameter", "All that a model's layout depends on.")
-      .def(nb::init<std::vector<std::string>, Shape, std::optional<Sharding>, Role>(), "names"_a,
-           "shape"_a, "annotation"_a.none(), "role"_a);
+      .def(nb::init<std::vector<std::string>, Shape, std::optional<Sharding>, Role,
+                    std::optional<StackedExperts>>(),
+           "names"_a, "shape"_a, "annotation"_a.none(), "role"_a, "experts"_a.none());
   module.def("layout_by_patterns", layout_by_patterns, "parameters"_a, "mesh"_a, "patterns"_a);
   module.def("fully_sharded", fully_sharded, "parameters"_a, "mesh"_a, "axes"_a);
   module.def("tensor_parallel", tensor_parallel, "parameters"_a, "mesh"_a, "axis"_a, "others"_a);
@@ -66,9 +69,10 @@ void bind_model_layouts(nb::module_& module) {
       .def(nb::init<const Mesh&>(), "mesh"_a)
       .def_ro("batch", &AxisUses::batch)
       .def_ro("replica", &AxisUses::replica)
+      .def_ro("context", &AxisUses::context)
       .def_ro("model", &AxisUses::model);
   module.def("by_axis_names", by_axis_names, "parameters"_a, "mesh"_a);
-  module.def("optimizer_state_layout", optimizer_state_layout, "weight"_a);
+  module.def("optimizer_state_layout", optimizer_state_layout, "weight"_a, "stacks_experts"_a);
   module.def("patterns_of", patterns_as_json, "parameters"_a);
 }
 

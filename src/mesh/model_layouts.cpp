@@ -48,11 +48,15 @@ Sharding resolve(const LayoutRule& rule, const std::string& name, const ModelPar
       name, parameter.annotation->to_string(), rule.pattern, sharding.to_string());
 }
 
-// Splits over `axes` one of the dimensions that `spec` leaves whole, if there is any.
-Sharding split_further(const Mesh& mesh, const Spec& spec, const Shape& shape, const Names& axes) {
+// The first dimension that full sharding may split.
+int first_dim_of(const ModelParameter& parameter) { return parameter.experts ? 1 : 0; }
+
+// Splits over `axes` one of the dimensions from `first_dim` on that `spec` leaves whole, if any.
+Sharding split_further(const Mesh& mesh, const Spec& spec, const Shape& shape, const Names& axes,
+                       int first_dim) {
   Sharding best(mesh, spec, shape, "shard_module");
   double smallest = INFINITY;
-  for (int dim = 0; dim < std::ssize(shape); ++dim) {
+  for (int dim = first_dim; dim < std::ssize(shape); ++dim) {
     if (axes.empty() || !spec[dim].axes.empty() || shape[dim] == 0) continue;
     Spec further = spec;
     further[dim].axes = axes;
@@ -73,6 +77,34 @@ Spec tensor_parallel_spec(const ModelParameter& parameter, const Names& axis) {
   if (splits_rows && !spec.empty()) spec[0].axes = axis;
   if (parameter.role == RowParallel && spec.size() == 2) spec[1].axes = axis;
   return spec;
+}
+
+// Cuts fall between hidden units, so that a gate stays beside its interleaved up projection.
+//
+//   5 units of 2 entries, over 2 devices: 6,4 and not 5,5.
+Split split_of_hidden_units(const ModelParameter& parameter, const Mesh& mesh, const Names& axis) {
+  const int64_t length = parameter.shape.at(*parameter.experts->hidden_dim);
+  const int64_t entries = parameter.experts->entries_per_unit;
+  const Split even{.axes = axis};
+  if (axis.empty() || length % entries != 0) return even;
+  Ints sizes = Sharding(mesh, {even}, {length / entries}).sizes(0);
+  for (int64_t& size : sizes) size *= entries;
+  if (sizes == Sharding(mesh, {even}, {length}).sizes(0)) return even;
+  return {.axes = axis, .sizes = std::move(sizes)};
+}
+
+Sharding layout_of_experts(const ModelParameter& parameter, const Mesh& mesh,
+                           const AxisUses& uses) {
+  Spec spec(parameter.shape.size());
+  spec.at(0).axes = uses.expert;
+  Names storing = uses.weights;
+  std::erase(storing, "expert");
+  if (const std::optional<int> hidden = parameter.experts->hidden_dim) {
+    spec.at(*hidden) = split_of_hidden_units(parameter, mesh, uses.model);
+  } else if (spec.size() > 2) {
+    append(storing, uses.model);
+  }
+  return split_further(mesh, spec, parameter.shape, storing, 1);
 }
 
 // The spec that gives `sharding`, with sizes only where its cuts are not the even ones.
@@ -146,7 +178,8 @@ ModelLayout fully_sharded(const ModelParameters& parameters, const Mesh& mesh, c
   ModelLayout layout(parameters.size());
   for (size_t i = 0; i < parameters.size(); ++i) {
     const Shape& shape = parameters[i].shape;
-    if (!parameters[i].annotation) layout[i] = split_further(mesh, Spec(shape.size()), shape, axes);
+    if (parameters[i].annotation) continue;
+    layout[i] = split_further(mesh, Spec(shape.size()), shape, axes, first_dim_of(parameters[i]));
   }
   return layout;
 }
@@ -156,23 +189,31 @@ ModelLayout tensor_parallel(const ModelParameters& parameters, const Mesh& mesh,
   ModelLayout layout;
   for (const ModelParameter& parameter : parameters) {
     const Spec spec = tensor_parallel_spec(parameter, {axis});
-    layout.emplace_back(split_further(mesh, spec, parameter.shape, others));
+    layout.emplace_back(
+        split_further(mesh, spec, parameter.shape, others, first_dim_of(parameter)));
   }
   return layout;
 }
 
 AxisUses::AxisUses(const Mesh& mesh) {
   for (const auto& [name, size] : mesh.shape()) {
-    if (name != "replica" && name != "data" && name != "model") {
+    if (name == "replica") {
+      replica = {name};
+    } else if (name == "expert") {
+      expert = {name};
+    } else if (name == "context") {
+      context = {name};
+    } else if (name == "model") {
+      model = {name};
+    } else if (name != "data") {
       fail<ShardingError>(
           R"(shard_module: the layout "axes" has no use for the axis "{}". Name the axes )"
-          R"("replica", "data" and "model", or give another layout, such as "fsdp".)",
+          R"("replica", "data", "expert", "context" and "model", or give another layout, such )"
+          R"(as "fsdp".)",
           name);
     }
-    if (name != "model") batch.push_back(name);
-    if (name == "replica") replica = {name};
-    if (name == "data") data = {name};
-    if (name == "model") model = {name};
+    if (name != "model" && name != "context") batch.push_back(name);
+    if (name != "model" && name != "replica") weights.push_back(name);
   }
 }
 
@@ -182,27 +223,32 @@ ModelLayout by_axis_names(const ModelParameters& parameters, const Mesh& mesh) {
   for (size_t i = 0; i < parameters.size(); ++i) {
     const ModelParameter& parameter = parameters[i];
     if (parameter.annotation) continue;
+    if (parameter.experts) {
+      layout[i] = layout_of_experts(parameter, mesh, uses);
+      continue;
+    }
     const bool is_only_stored =
         parameter.role == ModelParameter::Role::Other && parameter.shape.size() > 1;
     layout[i] = split_further(mesh, tensor_parallel_spec(parameter, uses.model), parameter.shape,
-                              is_only_stored ? joined(uses.data, uses.model) : uses.data);
+                              is_only_stored ? joined(uses.weights, uses.model) : uses.weights, 0);
   }
   return layout;
 }
 
 // Each part lies inside its device's shard. Default blocks do not nest, so where no dimension is
 // whole, each shard is cut on its own.
-Sharding optimizer_state_layout(const Sharding& weight) {
+Sharding optimizer_state_layout(const Sharding& weight, bool stacks_experts) {
   const Names replica = AxisUses(weight.mesh()).replica;
   if (replica.empty()) return weight;
   Spec spec = weight.spec();
   const auto is_whole = [](const Split& split) { return split.axes.empty(); };
-  if (spec.empty() || std::any_of(spec.begin(), spec.end(), is_whole)) {
-    return split_further(weight.mesh(), spec, weight.shape(), replica);
+  const int first = stacks_experts && spec.size() > 1 ? 1 : 0;
+  if (spec.empty() || std::any_of(spec.begin() + first, spec.end(), is_whole)) {
+    return split_further(weight.mesh(), spec, weight.shape(), replica, first);
   }
   const auto shard_length = [&](int dim) { return std::ranges::max(weight.sizes(dim)); };
-  int longest = 0;
-  for (int dim = 1; dim < std::ssize(spec); ++dim) {
+  int longest = first;
+  for (int dim = first + 1; dim < std::ssize(spec); ++dim) {
     if (shard_length(dim) > shard_length(longest)) longest = dim;
   }
   Split& split = spec[longest];

@@ -11,6 +11,13 @@
 // start with "shard_module", by which users reach these.
 namespace shardwise {
 
+// A weight or bias of a mixture, with the experts on dimension 0. An axis that splits that
+// dimension sends the tokens to their experts, so full sharding keeps to the other dimensions.
+struct StackedExperts {
+  std::optional<int> hidden_dim;  // the dimension that counts hidden units, if there is one
+  int64_t entries_per_unit = 1;   // there; 2 where the gate and the up projection are fused
+};
+
 struct ModelParameter {
   // What tensor parallelism does with it. Weights are stored as (outputs, inputs).
   enum class Role : uint8_t {
@@ -24,6 +31,7 @@ struct ModelParameter {
   Shape shape;
   std::optional<Sharding> annotation;
   Role role = Role::Other;
+  std::optional<StackedExperts> experts;
 };
 
 using ModelParameters = std::vector<ModelParameter>;
@@ -54,11 +62,14 @@ ModelLayout tensor_parallel(const ModelParameters& parameters, const Mesh& mesh,
 // What the axes of a mesh are for, by their names. ShardingError for any other name.
 //
 //   "replica" splits the batch and the optimizer's state, "data" those and the weights, and "model"
-//   heads, hidden units, words and the sequence between layers.
+//   heads, hidden units, words and the sequence between layers. "expert" splits the experts of a
+//   mixture, and is like "data" elsewhere. "context" splits the sequence, and weights like "data".
 struct AxisUses {
   explicit AxisUses(const Mesh& mesh);
 
-  std::vector<std::string> batch, replica, data, model;
+  std::vector<std::string> batch;    // "replica", "data" and "expert", in the order of the mesh
+  std::vector<std::string> weights;  // "data", "expert" and "context", likewise
+  std::vector<std::string> replica, expert, context, model;
 };
 
 // Lays out each parameter that has no annotation as its role and the axes' names say. A matrix with
@@ -66,7 +77,7 @@ struct AxisUses {
 ModelLayout by_axis_names(const ModelParameters& parameters, const Mesh& mesh);
 
 // The layout of the gradient and the optimizer's state of a weight: its own, split over "replica".
-Sharding optimizer_state_layout(const Sharding& weight);
+Sharding optimizer_state_layout(const Sharding& weight, bool stacks_experts = false);
 
 // A few patterns from which layout_by_rules gives the parameters' annotations again. Layers that
 // are laid out alike share one, and the exceptions come before it.

@@ -156,6 +156,27 @@ def test_a_number_of_devices_gets_the_axes_that_the_step_needs(figures):
     assert figures(f"--devices 16 {step} --memory 2GiB", config)["fits"]
 
 
+def test_a_number_of_devices_splits_long_rows(figures):
+    found = figures("--devices 32 --batch 1 --sequence 65536", WIDE | {"num_hidden_layers": 1})
+    assert {axis["name"]: axis["size"] for axis in found["mesh"]}.get("context", 1) >= 4
+
+
+def test_experts_are_tried_inside_a_host_and_as_widely_as_they_go(figures, monkeypatch):
+    from shardwise.torch._models import estimates
+
+    tried = []
+
+    def estimate(self, recipe, to_beat):
+        tried.append(dict(recipe.mesh.shape))
+        return estimates.Estimate(0, len(tried), 1)
+
+    monkeypatch.setattr(estimates.Estimator, "estimate", estimate)
+    mixture = {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"]}
+    sizes = {"num_hidden_layers": 1, "num_key_value_heads": 4, "num_local_experts": 48}
+    figures("--devices 32 --sequence 8", LLAMA | mixture | sizes)
+    assert tried[:2] == [{"data": 4, "expert": 8}, {"data": 2, "expert": 16}]
+
+
 def test_the_usual_step_has_sixteen_bytes_a_weight_whatever_the_configuration_says(figures):
     config = LLAMA | {"dtype": "bfloat16"}
     weights = hf.LlamaForCausalLM(hf.LlamaConfig.from_dict(LLAMA)).num_parameters()

@@ -51,6 +51,69 @@ def test_the_sequence_is_split_between_layers():
     assert shard_shapes(seen[0]) == [(2, 3, 16)] * 4
 
 
+@pytest.mark.parametrize("make", [llama, gpt2], ids=["with a plan", "without"])
+def test_context_and_expert_split_weights_as_data_does(make):
+    model = swt.shard_module(make(), sw.Mesh({"expert": 2, "context": 2, "model": 2}))
+    torch.testing.assert_close(train(model)[0], train(make())[0], rtol=1e-4, atol=1e-4)
+    for weight in (p for p in model.parameters() if p.ndim == 2):
+        largest = max(torch.Size(shape).numel() for shape in shard_shapes(weight))
+        assert largest <= 1.15 * weight.numel() / 8
+
+
+def test_context_splits_the_arguments_that_have_a_sequence():
+    class Echo(nn.Linear):
+        def forward(self, *arguments):
+            return [swt.sharding(x) and swt.sharding(x).spec for x in arguments]
+
+    model = swt.shard_module(Echo(3, 3), sw.Mesh({"expert": 2, "context": 3}))
+
+    def specs(*shapes):
+        return model(*(torch.zeros(shape, device="mesh") for shape in shapes))
+
+    assert specs((4, 7, 3), (1, 7), (4, 1, 7, 7), (4, 5), (7,)) == [
+        ("expert", "context", None),
+        (None, "context"),
+        ("expert", None, "context", None),
+        ("expert", None),
+        None,
+    ]
+    assert specs((4, 3, 8, 8)) == [("expert", None, None, None)]  # an image
+    assert specs((4, 1)) == [("expert", None)]
+
+
+def mixture(kind):
+    sizes = {"hidden_size": 12, "intermediate_size": 5, "num_local_experts": 6, "head_dim": 4}
+    sizes |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = hf.AutoConfig.for_model(kind, vocab_size=50, num_experts_per_tok=2, **sizes)
+    return hf.AutoModel.from_config(config)
+
+
+def experts_in(model):
+    return {n: swt.sharding(w) for n, w in model.layers[0].mlp.experts.named_parameters()}
+
+
+def test_expert_splits_the_experts_and_model_their_hidden_units():
+    mesh = sw.Mesh({"data": 2, "expert": 2, "model": 2})
+    halves, pairs = (experts_in(swt.shard_module(mixture(k), mesh)) for k in ("mixtral", "gpt_oss"))
+    assert {name: sharding.spec for name, sharding in halves.items()} == {
+        "gate_up_proj": ("expert", "model", "data"),
+        "down_proj": ("expert", "data", "model"),
+    }
+    assert {name: sharding.spec for name, sharding in pairs.items()} == {
+        "gate_up_proj": ("expert", "data", "model"),
+        "gate_up_proj_bias": ("expert", "model"),
+        "down_proj": ("expert", "model", "data"),
+        "down_proj_bias": ("expert", "data"),
+    }
+    assert list(pairs["gate_up_proj"].sizes(2)) == [2 * n for n in pairs["down_proj"].sizes(1)]
+
+
+@pytest.mark.parametrize("layout", ["axes", "fsdp"])
+def test_full_sharding_leaves_each_device_a_part_of_every_expert(layout):
+    model = swt.shard_module(mixture("gpt_oss"), sw.Mesh({"data": 2}), layout)
+    assert all(s.spec[0] is None and "data" in s.spec for s in experts_in(model).values())
+
+
 def test_layers_stay_tensor_parallel_when_their_weights_are_smaller_than_the_sequence():
     model = swt.shard_module(llama(num_hidden_layers=2), sw.Mesh({"model": 2}))
     tokens = token_rows(4, 64)
@@ -110,7 +173,7 @@ def test_split_state_moves_no_more_than_whole_state(keeps_gradients):
 
 def test_an_axis_with_no_known_name_is_refused_before_anything_is_marked():
     model = nn.Linear(3, 3)
-    with pytest.raises(sw.ShardingError, match=r'axis "tp".*"replica", "data" and "model"'):
+    with pytest.raises(sw.ShardingError, match=r'axis "tp".*"expert", "context" and "model"'):
         swt.shard_module(model, sw.Mesh({"data": 2, "tp": 2}))
     assert model.weight.is_cpu
 

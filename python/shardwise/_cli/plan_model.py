@@ -22,8 +22,8 @@ LAYOUTS = {
     "data": "data-parallel",
     "tensor": "tensor-parallel",
 }
-AXES = "replica", "data", "model"
-RESERVED_AXES = "stage", "expert", "context"
+AXES = "replica", "data", "expert", "context", "model"
+RESERVED_AXES = ("stage",)
 SEQUENCE = 2048
 MAX_TOKENS = 1 << 28  # in a batch, whose tokens and mask are real arrays
 MAX_RANK = 1 << 16
@@ -34,10 +34,10 @@ def add_arguments(group: Any) -> None:
     add(
         "--layout",
         type=layout,
-        help="axes (the default, if all axes are named replica, data or model): by those names; "
-        "fsdp (the default otherwise) or data: over all axes; tensor: over the last axis, and "
-        "fully sharded over the others; auto: by search; or a JSON file of patterns, with the "
-        "batch over the first axis unless they say otherwise",
+        help="axes (the default, if all axes are named replica, data, expert, context or model): "
+        "by those names; fsdp (the default otherwise) or data: over all axes; tensor: over the "
+        "last axis, and fully sharded over the others; auto: by search; or a JSON file of "
+        "patterns, with the batch over the first axis unless they say otherwise",
     )
     add(
         "--batch",

@@ -140,7 +140,7 @@ TEST(ModelLayouts, AxesHaveTheUsesOfTheirNames) {
   const AxisUses uses(Mesh({{"model", 2}, {"data", 1}, {"replica", 2}}));
   EXPECT_THAT(uses.batch, ElementsAre("data", "replica"));
   EXPECT_THAT(uses.replica, ElementsAre("replica"));
-  EXPECT_THAT(uses.data, ElementsAre("data"));
+  EXPECT_THAT(uses.weights, ElementsAre("data"));
   EXPECT_THAT(uses.model, ElementsAre("model"));
   EXPECT_THAT(AxisUses(Mesh({{"model", 2}})).batch, ElementsAre());
   EXPECT_THAT([] { return AxisUses(grid()); },
@@ -166,6 +166,37 @@ TEST(ModelLayouts, AxisNamesSplitByRoleAndStoreTheRestSplit) {
   EXPECT_THAT(found, ElementsAre("model,data", "model", "data,model", "data", "model,data",
                                  "data*model,", "data", "", "none"));
   EXPECT_EQ(axes_of(by_axis_names(model, Mesh({{"replica", 2}}))[0]), ",");
+}
+
+TEST(ModelLayouts, ExpertAndContextSplitOtherWeightsLikeData) {
+  const Mesh mesh({{"data", 2}, {"expert", 3}, {"context", 2}, {"model", 2}});
+  const AxisUses uses(mesh);
+  EXPECT_THAT(uses.batch, ElementsAre("data", "expert"));
+  EXPECT_THAT(uses.context, ElementsAre("context"));
+  const ModelParameters model = {{{"w"}, {48, 24}, {}, Role::ColumnParallel}};
+  EXPECT_EQ(axes_of(by_axis_names(model, mesh)[0]), "model,data*expert*context");
+}
+
+TEST(ModelLayouts, OnlyTheExpertAxisSplitsStackedExperts) {
+  const auto stacked = [](Shape shape, StackedExperts experts) {
+    return ModelParameter{.names = {"w"}, .shape = std::move(shape), .experts = experts};
+  };
+  const ModelParameters model = {stacked({8, 12, 10}, {2, 2}), stacked({8, 10}, {1, 2}),
+                                 stacked({8, 5, 12}, {1}), stacked({8, 12}, {}),
+                                 stacked({8, 16, 16}, {})};
+  const auto axes_in = [](const ModelLayout& layout) {
+    std::vector<std::string> found;
+    for (const auto& sharding : layout) found.push_back(axes_of(sharding));
+    return found;
+  };
+  const ModelLayout layout = by_axis_names(model, Mesh({{"data", 2}, {"expert", 3}, {"model", 2}}));
+  EXPECT_THAT(axes_in(layout), ElementsAre("expert,data,model", "expert,model", "expert,model,data",
+                                           "expert,data", "expert,data*model,"));
+  EXPECT_THAT(layout[0]->sizes(2), ElementsAre(6, 4));
+  EXPECT_THAT(layout[2]->sizes(1), ElementsAre(3, 2));
+  EXPECT_THAT(axes_in(fully_sharded(model, grid(), {"x"})),
+              ElementsAre(",x,", ",x", ",,x", ",x", ",x,"));
+  EXPECT_EQ(axes_of(optimizer_state_layout({cube(), Spec(2), {8, 12}}, true)), ",replica");
 }
 
 TEST(ModelLayouts, OptimizerStateIsAPartOfTheWeightsShard) {

@@ -5,7 +5,7 @@ import copy
 import inspect
 import re
 from collections.abc import Iterator, Mapping, MutableMapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,6 +19,14 @@ from shardwise.torch._models import batches
 Specs = dict[str, tuple[sw.Mesh, tuple[Any, ...]]]  # by the argument's name
 
 
+class BatchAxes(NamedTuple):
+    """The axes that split the arguments which have no spec of their own."""
+
+    mesh: sw.Mesh
+    rows: Any
+    sequence: str | None = None
+
+
 def as_patterns(specs: Mapping[str, Any]) -> dict[str, Any]:
     return {f"forward({name})": spec for name, spec in specs.items()}
 
@@ -30,6 +38,22 @@ def name_in(pattern: object) -> str | None:
 
 def _has_rows_of(value: Any, main: torch.Tensor) -> bool:
     return isinstance(value, torch.Tensor) and value.ndim > 0 and value.shape[0] == main.shape[0]
+
+
+def _sequence_dim(value: torch.Tensor, main: torch.Tensor) -> int | None:
+    """The dimension that counts tokens: the second, or that of the queries in a mask of four.
+
+    An image has none. One token, as in `generate`, is better kept on every device.
+    """
+    if value.ndim < 2 or value.shape[0] not in (1, main.shape[0]):
+        return None
+    length = main.shape[1] if main.ndim in (2, 3) else None
+    if length == 1:
+        return None
+    if value.ndim == 2 and not value.is_floating_point():  # a decoder's tokens have their own count
+        return 1 if value.shape[1] > 1 else None
+    dim = 2 if value.ndim == 4 else 1
+    return dim if value.shape[dim] == length else None
 
 
 def _first_with_rows(value: Any) -> torch.Tensor | None:
@@ -52,7 +76,7 @@ class Marker:
         self.main_input: str | None = getattr(model, "main_input_name", None)  # from transformers
         self.key = batches.watch(model)
         self.specs: Specs = {}
-        self.rows: tuple[sw.Mesh, Any] | None = None  # the mesh and axes that split the batch
+        self.axes: BatchAxes | None = None
         self.fitting: Fitting | None = None
         self.fitted: int | None = None  # the key of the model that was given the fitting
 
@@ -112,10 +136,15 @@ class Marker:
         if name in self.specs:
             mesh, spec = self.specs[name]
             return with_default_layout(value, mesh, spec) if len(spec) in (0, value.ndim) else value
-        if self.rows is None or not _has_rows_of(value, main):
+        if self.axes is None:
             return value
-        mesh, axes = self.rows
-        return with_default_layout(value, mesh, (axes, *[None] * (value.ndim - 1)), weight)
+        mesh, rows, sequence = self.axes
+        rows = rows if _has_rows_of(value, main) else None
+        along = None if sequence is None else _sequence_dim(value, main)
+        if rows is None and along is None:
+            return value
+        later = [sequence if dim == along else None for dim in range(1, value.ndim)]
+        return with_default_layout(value, mesh, (rows, *later), weight)
 
 
 def _marker_of(model: torch.nn.Module) -> Marker | None:
@@ -164,12 +193,12 @@ def _markers_for(model: torch.nn.Module) -> list[Marker]:
     return markers
 
 
-def mark(model: torch.nn.Module, specs: Specs, rows: tuple[sw.Mesh, Any] | None = None) -> None:
-    """Has the model give `specs` to those arguments, and split the rows of the others."""
+def mark(model: torch.nn.Module, specs: Specs, axes: BatchAxes | None = None) -> None:
+    """Has the model give `specs` to those arguments, and split the others over `axes`."""
     markers = _markers_for(model)
     markers[0].specs = markers[0].specs | specs
     for marker in markers:
-        marker.rows = rows or marker.rows
+        marker.axes = axes or marker.axes
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from shardwise.torch._integrations import pretrained
 from shardwise.torch._models import model_plan
 from shardwise.torch._models.layouts import annotation_of
 from shardwise.torch._models.recipe import Recipe
+from shardwise.torch._models.stacked_experts import stacked_experts
 from shardwise.torch._models.staging import on_device
 
 LEAST_KEPT = 1 / 16  # of the activations, which recomputation cannot free
@@ -49,12 +50,17 @@ class Estimator:
 
     def __init__(self, config: Any, rows: int, length: int) -> None:
         self.layers, self._configs = pretrained.shallow_configs(config)
-        self.rows, self._length = rows, length
+        self.rows, self.length = rows, length
         self._batch: dict[str, Any] = {}
         self._known: dict[Recipe, _Figures] = {}
 
     def weight_count(self, recipe: Recipe) -> float:
         return self._extended(lambda c: [pretrained.build(c, recipe.dtype).num_parameters()])[0]
+
+    def expert_count(self, recipe: Recipe) -> int:
+        """The experts in a layer of the shallow model, or 1 if it has none."""
+        weights = stacked_experts(pretrained.build(self._configs[-1], recipe.dtype))
+        return max(map(len, weights), default=1)
 
     def estimate(self, recipe: Recipe, to_beat: float = math.inf) -> Estimate:
         """With the recipe's count of microbatches, or with the fastest one for "auto". It gives up
@@ -111,7 +117,7 @@ class Estimator:
         def of_shallow(config: Any) -> list[float]:
             model = pretrained.build(config, recipe.dtype)
             if not self._batch:
-                batch = pretrained.example_batch(model, self.rows, self._length, recipe.trains)
+                batch = pretrained.example_batch(model, self.rows, self.length, recipe.trains)
                 self._batch = sw.tree_map(on_device, batch)
             plan = model_plan.plan(model, self._batch, recipe).plan
             inputs = json.loads(plan.to_json())["memory"]["input_bytes"]

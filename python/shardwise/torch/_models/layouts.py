@@ -16,6 +16,8 @@ from shardwise.torch._models import members as _members
 from shardwise.torch._models import optimizer_state as _optimizer_state
 from shardwise.torch._models import precision as _precision
 from shardwise.torch._models import sequence as _sequence
+from shardwise.torch._models.arguments import BatchAxes
+from shardwise.torch._models.stacked_experts import stacked_experts
 
 M = TypeVar("M", bound=torch.nn.Module)
 Layout = list[sw.Sharding | None]  # in the order of `model.parameters()`
@@ -39,7 +41,8 @@ def shard_module(
 
     "axes" goes by the names of the mesh's axes. "replica" splits the batch and the optimizer's
     state. "data" splits the weights too. "model" splits heads, hidden units and words, and the
-    sequence between layers.
+    sequence between layers. "expert" splits the experts of a mixture, and is like "data" elsewhere.
+    "context" splits the sequence, and the weights as "data" does.
 
     A dict maps patterns, such as "*.mlp.up.weight", to specs. The first pattern that matches one
     of a parameter's names decides, and parameters that none matches are left to propagation.
@@ -92,11 +95,11 @@ def _mark_by_rule(module: torch.nn.Module, mesh: sw.Mesh, layout: str | Mapping[
         _mark_by_axes(module, mesh)
     elif layout == "fsdp":
         mark(module, _core.fully_sharded(describe(module), mesh, axes[:1]))
-        _arguments.mark(module, {}, (mesh, axes[0]) if axes else None)
+        _arguments.mark(module, {}, BatchAxes(mesh, axes[0]) if axes else None)
     elif layout == "tensor":
         way_out = 'Give "auto", or a dict from patterns to specs.'
         mark(module, tensor_parallel(module, mesh, "shard_module: ", way_out))
-        _arguments.mark(module, {}, (mesh, axes[:-1]) if axes[:-1] else None)
+        _arguments.mark(module, {}, BatchAxes(mesh, axes[:-1]) if axes[:-1] else None)
     else:
         raise sw.ShardingError(
             f'shard_module: {layout!r} is no layout. Give "axes", "auto", "fsdp", "tensor", or a '
@@ -110,12 +113,15 @@ def _mark_by_axes(model: torch.nn.Module, mesh: sw.Mesh) -> None:
     layout = _core.by_axis_names(describe(model, role_of=role_of), mesh)
     mark(model, layout)
     rows = tuple(uses.batch) or None
-    _arguments.mark(model, {}, (mesh, rows) if rows else None)
+    context = uses.context[0] if uses.context else None
+    _arguments.mark(model, {}, BatchAxes(mesh, rows, context) if rows or context else None)
+    experts = stacked_experts(model)
     for weight, own in zip(model.parameters(), layout, strict=True):
         if own is not None and uses.replica:
-            _optimizer_state.split(weight, own, _core.optimizer_state_layout(own))
-    if uses.model:
-        _sequence.split_between_layers(model, mesh, rows, uses.model[0])
+            state = _core.optimizer_state_layout(own, weight in experts)
+            _optimizer_state.split(weight, own, state)
+    if sequence := (*uses.context, *uses.model):
+        _sequence.split_between_layers(model, mesh, rows, sequence)
 
 
 def _mark_by_search(
@@ -159,12 +165,14 @@ def describe(
 ) -> list[_core.ModelParameter]:
     """The model's parameters as plain data. `shardings`, by name, replace their annotations."""
     tied = _members.names_by_tensor(dict(model.named_parameters(remove_duplicate=False)))
+    experts = stacked_experts(model)
     return [
         _core.ModelParameter(
             [encodable(name) for name in names],
             tuple(parameter.shape),
             annotation_of(parameter) if shardings is None else shardings.get(names[0]),
             role_of(names[0]),
+            experts.get(parameter),
         )
         for parameter, names in tied.items()
     ]

@@ -41,7 +41,9 @@ class _Splitter:
         return with_default_layout(states, self.mesh, self.spec, next(layer.parameters(), None))
 
 
-def split_between_layers(model: torch.nn.Module, mesh: sw.Mesh, rows: Any, axis: str) -> None:
+def split_between_layers(
+    model: torch.nn.Module, mesh: sw.Mesh, rows: Any, axes: tuple[str, ...]
+) -> None:
     for layer in _layers_of(model):
         owners = (getattr(hook, "__self__", None) for hook in layer._forward_hooks.values())
         splitter = next((owner for owner in owners if isinstance(owner, _Splitter)), None)
@@ -49,4 +51,4 @@ def split_between_layers(model: torch.nn.Module, mesh: sw.Mesh, rows: Any, axis:
             splitter = _Splitter(mesh, ())
             layer.register_forward_pre_hook(splitter.before)
             layer.register_forward_hook(splitter.after)
-        splitter.mesh, splitter.spec = mesh, (rows, axis, None)
+        splitter.mesh, splitter.spec = mesh, (rows, axes, None)
