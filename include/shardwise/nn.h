@@ -28,8 +28,13 @@ Tensor dropout(const Tensor& x, const Operand& rate, const random::Seed& seed);
 // On (batch, heads, sequence, width); keys and values may have fewer heads. `mask` broadcasts, and
 // is additive or boolean (true attends). `causal` aligns the last query with the last key. A row
 // that sees no key gives zeros. The scale is 1 / sqrt(width) by default.
+//
+// With `window`, a query sees its own key and the `window - 1` before it, so that implies `causal`.
+// `segments` is (batch, keys), of integers in any order: a query sees only the keys of its own
+// segment. If there are fewer queries than keys, they are the last ones. All of these combine.
 Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, bool causal = false,
-                 const std::optional<Tensor>& mask = {}, const std::optional<Operand>& scale = {});
+                 const std::optional<Tensor>& mask = {}, const std::optional<Operand>& scale = {},
+                 std::optional<int64_t> window = {}, const std::optional<Tensor>& segments = {});
 
 // Classes are on the last axis. The mean over the labels that are not ignored, weighted by class.
 Tensor cross_entropy(const Tensor& logits, const Tensor& labels,

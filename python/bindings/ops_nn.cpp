@@ -28,11 +28,15 @@ void bind_layers(nb::module_& m) {
   define(m, "dropout", nn::dropout, "x"_a, "rate"_a, "seed"_a,
          "Zeroes each element with probability `rate`, and scales up the others.");
   define(m, "attention", nn::attention, "q"_a, "k"_a, "v"_a, "causal"_a = false,
-         "mask"_a = nb::none(), "scale"_a = nb::none(),
+         "mask"_a = nb::none(), "scale"_a = nb::none(), "window"_a = nb::none(),
+         "segments"_a = nb::none(),
          "Scaled dot-product attention on (batch, heads, sequence, width).\n\n"
          "Keys and values may have fewer heads. `mask` broadcasts, and is additive or boolean\n"
          "(True attends). `causal` aligns the last query with the last key. A row that sees no\n"
-         "key gives zeros.");
+         "key gives zeros.\n\n"
+         "With `window`, a query sees its own key and the `window - 1` before it, so that implies\n"
+         "`causal`. `segments` is (batch, keys), of integers: a query sees only the keys of its\n"
+         "own segment. If there are fewer queries than keys, they are the last ones.");
   define(m, "cross_entropy", nn::cross_entropy, "logits"_a, "labels"_a, weight,
          "ignore_index"_a = -100,
          "The mean loss over the labels that are not ignored, weighted by class.\n\n"

@@ -272,7 +272,8 @@ def norm(*rows):
 
 def attention(d):
     batch, kv_heads, group = d.integer(1, 3), d.integer(1, 3), d.pick(1, 1, 2, 3)
-    queries, keys, width = d.length(), d.length(), min(d.length(1), 96)
+    queries, width = d.length(), min(d.length(1), 96)
+    keys = d.pick(queries, d.length())
     scores = d.broadcastable((batch, kv_heads * group, queries, keys))
     return call(
         d.array((batch, kv_heads * group, queries, width), -1, 1),
@@ -281,6 +282,8 @@ def attention(d):
         causal=d.chance(),
         mask=d.pick(None, d.array(scores), np.asarray(d.rng.random(scores) < 0.6)),
         scale=d.pick(None, 0.3),
+        window=d.pick(None, None, d.integer(1, keys + 2)),
+        segments=d.pick(None, d.rng.integers(3, size=(batch, keys)) if queries <= keys else None),
     )
 
 

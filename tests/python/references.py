@@ -47,14 +47,20 @@ def layer_norm(x, weight, bias, eps):
     return scaled if bias is None else scaled + bias
 
 
-def attention(q, k, v, causal, mask, scale):
+def attention(q, k, v, causal, mask, scale, window=None, segments=None):
     k, v = (np.repeat(x, q.shape[1] // k.shape[1], axis=1) for x in (k, v))
     scores = q @ k.swapaxes(-1, -2) * (q.shape[-1] ** -0.5 if scale is None else scale)
     if mask is not None:
         scores = scores + (np.where(mask, 0, -np.inf) if mask.dtype == bool else mask)
-    if causal:
-        queries, keys = scores.shape[-2:]
+    queries, keys = scores.shape[-2:]
+    if causal or window:
         scores = np.where(np.tri(queries, keys, keys - queries, dtype=bool), scores, -np.inf)
+    if window:
+        is_behind = np.tri(queries, keys, keys - queries - window, dtype=bool)
+        scores = np.where(is_behind, -np.inf, scores)
+    if segments is not None:
+        is_shared = segments[:, None, keys - queries :, None] == segments[:, None, None, :]
+        scores = np.where(is_shared, scores, -np.inf)
     return np.nan_to_num(softmax(scores)) @ v
 
 

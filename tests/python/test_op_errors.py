@@ -82,6 +82,8 @@ SHAPE_ERRORS = [
     (nn.attention, (X, X, X), "(batch, heads, sequence, width)"),
     (nn.attention, (IMAGE, IMAGE[:, :3], IMAGE[:, :3]), "heads that divides"),
     (nn.attention, (IMAGE, IMAGE, IMAGE, False, X), "(4, 6), which does not broadcast"),
+    (nn.attention, (IMAGE, IMAGE, IMAGE, True, None, None, 0), "window is 0"),
+    (nn.attention, (IMAGE, IMAGE, IMAGE, True, None, None, None, INTS), "in shape (2, 5)"),
     (nn.cross_entropy, (X.T, INTS), "(6, 4) and labels (4,)"),
     (nn.conv2d, (IMAGE, IMAGE[:, :3]), "(2, 4, 5, 5) and weight (2, 3, 5, 5)"),
     (nn.conv2d, (IMAGE, IMAGE, None, 0), "stride is 0"),
@@ -108,6 +110,7 @@ DTYPE_ERRORS = [
     (sw.finfo, (sw.int8,), "iinfo"),
     (nn.cross_entropy, (X, X[:, 0]), "labels must hold integers"),
     (nn.attention, (IMAGE, IMAGE, IMAGE, False, 1), "mask is int64"),
+    (nn.attention, (IMAGE, IMAGE, IMAGE, True, None, None, None, X), "segments"),
     (sw.random.normal, (0.5, 3), "float 0.5"),
     (sw.random.normal, (0, 3, sw.int32), "int32"),
 ]

@@ -10,39 +10,22 @@
 #include "ir/ops.h"
 #include "ir/ops/checks.h"
 
-namespace shardwise::ir {
-
-AttentionOperands::AttentionOperands(const Op& op, const Types& operands)
-    : required(&op == &ops::attention ? 3 : 6) {
-  size_t count = operands.size();
-  if (count > required + 1 && operands.back().dtype == DType::Int64) row_numbers = --count;
-  if (count > required && operands[count - 1].dtype == DType::UInt64) key = --count;
-  if (count > required) mask = required;
-}
-
-bool sums_head_groups(const Graph& graph, const Node& node) {
-  return node.is(ops::attention_grad) &&
-         graph.shape(node.results[1])[1] != graph.shape(node.results[0])[1];
-}
-
-}  // namespace shardwise::ir
-
 namespace shardwise::ir::ops {
 namespace {
 
 constexpr double kMinusInfinity = -std::numeric_limits<double>::infinity();
 
-// The factors, which also label the dots of the decomposition.
-enum : int64_t { kBatch, kHead, kQuery, kKey, kWidth, kValueWidth };
+// The factors also label the dots of the decomposition.
+using namespace attention_factor;
 
 Ints per_head(int64_t rows, int64_t columns) { return {kBatch, kHead, rows, columns}; }
 
-// Checks q, k, v, the mask and the key, and gives (out, logsumexp).
+// Checks q, k, v, the mask, the segments and the key, and gives (out, logsumexp).
 Types attended_types(const Op& op, const Types& operands) {
   const AttentionOperands at(op, operands);
   expect_count(op, operands, at.required,
-               at.key.value_or(at.required) + (at.key && at.row_numbers ? 2 : 1));
-  expect(at.key.value_or(0) <= at.required + 1, op, operands, "at most one mask");
+               at.required + (at.mask ? 1 : 0) + (at.segments ? 2 : 0) +
+                   (at.key ? (at.row_numbers ? 2 : 1) : 0));
   const DType dtype = operands[0].dtype;
   const DType wide = accumulator_of(dtype);
   const Shape& q = operands[0].shape;
@@ -58,6 +41,10 @@ Types attended_types(const Op& op, const Types& operands) {
   if (at.mask) {
     const TensorType& mask = operands[*at.mask];
     expect_type(op, mask, {mask.dtype == wide ? wide : dtype, {q[0], q[1], q[2], k[2]}});
+  }
+  if (at.segments) {
+    expect_type(op, operands[*at.segments], {DType::Int64, {q[0], q[2]}});
+    expect_type(op, operands[*at.segments + 1], {DType::Int64, {q[0], k[2]}});
   }
   if (at.key) expect_type(op, operands[*at.key], {DType::UInt64, {}});
   if (at.row_numbers) expect_type(op, operands[*at.row_numbers], {DType::Int64, {q[0]}});
@@ -115,32 +102,42 @@ FactorRule attention_factors(const Graph& graph, const Node& node) {
     const Window shared{.offset = 1 - group, .extent = group, .divisor = group};
     rule.operands[1][kHead].window = rule.operands[2][kHead].window = shared;
   }
+  if (at.segments) {
+    rule.operands.insert(rule.operands.end(), {dims_of({kBatch, kQuery}), dims_of({kBatch, kKey})});
+  }
   if (at.key) rule.operands.emplace_back();
   if (at.row_numbers) rule.operands.push_back(dims_of({kBatch}));
   return rule;
 }
 
-// How many pairs of a query and a key that it sees there are in one head.
+// How many pairs of a query and a key that it sees there are in one head. Segments and masks are
+// data, so they count as hiding nothing.
 double attended_pairs(const LocalSizes& sizes, const Node& node) {
   const Graph& graph = sizes.graph();
   const ValueId q = node.operands[0];
   const ValueId k = node.operands[1];
   if (!node.attrs.flag("causal")) return sizes.length(q, 2) * sizes.length(k, 2);
-  const int64_t earlier_keys = graph.shape(k)[2] - graph.shape(q)[2];
-  const auto pairs_before = [&](int64_t query) {
-    const auto seen = static_cast<double>(std::max<int64_t>(query + earlier_keys, 0));
-    return seen * (seen + 1) / 2;
-  };
-  const std::vector<Range>& parts = graph.layout(q).dims[2].parts();
+  const Visibility visibility(graph, node);
+  const Mesh& mesh = graph.layout(q).mesh;
+  const Cuts& queries = graph.layout(q).dims[2];
+  const Cuts& keys = graph.layout(k).dims[2];
+  const std::vector<int> axes = axes_in(queries.axis_set() | keys.axis_set());
+  const int64_t count = part_count(mesh, axes);
   double most = 0;
   double sum = 0;
-  for (const Range& part : parts) {
-    const double pairs = pairs_before(part.end) - pairs_before(part.begin);
+  for (int64_t part = 0; part < count; ++part) {
+    const int position = position_with_part(mesh, axes, 0, part);
+    const std::vector<Run> key_runs =
+        visibility.keys.runs_in(keys.parts()[keys.part_at(mesh, position)]);
+    double pairs = 0;
+    for (const Run& own :
+         visibility.queries.runs_in(queries.parts()[queries.part_at(mesh, position)])) {
+      for (const Run& run : key_runs) pairs += visibility.pairs(own.indices, run.indices);
+    }
     most = std::max(most, pairs);
     sum += pairs;
   }
-  return sizes.device() == LocalSizes::Device::Busiest ? most
-                                                       : sum / static_cast<double>(parts.size());
+  return sizes.device() == LocalSizes::Device::Busiest ? most : sum / static_cast<double>(count);
 }
 
 // The gradient makes the scores again, and then has four products to the forward pass's one.
@@ -201,12 +198,23 @@ class Scores {
         product(q, per_head(kQuery, kWidth), k, per_head(kKey, kWidth), per_head(kQuery, kKey)) *
         attrs_.real("scale");
     if (at_.mask) scores = scores + ir::convert(operands_[*at_.mask], scores.dtype());
-    if (!attrs_.flag("causal")) return scores;
-    const Val last_key =
-        builder_.indices({q.shape()[2]}, 0) + static_cast<double>(k.shape()[2] - q.shape()[2]);
-    const Val is_seen = apply(less_equal, builder_.indices(scores.shape(), kKey),
-                              ir::broadcast(last_key, scores.shape(), {kQuery}));
-    return ir::select(is_seen, scores, kMinusInfinity);
+    const Shape shape = scores.shape();
+    if (at_.segments) {
+      const Val is_shared =
+          ir::equal(ir::broadcast(operands_[*at_.segments], shape, {kBatch, kQuery}),
+                    ir::broadcast(operands_[*at_.segments + 1], shape, {kBatch, kKey}));
+      scores = ir::select(is_shared, scores, kMinusInfinity);
+    }
+    const Visibility visibility(attrs_, q.shape(), k.shape());
+    if (!visibility.is_causal) return scores;
+    const auto is_up_to = [&](int64_t lead) {
+      const Val last_key = builder_.indices({shape[kQuery]}, 0) + static_cast<double>(lead);
+      return apply(less_equal, builder_.indices(shape, kKey),
+                   ir::broadcast(last_key, shape, {kQuery}));
+    };
+    scores = ir::select(is_up_to(visibility.lead()), scores, kMinusInfinity);
+    if (visibility.window == 0) return scores;
+    return ir::select(is_up_to(visibility.lead() - visibility.window), kMinusInfinity, scores);
   }
 
   // `x` has an element for each score.

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "base/lists.h"
 #include "ir/builder.h"
 #include "tensor/ops/arguments.h"
 #include "tensor/ops/batch_norm.h"
@@ -84,6 +85,30 @@ Tensor additive_mask(const Tensor& mask, DType dtype) {
         name_of(mask.dtype()));
   }
   return prim::select(mask, zeros(mask.shape(), dtype), -kInfinity);
+}
+
+// The segments of the queries, and those of the keys.
+std::vector<Tensor> segment_operands(const Tensor& segments, const Tensor& q, const Tensor& k) {
+  require_integers("segments", segments);
+  const int64_t batch = k.shape()[0];
+  const int64_t queries = q.shape()[2];
+  const int64_t keys = k.shape()[2];
+  if (segments.shape() != Shape{batch, keys} && segments.shape() != Shape{1, keys}) {
+    refuse<ShapeError>(
+        "segments has shape {}, and k has {}. Give one number for each key, in shape ({}, {}).",
+        shape_text(segments), shape_text(k), batch, keys);
+  }
+  if (queries > keys) {
+    refuse<ShapeError>(
+        "there are {} queries and only {} keys, so segments cannot give each query's own. Use a "
+        "mask instead.",
+        queries, keys);
+  }
+  const Tensor of_keys = prim::broadcast(prim::convert(segments, DType::Int64), {batch, keys});
+  if (queries == keys) return {of_keys, of_keys};
+  const ir::Attrs last{
+      {"starts", Ints{0, keys - queries}}, {"steps", Ints{1, 1}}, {"shape", Ints{batch, queries}}};
+  return {record(ops::slice, {of_keys}, last), of_keys};
 }
 
 }  // namespace
@@ -173,9 +198,15 @@ Tensor dropout(const Tensor& x, const Operand& rate, const random::Seed& seed) {
 }
 
 Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, bool causal,
-                 const std::optional<Tensor>& mask, const std::optional<Operand>& scale) {
+                 const std::optional<Tensor>& mask, const std::optional<Operand>& scale,
+                 std::optional<int64_t> window, const std::optional<Tensor>& segments) {
   const OpScope scope("attention");
   check_attention(q, k, v);
+  if (window && *window < 1) {
+    refuse<ShapeError>(
+        "window is {}. It counts the query's own key, so give at least 1, or none to see all.",
+        *window);
+  }
   const DType dtype = floating(common_dtype({q, k, v}));
   std::vector<Tensor> operands = {prim::convert(q, dtype), prim::convert(k, dtype),
                                   prim::convert(v, dtype)};
@@ -184,6 +215,7 @@ Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, bool causal,
     require_broadcastable("the mask", mask->shape(), scores);
     operands.push_back(prim::broadcast(additive_mask(*mask, dtype), scores));
   }
+  if (segments) append(operands, segment_operands(*segments, q, k));
   double factor = 1 / std::sqrt(std::max<int64_t>(q.shape()[3], 1));
   if (scale) {
     require_scalar("scale", *scale);
@@ -193,7 +225,9 @@ Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, bool causal,
       operands[0] = prim::convert(wide * typed(*scale, wide.dtype()), dtype);
     }
   }
-  const ir::Attrs attrs{{"scale", factor}, {"causal", int64_t{causal}}};
+  ir::Attrs attrs{{"scale", factor}, {"causal", int64_t{causal || window}}};
+  if (window) attrs = attrs.with("window", *window);
+  if (mask && mask->dtype() == DType::Bool) attrs = attrs.with("boolean_mask", int64_t{1});
   return record_all(ops::attention, operands, attrs)[0];
 }
 

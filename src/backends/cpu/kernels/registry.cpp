@@ -82,11 +82,8 @@ Support support(const ir::Graph& graph, const ir::Node& node) {
   const TensorType& first = graph.type(node.operands.front());
   if (is_half(first.dtype)) return Support::Widened;
   if (node.op->decompose == nullptr) return Support::Native;
-  if (node.is(ops::attention) || node.is(ops::attention_grad)) {
-    // The kernels have no dropout, and give each query head gradients of its own.
-    const bool has_dropout = ir::AttentionOperands(graph, node).key.has_value();
-    if (has_dropout || ir::sums_head_groups(graph, node)) return Support::Decomposed;
-  }
+  // The kernels have no dropout.
+  if (ir::is_attention(node) && ir::AttentionOperands(graph, node).key) return Support::Decomposed;
   const bool is_softmax = node.is(ops::softmax) || node.is(ops::softmax_grad);
   const bool has_kernel = is_softmax
                               ? node.attrs.integer("axis") == first.rank() - 1

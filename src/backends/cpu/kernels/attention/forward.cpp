@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "backends/cpu/kernels/attention/tiling.h"
 
@@ -40,11 +41,11 @@ class ForwardKernel final : public Kernel {
   void run(const Call& call) const override {
     const Workspace space(tiling_, call.scratch);
     const int64_t end = first_blocks_[call.thread + 1];
+    const std::span<const Block> blocks = tiling_.query_blocks;
     for (int64_t next = first_blocks_[call.thread]; next < end;) {
-      const int64_t block = next % tiling_.query_blocks;
-      const int64_t count =
-          std::min({tiling_.band_blocks, tiling_.query_blocks - block, end - next});
-      run_band(call, space, next / tiling_.query_blocks, {block, block + count});
+      const int64_t block = next % std::ssize(blocks);
+      const int64_t count = std::min({tiling_.band_blocks, std::ssize(blocks) - block, end - next});
+      run_band(call, space, next / std::ssize(blocks), blocks.subspan(block, count));
       next += count;
     }
   }
@@ -61,42 +62,44 @@ class ForwardKernel final : public Kernel {
   // equally many keys.
   void divide_work(int threads) {
     Ints costs_before = {0};
-    for (int64_t block = 0; block < tiling_.query_blocks; ++block) {
-      const int64_t last_query = tiling_.queries_of(problem_, block).end - 1;
-      costs_before.push_back(costs_before.back() + problem_.visible_keys(last_query) + kTileUnit);
+    for (const Block& block : tiling_.query_blocks) {
+      const int64_t seen = std::ssize(tiling_.keys_for(problem_, {&block, 1})) * tiling_.keys;
+      costs_before.push_back(costs_before.back() + seen + kTileUnit);
     }
+    const int64_t blocks = std::ssize(tiling_.query_blocks);
     const int64_t per_head = std::max<int64_t>(costs_before.back(), 1);
     const Range all = {0, problem_.head_count() * per_head};
     for (int thread = 0; thread < threads; ++thread) {
       const int64_t start = fair_share(all, thread, threads).begin;
       const auto block =
           std::lower_bound(costs_before.begin(), costs_before.end(), start % per_head);
-      first_blocks_.push_back(start / per_head * tiling_.query_blocks +
-                              (block - costs_before.begin()));
+      first_blocks_.push_back(start / per_head * blocks + (block - costs_before.begin()));
     }
-    first_blocks_.push_back(problem_.head_count() * tiling_.query_blocks);
+    first_blocks_.push_back(problem_.head_count() * blocks);
   }
 
-  void run_band(const Call& call, const Workspace& space, int64_t number, Range band) const {
+  void run_band(const Call& call, const Workspace& space, int64_t number,
+                std::span<const Block> band) const {
     const Head head = problem_.head(call, number);
     const Products& products = products_[call.thread];
-    const auto queries_of = [&](int64_t i) { return tiling_.queries_of(problem_, band.begin + i); };
-    for (int64_t i = 0; i < band.size(); ++i) {
-      load_as_columns(head.q, problem_.q.matrix, queries_of(i), nth(space.q, i));
+    for (int64_t i = 0; i < std::ssize(band); ++i) {
+      load_as_columns(head.q, problem_.q.matrix, band[i].rows, nth(space.q, i));
       math_.scale(nth(space.q, i), problem_.scale);
       fill(nth(space.sums, i), 0);
       fill(nth(space.total, i), 0);
       fill(nth(space.largest, i), -std::numeric_limits<float>::infinity());
     }
 
-    const int64_t visible = problem_.visible_keys(queries_of(band.size() - 1).end - 1);
-    for (int64_t key = 0; key < visible; key += tiling_.keys) {
-      const Range keys = {key, std::min(key + tiling_.keys, problem_.keys())};
-      load_rows(head.k, problem_.k.matrix, keys, space.k);
-      load_as_columns(head.v, problem_.v.matrix, keys, space.v);
-      for (int64_t i = 0; i < band.size(); ++i) {
+    for (const Block& keys : tiling_.keys_for(problem_, band)) {
+      bool is_loaded = false;
+      for (int64_t i = 0; i < std::ssize(band); ++i) {
+        if (!Scorer::may_see(problem_, head, band[i], keys)) continue;
+        if (!std::exchange(is_loaded, true)) {
+          load_rows(head.k, problem_.k.matrix, keys.rows, space.k);
+          load_as_columns(head.v, problem_.v.matrix, keys.rows, space.v);
+        }
         const Scorer::Tiles tiles = {space.k, nth(space.q, i), space.mask, space.scores};
-        if (!products.scorer.run(problem_, head, queries_of(i), keys, tiles, space.arena.rest())) {
+        if (!products.scorer.run(problem_, head, band[i], keys, tiles, space.arena.rest())) {
           continue;
         }
         math_.absorb(space.scores, nth(space.largest, i).data, nth(space.total, i).data,
@@ -107,10 +110,10 @@ class ForwardKernel final : public Kernel {
 
     float* out = call.result<float>(0) + number * problem_.queries() * problem_.value_width();
     float* logsumexp = call.result<float>(1) + number * problem_.queries();
-    for (int64_t i = 0; i < band.size(); ++i) {
+    for (int64_t i = 0; i < std::ssize(band); ++i) {
       math_.finish(nth(space.sums, i), nth(space.largest, i).data, nth(space.total, i).data);
-      store_from_columns(nth(space.sums, i), out, problem_.value_width(), queries_of(i));
-      store_from_columns(nth(space.largest, i), logsumexp, 1, queries_of(i));
+      store_from_columns(nth(space.sums, i), out, problem_.value_width(), band[i].rows);
+      store_from_columns(nth(space.largest, i), logsumexp, 1, band[i].rows);
     }
   }
 

@@ -18,39 +18,55 @@ PerHead::PerHead(const Binding& binding, size_t operand) : operand(operand) {
 }
 
 Problem::Problem(const Binding& binding)
-    : q(binding, 0),
+    : visibility(binding.node().attrs, binding.operands[0].shape, binding.operands[1].shape),
+      query_runs(visibility.queries.runs_in(binding.operands[0].box[2])),
+      key_runs(visibility.keys.runs_in(binding.operands[1].box[2])),
+      q(binding, 0),
       k(binding, 1),
       v(binding, 2),
       scale(static_cast<float>(binding.node().attrs.real("scale"))) {
-  const size_t mask_operand = binding.node().is(ir::ops::attention) ? 3 : 6;
-  if (binding.operands.size() > mask_operand) mask.emplace(binding, mask_operand);
+  const ir::AttentionOperands at(binding.graph, binding.node());
+  if (at.mask) {
+    mask.emplace(binding, *at.mask);
+    first_mask_column_ = binding.operands[*at.mask].box[3].begin;
+  }
+  if (at.segments) {
+    segments_ = at.segments;
+    query_segment_strides_ = binding.operands[*at.segments].strides;
+    key_segment_strides_ = binding.operands[*at.segments + 1].strides;
+  }
   const LocalView& queries = binding.operands[0];
   const LocalView& keys = binding.operands[1];
   batch_ = queries.box[0].size();
   heads_ = queries.box[1].size();
+  kv_heads_ = keys.box[1].size();
   first_head_ = queries.box[1].begin;
   first_kv_head_ = keys.box[1].begin;
   group_ = queries.shape[1] / std::max<int64_t>(keys.shape[1], 1);
-  first_horizon_ = keys.shape[2];
-  if (binding.node().attrs.flag("causal")) {
-    first_horizon_ += queries.box[2].begin + 1 - queries.shape[2];
-  }
+}
+
+int64_t Problem::key_head(int64_t number) const {
+  return number / heads_ * kv_heads_ + (first_head_ + number % heads_) / group_ - first_kv_head_;
 }
 
 Head Problem::head(const Call& call, int64_t number) const {
   const int64_t batch = number / heads_;
   const int64_t index = number % heads_;
-  const int64_t kv_index = (first_head_ + index) / group_ - first_kv_head_;
-  return {batch,
-          index,
-          q.at(call, batch, index),
-          k.at(call, batch, kv_index),
-          v.at(call, batch, kv_index),
-          mask ? mask->at(call, batch, index) : nullptr};
-}
-
-int64_t Problem::visible_keys(int64_t query) const {
-  return std::clamp<int64_t>(horizon(query), 0, keys());
+  const int64_t kv_index = key_head(index);
+  Head head{batch,
+            index,
+            q.at(call, batch, index),
+            k.at(call, batch, kv_index),
+            v.at(call, batch, kv_index),
+            mask ? mask->at(call, batch, index) : nullptr};
+  if (segments_) {
+    const auto row_of = [&](size_t operand, const Ints& strides) {
+      return Segments{call.operand<int64_t>(operand) + batch * strides[0], strides[1]};
+    };
+    head.query_segments = row_of(*segments_, query_segment_strides_);
+    head.key_segments = row_of(*segments_ + 1, key_segment_strides_);
+  }
+  return head;
 }
 
 }  // namespace attention
@@ -59,7 +75,10 @@ KernelPtr bind_attention(const Binding& binding) {
   if (binding.node().is(ir::ops::attention_grad)) return attention::bind_backward(binding);
   constexpr int64_t kFewQueries = 3;
   constexpr int64_t kMostKeys = 1 << 20;  // the row-by-row kernel keeps a score for each in scratch
-  const bool goes_by_rows = binding.operands[0].box[2].size() <= kFewQueries &&
+  const ir::Visibility visibility(binding.node().attrs, binding.operands[0].shape,
+                                  binding.operands[1].shape);
+  const bool goes_by_rows = visibility.queries.is_original() && visibility.keys.is_original() &&
+                            binding.operands[0].box[2].size() <= kFewQueries &&
                             binding.operands[1].box[2].size() <= kMostKeys;
   return goes_by_rows ? attention::bind_row_by_row(binding) : attention::bind_forward(binding);
 }

@@ -2,9 +2,11 @@
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "backends/cpu/kernels/kernel.h"
 #include "backends/cpu/kernels/linalg/matrix.h"
+#include "ir/attention.h"
 
 namespace shardwise::cpu::attention {
 
@@ -23,6 +25,17 @@ struct PerHead {
   }
 };
 
+// The segments of one row of the batch.
+struct Segments {
+  const int64_t* first = nullptr;
+  int64_t stride = 0;
+
+  int64_t operator[](int64_t row) const { return first[row * stride]; }
+};
+
+// Some consecutive queries or keys, which also have consecutive original indices.
+using Block = ir::Run;
+
 // Where one head finds its operands.
 struct Head {
   int64_t batch = 0;
@@ -31,9 +44,11 @@ struct Head {
   const float* k = nullptr;
   const float* v = nullptr;
   const float* mask = nullptr;
+  Segments query_segments;
+  Segments key_segments;
 };
 
-// One device's part of an attention or of its gradient. Heads and queries count from the start of
+// One device's part of an attention or of its gradient. Heads and rows count from the start of
 // its box.
 class Problem {
  public:
@@ -47,10 +62,17 @@ class Problem {
 
   Head head(const Call& call, int64_t number) const;
 
-  // A causal query sees the keys below this index, which may be negative or past the last key.
-  int64_t horizon(int64_t query) const { return first_horizon_ + query; }
-  int64_t visible_keys(int64_t query) const;
+  // The number of the key head that a head uses, likewise over the whole batch.
+  int64_t key_head(int64_t number) const;
 
+  // Where the mask's entry for a query's row and a key's original index is.
+  int64_t mask_offset(int64_t row, int64_t key) const {
+    return mask->matrix.offset(row, key - first_mask_column_);
+  }
+
+  ir::Visibility visibility;
+  std::vector<ir::Run> query_runs;
+  std::vector<ir::Run> key_runs;
   PerHead q;
   PerHead k;
   PerHead v;
@@ -60,10 +82,14 @@ class Problem {
  private:
   int64_t batch_;
   int64_t heads_;
+  int64_t kv_heads_;
   int64_t first_head_;
   int64_t first_kv_head_;
   int64_t group_;  // query heads per kv head
-  int64_t first_horizon_;
+  int64_t first_mask_column_ = 0;
+  std::optional<size_t> segments_;  // the operand with those of the queries
+  Ints query_segment_strides_;
+  Ints key_segment_strides_;
 };
 
 // The three kernels. The first is for a few queries, as when decoding.

@@ -45,15 +45,24 @@ class RowByRowKernel final : public Kernel {
  private:
   // Returns the logsumexp.
   float attend(const Head& head, int64_t query, float* out, std::byte* scratch) const {
+    const int64_t first_key = problem_.key_runs.empty() ? 0 : problem_.key_runs[0].indices.begin;
     const auto mask_at = [&](int64_t key) {
-      return head.mask[problem_.mask->matrix.offset(query, key)];
+      return head.mask[problem_.mask_offset(query, first_key + key)];
+    };
+    const auto is_foreign = [&](int64_t key) {
+      return head.key_segments.first != nullptr &&
+             head.key_segments[key] != head.query_segments[query];
+    };
+    const auto is_hidden = [&](int64_t key) {
+      return is_foreign(key) || (problem_.mask && mask_at(key) == kHidden);
     };
     // The unused end of a key-value cache is never read, nor is the start that a window has left.
-    Range keys = {0, problem_.visible_keys(query)};
-    if (problem_.mask) {
-      while (!keys.empty() && mask_at(keys.end - 1) == kHidden) --keys.end;
-      while (!keys.empty() && mask_at(keys.begin) == kHidden) ++keys.begin;
-    }
+    const int64_t index = problem_.query_runs[0].indices.begin + query;
+    const Range seen = problem_.visibility.seen_by({index, index + 1});
+    Range keys = {std::clamp<int64_t>(seen.begin - first_key, 0, problem_.keys()),
+                  std::clamp<int64_t>(seen.end - first_key, 0, problem_.keys())};
+    while (!keys.empty() && is_hidden(keys.end - 1)) --keys.end;
+    while (!keys.empty() && is_hidden(keys.begin)) ++keys.begin;
 
     const Tile scores = {reinterpret_cast<float*>(scratch), ceil_div(keys.size(), kTileUnit),
                          kTileUnit};
@@ -65,6 +74,9 @@ class RowByRowKernel final : public Kernel {
     std::fill(scores.data + keys.size(), scores.data + scores.size(), kHidden);
     if (problem_.mask) {
       for (int64_t i = 0; i < keys.size(); ++i) scores.data[i] += mask_at(keys.begin + i);
+    }
+    for (int64_t i = 0; head.key_segments.first != nullptr && i < keys.size(); ++i) {
+      if (is_foreign(keys.begin + i)) scores.data[i] = kHidden;
     }
     const float logsumexp = math_.softmax(scores);
     weigh_gemm_.run(weigh_.resized(1, keys.size(), weigh_.n()), scores.data,

@@ -2,6 +2,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
+#include <vector>
 
 #include "backends/cpu/kernels/attention/problem.h"
 #include "backends/cpu/kernels/attention/scores.h"
@@ -23,12 +25,12 @@ struct Tiling {
   int64_t width;
   int64_t value_width;
 
-  int64_t query_blocks;
+  std::vector<Block> query_blocks;
+  std::vector<Block> key_blocks;  // their indices rise
   int64_t band_blocks;
 
-  Range queries_of(const Problem& problem, int64_t block) const {
-    return intersect({block * queries, (block + 1) * queries}, {0, problem.queries()});
-  }
+  // The blocks of keys that the causal rule and the window leave for any of these queries.
+  std::span<const Block> keys_for(const Problem& problem, std::span<const Block> band) const;
 };
 
 // Lays out a thread's scratch. Without any memory, it only measures.
@@ -89,9 +91,14 @@ class Scorer {
 
   int64_t scratch_bytes() const { return product_.scratch_bytes(); }
 
-  // Returns false, with nothing computed, if none of the queries sees any of the keys.
-  bool run(const Problem& problem, const Head& head, Range queries, Range keys, const Tiles& tiles,
-           std::byte* scratch) const;
+  // Returns false if none of the queries sees any of the keys. It is quick, so it does not read a
+  // mask that has a row for each query.
+  static bool may_see(const Problem& problem, const Head& head, const Block& queries,
+                      const Block& keys);
+
+  // Takes blocks that pass `may_see`. Returns false, with nothing computed, if the mask hides all.
+  bool run(const Problem& problem, const Head& head, const Block& queries, const Block& keys,
+           const Tiles& tiles, std::byte* scratch) const;
 
  private:
   const ScoreMath& math_ = score_math();
