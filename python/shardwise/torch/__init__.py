@@ -35,6 +35,7 @@ from shardwise.torch._handlers import reading as _reading  # noqa: F401
 from shardwise.torch._handlers import recurrent as _recurrent
 from shardwise.torch._integrations import accelerate as _accelerate  # noqa: F401
 from shardwise.torch._integrations import dynamo as _dynamo
+from shardwise.torch._integrations import experts as _experts  # noqa: F401
 from shardwise.torch._integrations import generation as _generation  # noqa: F401
 from shardwise.torch._integrations import lightning as _lightning  # noqa: F401
 from shardwise.torch._integrations import peft as _peft  # noqa: F401

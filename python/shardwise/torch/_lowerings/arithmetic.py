@@ -1,5 +1,6 @@
 """Elementwise arithmetic, comparisons and choices."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -232,10 +233,13 @@ def clamp(
 ) -> Tensor:
     dtype = result.dtype
     x = cast(x, dtype)
-    for bound, nearer in (low, sw.maximum), (high, sw.minimum):
+    for bound, nearer, passes in (low, sw.maximum, sw.less), (high, sw.minimum, sw.greater):
         if isinstance(bound, (int, float)) and not is_float(dtype):  # must not wrap round
             bound = min(max(bound, lowest(dtype)), highest(dtype))
-        if bound is not None:
+        if isinstance(bound, (int, float)) and not math.isnan(bound):
+            # At the bound itself all of the gradient passes, as PyTorch has it, and not half.
+            x = sw.where(passes(x, fitted(bound, dtype)), fitted(bound, dtype), x)
+        elif bound is not None:
             x = nearer(x, fitted(bound, dtype))
     return x
 

@@ -14,7 +14,7 @@ from shardwise.torch._api import unwrap
 class FlopCounter:
     """Counts a forward pass and the gradient that it needs, with only the chosen experts.
 
-    The experts of a mixture are lowered to products that do more work than the routing asks for.
+    Experts that do not reach `sw.nn.experts` become products with more work than is routed to them.
     So what is recorded inside them is taken off again, and the routed work is added.
     """
 
