@@ -20,6 +20,11 @@ constexpr int64_t kWhileOverflowing = -3;
 
 inline bool is_conditional(const Node& repeat) { return repeat.attrs.integer("trips") < 0; }
 
+// The trips of a counted `repeat`, and one for any other: its body must be ready to run.
+inline int64_t fixed_trips(const Node& repeat) {
+  return is_conditional(repeat) ? 1 : repeat.attrs.integer("trips");
+}
+
 // Whether nothing bounds the number of trips.
 inline bool is_unbounded(const Node& repeat) { return repeat.attrs.integer("trips") == kWhileTrue; }
 

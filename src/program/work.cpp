@@ -93,9 +93,7 @@ double total_flops(const Program& program) {
 
 int64_t trips_of(const ir::Graph& graph, const Instruction& repeat) {
   const ir::Node& node = graph.node(repeat.nodes[0]);
-  const int64_t trips = node.attrs.integer("trips");
-  if (trips == ir::kWhileOverflowing) return 0;
-  return ir::is_conditional(node) ? 1 : trips;
+  return node.attrs.integer("trips") == ir::kWhileOverflowing ? 0 : ir::fixed_trips(node);
 }
 
 std::vector<Source> uncounted_loops(const Program& program) {

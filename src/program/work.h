@@ -31,7 +31,8 @@ Work work_of(const ir::LocalSizes& sizes, const Instruction& instruction, double
 // The flops of all devices, over all trips of loops.
 double total_flops(const Program& program);
 
-// The trips of a Repeat, for planning: a loop that ends on a condition counts as one trip.
+// The trips of a Repeat, for planning: a loop that ends on a condition counts as one trip, and
+// the further rounds of a routing as none.
 int64_t trips_of(const ir::Graph& graph, const Instruction& repeat);
 
 // The sources of the loops, at any depth, that end on a condition.

@@ -2,7 +2,6 @@
 
 #include "base/saturating.h"
 #include "ir/while_loop.h"
-#include "program/work.h"
 
 namespace shardwise::cpu {
 
@@ -11,7 +10,8 @@ BodyFrame::BodyFrame(const BodyFrame& outer, const Instruction& repeat, int64_t 
       outer_(&outer),
       repeat_(&repeat),
       constants_(constants),
-      runs_(saturating_multiply(outer.runs_, trips_of(outer.program_.graph, repeat))) {}
+      runs_(saturating_multiply(outer.runs_,
+                                ir::fixed_trips(outer.program_.graph.node(repeat.nodes[0])))) {}
 
 bool BodyFrame::is_uncounted() const {
   if (outer_ == nullptr) return false;

@@ -178,7 +178,7 @@ class ProgramBinder {
   }
 
   void plan_repeat(const BodyFrame& body_frame, const Instruction& repeat) {
-    const int64_t trips = trips_of(body_frame.program().graph, repeat);
+    const int64_t trips = ir::fixed_trips(body_frame.program().graph.node(repeat.nodes[0]));
     if (trips == 0) return;
     std::vector<std::byte>& constants = bound_.constants;
     const BodyFrame& body = body_frames_.emplace_back(body_frame, repeat, std::ssize(constants));
