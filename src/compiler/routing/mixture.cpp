@@ -21,8 +21,8 @@ class Mixture {
       : attrs_(node.attrs),
         stacks_(stacks),
         choices_(operands[kChosen].shape().back()),
-        x_(stacks.pin_rows(stacks.stack(operands[kTokens], 0))),
-        gates_(stacks.stack(operands[kWeights], 0)),
+        x_(stacks.stack(operands[kTokens], 0, true)),
+        gates_(stacks.stack(operands[kWeights], 0, false)),
         weights_(operands.begin() + kFirstParam, operands.end() - (node.is(ops::experts) ? 0 : 1)),
         routing_(stacks, places_of(operands[kChosen]), stacks.longest_part(),
                  std::min(stacks.parts() * stacks.tokens(), stacks.all_tokens()) * choices_,
@@ -38,7 +38,7 @@ class Mixture {
 
   // `wanted` lists operands. Gradients by tokens and their weights are still in stacks.
   Vals gradients(Val given, const Ints& wanted, const std::vector<Layout>& layouts) const {
-    const Val dy = stacks_.pin_rows(stacks_.stack(given, 0));
+    const Val dy = stacks_.stack(given, 0, true);
     const bool wants_rows = contains(wanted, kTokens);
     const auto work = [&](const Round& round, const Vals& answers, const Vals& operands) {
       const Val sorted = take_rows(operands[2], operands[1]);
@@ -79,7 +79,7 @@ class Mixture {
  private:
   Val places_of(Val chosen) const {
     const auto nowhere = static_cast<double>(stacks_.parts() * stacks_.longest_part());
-    return reshape(stacks_.stack(stacks_.place_of(chosen), nowhere),
+    return reshape(stacks_.stack(stacks_.place_of(chosen), nowhere, false),
                    {stacks_.copies(), stacks_.parts(), stacks_.tokens() * choices_});
   }
 
@@ -163,8 +163,8 @@ Vals write_mixture(const Node& node, const Vals& operands, const Stacks& stacks,
                      ? Vals{mixture.result()}
                      : mixture.gradients(operands.back(), node.attrs.ints("wanted"), layouts);
   for (size_t i = 0; i < results.size(); ++i) {
-    if (operand_like(*node.op, node.attrs, i) < kFirstParam)
-      results[i] = stacks.unstack(results[i]);
+    const int64_t like = operand_like(*node.op, node.attrs, i);
+    if (like < kFirstParam) results[i] = stacks.unstack(results[i], like == kTokens);
     results[i] = constrained(results[i], layouts[i]);
   }
   return results;

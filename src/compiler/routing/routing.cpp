@@ -88,12 +88,9 @@ Vals segments_of(const Val* tables, Val first, int64_t capacity) {
 
 Val exchanged(const Stacks& stacks, const Attrs& load, Val base, Val rows, const Vals& sent,
               const Vals& received) {
-  // Indices are too narrow to share.
-  const bool cuts_width = base.shape().back() > 1;
-  const Sharding sharding = stacks.sharding_of(base.shape(), cuts_width);
-  const Vals operands = {base,
-                         constrained(rows, stacks.sharding_of(rows.shape(), cuts_width).layout()),
-                         stacks.pin(side_by_side(sent)), stacks.pin(side_by_side(received))};
+  const Sharding sharding = stacks.sharding_of_rows(base.shape());
+  const Vals operands = {base, stacks.pin_rows(rows), stacks.pin(side_by_side(sent)),
+                         stacks.pin(side_by_side(received))};
   return constrained(
       base.builder().emit(ops::ragged_exchange, operands, load.with("sharding", sharding)),
       sharding.layout());

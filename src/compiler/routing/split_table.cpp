@@ -56,7 +56,7 @@ Val write_routed_lookup(const Node& node, const Vals& operands, const Stacks& st
   const Shape items = {stacks.copies(), stacks.parts(), stacks.tokens()};
   const Val given = bounded(operands[1], length, node.attrs.text("bounds"));
   const Val indices =
-      stacks.stack(reshape(given, joined(given.shape(), {1})), static_cast<double>(length));
+      stacks.stack(reshape(given, joined(given.shape(), {1})), static_cast<double>(length), false);
   const Distinct distinct(stacks, reshape(indices, items), length);
 
   // The distinct indices rise, so they are in the routing's order as they are.
@@ -86,7 +86,7 @@ Val write_routed_lookup(const Node& node, const Vals& operands, const Stacks& st
     const Val none =
         builder.full({operands[0].dtype(), joined(items, {operands[0].shape()[1]})}, 0);
     const Val rows = routing.run({none}, {requests, operands[0]}, work).answers[0];
-    return constrained(stacks.unstack(take_rows(rows, distinct.positions)), layout);
+    return constrained(stacks.unstack(take_rows(rows, distinct.positions), true), layout);
   }
   const auto work = [&](const Round& round, const Vals& /*answers*/, const Vals& inputs) {
     const Val sum = inputs[0].builder().emit(ops::scatter_sum,
@@ -94,7 +94,8 @@ Val write_routed_lookup(const Node& node, const Vals& operands, const Stacks& st
                                              in_own_part.with("shape", node.attrs.ints("shape")));
     return RoundResults{.sums = {constrained(sum, layout)}};
   };
-  const Val updates = add_rows(stacks.stack(operands[0], 0), distinct.positions, stacks.tokens());
+  const Val updates =
+      add_rows(stacks.stack(operands[0], 0, true), distinct.positions, stacks.tokens());
   return constrained(routing.run({}, {requests, stacks.pin_rows(updates)}, work).sums[0], layout);
 }
 

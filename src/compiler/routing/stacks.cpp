@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "base/lists.h"
-#include "ir/stacked.h"
 
 namespace shardwise::compiler {
 namespace {
@@ -19,26 +18,15 @@ Val reaches(Val x, int64_t bound) {
   return convert(apply(ops::less_equal, full_like(x, static_cast<double>(bound)), x), x.dtype());
 }
 
-// The form between a dimension for each axis, in the mesh's order, and (copies, parts).
-struct ByAxis {
-  ByAxis(const Mesh& mesh, const std::vector<int>& axes, const Shape& local)
-      : set(set_of(axes)), layout{mesh, {}} {
-    for (int axis : axes) {
-      order.push_back(leading_dims(set_of({axis}), set)[0]);
-      shape.push_back(mesh.shape()[axis].size);
-      layout.dims.push_back(Cuts::even(mesh, {axis}, shape.back()));
-    }
-    for (int64_t length : local) {
-      order.push_back(std::ssize(order));
-      shape.push_back(length);
-      layout.dims.push_back(Cuts::whole(length));
-    }
+// A shape and its cuts, built a dimension at a time.
+struct Form {
+  void add(const std::vector<int>& axes, int64_t length) {
+    shape.push_back(length);
+    layout.dims.push_back(cuts_over(layout.mesh, axes, length));
   }
 
-  AxisSet set;
-  Ints order;
-  Shape shape;
   Layout layout;
+  Shape shape;
 };
 
 }  // namespace
@@ -61,56 +49,93 @@ Stacks::Stacks(Arrangement arrangement) : arrangement_(std::move(arrangement)), 
     part_starts_.push_back(part_starts_.back() + size);
 }
 
-Val Stacks::stack(Val x, double filler) const {
-  const Mesh& mesh = arrangement_.mesh;
-  const int64_t width = x.shape().back();
-  const Shape shape = {copies_, parts(), tokens(), width};
-  if (copies_ * parts() == 1) return pin(reshape(x, shape));
+// The forms on the way from tokens to stacks. With both of its sides constrained, no reshape moves
+// anything.
+struct Stacks::Forms {
+  Forms(const Stacks& stacks, int64_t width, bool cuts_width)
+      : padded{{stacks.arrangement_.mesh}}, by_dim(padded), by_axis(padded) {
+    const Arrangement& arrangement = stacks.arrangement_;
+    const Mesh& mesh = arrangement.mesh;
+    Ints dim_of_axis(mesh.shape().size());
+    Ints local_dims;
+    const auto add = [&](const std::vector<int>& axes, int64_t block) {
+      padded.add(axes, block * part_count(mesh, axes));
+      for (int axis : axes) {
+        dim_of_axis[axis] = std::ssize(by_dim.shape);
+        by_dim.add({axis}, mesh.shape()[axis].size);
+      }
+      local_dims.push_back(std::ssize(by_dim.shape));
+      by_dim.add({}, block);
+    };
+    for (size_t dim = 0; dim < stacks.blocks_.size(); ++dim) {
+      add(arrangement.token_axes[dim], stacks.blocks_[dim]);
+    }
+    local_dims.push_back(std::ssize(by_dim.shape));
+    for (Form* form : {&padded, &by_dim}) {
+      form->add(cuts_width ? stacks.axes_of_width(width) : std::vector<int>(), width);
+    }
 
-  Shape padded = joined(blocks_, {width});
-  for (size_t dim = 0; dim < blocks_.size(); ++dim) {
-    padded[dim] *= part_count(mesh, arrangement_.token_axes[dim]);
+    for (int axis : joined(stacks.copy_axes_, arrangement.parts.axes())) {
+      order.push_back(dim_of_axis[axis]);
+    }
+    append(order, local_dims);
+    for (int64_t dim : order) by_axis.add(by_dim.layout.dims[dim].axes(), by_dim.shape[dim]);
   }
-  if (padded != x.shape()) {
-    x = x.builder().emit(ops::update_slice, {x.builder().full({x.dtype(), padded}, filler), x},
-                         {{"starts", Ints(x.rank())}, {"steps", Ints(x.rank(), 1)}});
+
+  Form padded;   // to equal blocks
+  Form by_dim;   // each dimension as its axes, and then its block
+  Form by_axis;  // all axes first
+  Ints order;    // of by_dim's dimensions in by_axis
+};
+
+Val Stacks::stack(Val x, double filler, bool cuts_width) const {
+  const Shape shape = {copies_, parts(), tokens(), x.shape().back()};
+  const Forms forms(*this, shape.back(), cuts_width);
+  if (forms.padded.shape != x.shape()) {
+    Builder& builder = x.builder();
+    x = builder.emit(ops::update_slice, {builder.full({x.dtype(), forms.padded.shape}, filler), x},
+                     {{"starts", Ints(x.rank())}, {"steps", Ints(x.rank(), 1)}});
   }
-  const Stacked entries = unfold(Stacking::of_devices(mesh), {x},
-                                 joined(arrangement_.token_axes, {std::vector<int>()}));
-  const ByAxis between(mesh, joined(copy_axes_, arrangement_.parts.axes()), entries.local_shape());
-  return pin(reshape(constrained(transpose(entries.value, between.order), between.layout), shape));
+  x = reshape(constrained(x, forms.padded.layout), forms.by_dim.shape);
+  x = transpose(constrained(x, forms.by_dim.layout), forms.order);
+  x = reshape(constrained(x, forms.by_axis.layout), shape);
+  return cuts_width ? pin_rows(x) : pin(x);
 }
 
-Val Stacks::unstack(Val stacked) const {
-  const Mesh& mesh = arrangement_.mesh;
-  const int64_t width = stacked.shape().back();
-  const Shape shape = joined(arrangement_.tokens, {width});
-  if (copies_ * parts() == 1) return reshape(pin(stacked), shape);
-
-  const ByAxis between(mesh, joined(copy_axes_, arrangement_.parts.axes()),
-                       joined(blocks_, {width}));
-  const Val entries = constrained(reshape(pin(stacked), between.shape), between.layout);
-  const Val padded =
-      fold(Stacking::of_devices(mesh), {transpose(entries, inverse_of(between.order)), between.set},
-           joined(arrangement_.token_axes, {std::vector<int>()}))
-          .value;
-  return padded.builder().emit(
-      ops::slice, {padded},
+Val Stacks::unstack(Val stacked, bool cuts_width) const {
+  const Shape shape = joined(arrangement_.tokens, {stacked.shape().back()});
+  const Forms forms(*this, shape.back(), cuts_width);
+  Val x = reshape(cuts_width ? pin_rows(stacked) : pin(stacked), forms.by_axis.shape);
+  x = transpose(constrained(x, forms.by_axis.layout), inverse_of(forms.order));
+  x = reshape(constrained(x, forms.by_dim.layout), forms.padded.shape);
+  return x.builder().emit(
+      ops::slice, {constrained(x, forms.padded.layout)},
       {{"starts", Ints(shape.size())}, {"steps", Ints(shape.size(), 1)}, {"shape", shape}});
 }
 
-Sharding Stacks::sharding_of(const Shape& shape, bool cuts_width) const {
+// A width that they do not divide, such as that of an index, stays whole.
+std::vector<int> Stacks::axes_of_width(int64_t width) const {
+  const std::vector<int>& axes = arrangement_.width_axes;
+  return width % part_count(arrangement_.mesh, axes) == 0 ? axes : std::vector<int>();
+}
+
+Sharding Stacks::sharding_of_rows(const Shape& shape) const {
+  Layout layout = layout_of(shape);
+  layout.dims.back() = cuts_over(layout.mesh, axes_of_width(shape.back()), shape.back());
+  return Sharding(std::move(layout));
+}
+
+Layout Stacks::layout_of(const Shape& shape) const {
   const Mesh& mesh = arrangement_.mesh;
   Layout layout = Layout::replicated(mesh, shape);
   layout.dims[0] = cuts_over(mesh, copy_axes_, shape[0]);
   layout.dims[1] = cuts_over(mesh, arrangement_.parts.axes(), shape[1]);
-  if (cuts_width) layout.dims.back() = cuts_over(mesh, arrangement_.width_axes, shape.back());
-  return Sharding(std::move(layout));
+  return layout;
 }
 
-Val Stacks::pin(Val x) const { return constrained(x, sharding_of(x.shape(), false).layout()); }
+Val Stacks::pin(Val x) const { return constrained(x, layout_of(x.shape())); }
 
-Val Stacks::pin_rows(Val x) const { return constrained(x, sharding_of(x.shape(), true).layout()); }
+Val Stacks::pin_rows(Val x) const { return constrained(x, sharding_of_rows(x.shape()).layout()); }
 
 // Default cuts have full parts up to the last, so they add no node.
 Val Stacks::place_of(Val index) const {

@@ -36,14 +36,15 @@ class Stacks {
   const Ints& part_starts() const { return part_starts_; }
   int64_t longest_part() const { return arrangement_.parts.largest_part(); }
 
-  // Devices with fewer tokens than others get rows of `filler`, which `unstack` drops.
-  ir::Val stack(ir::Val x, double filler) const;
-  ir::Val unstack(ir::Val stacked) const;
+  // Devices with fewer tokens than others get rows of `filler`, which `unstack` drops. With
+  // `cuts_width`, the stacks lie as `pin_rows` has them.
+  ir::Val stack(ir::Val x, double filler, bool cuts_width) const;
+  ir::Val unstack(ir::Val stacked, bool cuts_width) const;
 
   // `x`, with each stack whole on its device; and with its last dimension cut by the width axes.
   ir::Val pin(ir::Val x) const;
   ir::Val pin_rows(ir::Val x) const;
-  Sharding sharding_of(const Shape& shape, bool cuts_width) const;
+  Sharding sharding_of_rows(const Shape& shape) const;
 
   // An index's *place* is its part times the longest part's length, plus its offset in that part.
   ir::Val place_of(ir::Val index) const;
@@ -52,6 +53,11 @@ class Stacks {
   ir::Val first_indices(ir::Builder& builder, const Shape& shape) const;
 
  private:
+  struct Forms;
+
+  std::vector<int> axes_of_width(int64_t width) const;
+  Layout layout_of(const Shape& shape) const;
+
   Arrangement arrangement_;
   std::vector<int> copy_axes_;
   int64_t copies_;

@@ -1,0 +1,294 @@
+"""Mixtures of experts, against running every expert on every token."""
+
+import numpy as np
+import pytest
+from mixtures import FUNCTIONS, WIDTH, arguments, assert_alike, dense, routings, with_gradients
+
+import shardwise as sw
+
+MLP = FUNCTIONS["mlp"]
+H100 = sw.Hardware.named("h100")
+
+
+def line(devices, **options):
+    return sw.Mesh({"x": devices}, **options)
+
+
+def by_rows(mesh, tree):
+    return sw.tree_map(lambda a: sw.shard(a, mesh, ("x", *[None] * (a.ndim - 1))), tree)
+
+
+def case(tokens=(300,), experts=5, k=2, seed=0):
+    rng = np.random.default_rng(seed)
+    return arguments(rng, tokens, experts, k), routings(rng, tokens, experts, k)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize("devices", [1, 3])
+def test_any_function_of_a_row_is_an_expert(name, devices):
+    given, choices = case((301,))
+    ours, theirs = (with_gradients(m, FUNCTIONS[name]) for m in (sw.nn.experts, dense))
+    for chosen in choices.values():
+        assert_alike(ours(*by_rows(line(devices), (given, chosen))), theirs(given, chosen))
+
+
+def random_spec(rng, mesh, shape):
+    axes = [[] for _ in shape]
+    for name in rng.permutation(list(mesh.shape)):
+        if rng.random() < 0.8:
+            axes[0 if rng.random() < 0.4 else rng.integers(len(shape))].append(str(name))
+
+    def split(names):
+        parts = int(np.prod([mesh.shape[name] for name in names]))
+        weights = [int(w) for w in rng.integers(4, size=parts)]
+        is_uneven = any(weights) and rng.random() < 0.3
+        return sw.Split(tuple(names), weights=weights) if is_uneven else tuple(names)
+
+    return [split(names) if names else None for names in axes]
+
+
+def check_random_layouts(seed, backend=None):
+    rng = np.random.default_rng(seed)
+    sizes = [(4,), (2, 3), (3, 2), (2, 2, 2), (1, 5)][rng.integers(5)]
+    mesh = sw.Mesh(dict(zip("abc", sizes, strict=False)), backend=backend)
+    tokens = [(1,), (7,), (400,), (3, 130), (2, 5, 41)][rng.integers(5)]
+    given, choices = case(tokens, int(rng.integers(1, 10)), int(rng.integers(1, 4)), seed)
+    f = list(FUNCTIONS.values())[rng.integers(len(FUNCTIONS))]
+    chosen = list(choices.values())[rng.integers(len(choices))]
+    placed = sw.tree_map(lambda a: sw.shard(a, mesh, random_spec(rng, mesh, a.shape)), (given, chosen))
+    assert_alike(with_gradients(sw.nn.experts, f)(*placed), with_gradients(dense, f)(given, chosen))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_layouts_give_one_answer(seed):
+    check_random_layouts(seed)
+
+
+def test_one_program_serves_every_routing_within_its_peak():
+    given, choices = case((2000,))
+    others = sw.metrics()["live_bytes"]
+    given, choices = by_rows(line(4), (given, list(choices.values())))
+    step = with_gradients(sw.nn.experts, MLP)
+    planned = step.compile(given, choices[0]).plan.peak_bytes
+    sw.sync(given, choices)
+    sw.reset_metrics()
+    for chosen in choices:
+        sw.sync(step(given, chosen))
+    assert sw.metrics()["compiles"] == 0
+    assert sw.metrics()["peak_bytes"] - others <= planned + 2 * choices[0].nbytes
+
+
+def test_experts_may_share_what_they_close_over():
+    (params, x, weights), choices = case()
+    shared = params["down"][0]
+
+    def gradient(mixture, put):
+        def loss(trained, x, chosen):
+            shared, params = trained
+
+            def f(p, rows):
+                return FUNCTIONS["unit rows"](p, rows) @ shared
+
+            return sw.sum(mixture(f, params, x, chosen, weights) ** 2)
+
+        return sw.grad(loss)((shared, put(params)), *put((x, choices["all to the last"])))
+
+    assert_alike(gradient(sw.nn.experts, lambda t: by_rows(line(3), t)), gradient(dense, lambda t: t))
+
+
+def test_layers_may_share_their_experts():
+    def twice(mixture):
+        return lambda f, p, x, chosen, w: mixture(f, p, mixture(f, p, x, chosen, w), chosen, w)
+
+    given, choices = case()
+    ours = with_gradients(twice(sw.nn.experts), MLP)(*by_rows(line(2), (given, choices["skewed"])))
+    assert_alike(ours, with_gradients(twice(dense), MLP)(given, choices["skewed"]))
+
+
+def in_a_scan(mixture, f, params, x, chosen, weights):
+    stacked = sw.tree_map(lambda w: sw.stack([w, w / 2]), params)
+    return sw.scan(lambda x, p: (mixture(f, p, x, chosen, weights), None), x, stacked)[0]
+
+
+def recomputed(mixture, f, params, x, chosen, weights):
+    return sw.remat(lambda p, x: mixture(f, p, x, chosen, weights))(params, x)
+
+
+def mapped_over_tokens(mixture, f, params, x, chosen, weights):
+    return sw.vmap(lambda *a: mixture(f, params, *a))(x, chosen, weights)
+
+
+def mapped_over_params(mixture, f, params, x, chosen, weights):
+    stacked = sw.tree_map(lambda w: sw.stack([w, w / 2]), params)
+    return sw.vmap(lambda p: mixture(f, p, x, chosen, weights))(stacked)
+
+
+def gradients_by_example(mixture, f, params, x, chosen, weights):
+    def one(x, chosen, weights):
+        return sw.grad(lambda p: sw.sum(mixture(f, p, x, chosen, weights) ** 2))(params)["up"]
+
+    return sw.vmap(one)(x, chosen, weights) / 100
+
+
+def on_each_device(mixture, f, params, x, chosen, weights):
+    rows = ("x", None, None)
+    mapped = sw.shard_map(lambda *a: mixture(f, params, *a), line(3), [rows] * 3, [rows])
+    return mapped(x, chosen, weights)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [in_a_scan, recomputed, mapped_over_tokens, mapped_over_params, gradients_by_example, on_each_device],
+)
+def test_a_mixture_passes_through_transforms(transform):
+    given, choices = case((3, 100))
+    ours, theirs = (
+        with_gradients(lambda *a, m=m: transform(m, *a), MLP) for m in (sw.nn.experts, dense)
+    )
+    chosen = choices["skewed"]
+    assert_alike(ours(*by_rows(line(3), (given, chosen))), theirs(given, chosen), 1e-3)
+
+
+@pytest.mark.parametrize("options", [{"microbatches": 3}, {"memory_limit": "tight"}, {"auto": 1}])
+def test_how_a_step_is_run_does_not_change_it(options):
+    (params, x, weights), choices = case((1200,), experts=4)
+    batch = x, choices["skewed"], weights
+
+    def step(mixture, **options):
+        def loss(params, batch):
+            x, chosen, weights = batch
+            for _ in range(3):
+                x = x + mixture(MLP, params, x, chosen, weights)
+            return sw.mean(x**2)
+
+        return sw.jit(sw.value_and_grad(loss), **options)
+
+    placed = by_rows(line(2), (params, batch))
+    if "auto" in options:
+        options, placed = {"auto": line(2)}, (params, batch)
+    elif "memory_limit" in options:
+        peak = step(sw.nn.experts).compile(*placed).plan.peak_bytes
+        options = {"memory_limit": int(0.8 * peak)}
+    assert_alike(step(sw.nn.experts, **options)(*placed), step(dense)(params, batch))
+
+
+def test_sixteen_bit_experts_are_weighted_in_the_weights_dtype():
+    (params, x, weights), choices = case()
+    narrow = sw.tree_map(lambda a: sw.astype(a, sw.bfloat16), by_rows(line(3), (params, x)))
+    chosen = choices["all to the last"]
+    assert sw.nn.experts(MLP, *narrow, chosen, weights).dtype == sw.float32
+    ours = with_gradients(sw.nn.experts, MLP)((*narrow, weights), chosen)
+    assert_alike(ours, with_gradients(dense, MLP)((params, x, weights), chosen), 0.05)
+
+
+def test_one_token_and_none():
+    (params, x, weights), choices = case((2,))
+    chosen = choices["spread"]
+    expected = dense(MLP, params, x, chosen, weights)
+    assert_alike(sw.nn.experts(MLP, params, x[0], chosen[0] - 5, weights[0]), expected[0])
+    assert sw.nn.experts(MLP, params, x[:0], chosen[:0], weights[:0]).shape == (0, WIDTH)
+    assert not np.asarray(sw.nn.experts(MLP, params, x, chosen[:, :0], weights[:, :0])).any()
+
+
+def large_plan(mesh, specs, experts, tokens, **options):
+    """Of a training step, with 2 experts of 2,048 by 4,096 for each token."""
+
+    def place(name):
+        return (mesh, specs[name]) if specs else ()
+
+    shapes = {"up": (2048, 4096), "bias": (4096,), "down": (4096, 2048)}
+    params = {
+        name: sw.placeholder((experts, *shape), sw.bfloat16, *place(name))
+        for name, shape in shapes.items()
+    }
+    x, weights, chosen = (
+        sw.placeholder((tokens, width), dtype, *place("x"))
+        for width, dtype in ((2048, sw.bfloat16), (2, sw.bfloat16), (2, sw.int32))
+    )
+    return with_gradients(sw.nn.experts, MLP, **options).compile((params, x, weights), chosen).plan
+
+
+def needed_flops(tokens):
+    return 3 * tokens * 2 * 4 * 2048 * 4096
+
+
+def test_the_cost_of_a_device_does_not_grow_with_the_cluster():
+    specs = {"up": ("x", None, None), "bias": ("x", None), "down": ("x", None, None), "x": ("x", None)}
+    few, many = (large_plan(line(n, backend=H100), specs, 2 * n, 4096 * n) for n in (8, 512))
+    assert many.peak_bytes <= 1.05 * few.peak_bytes
+    assert many.flops <= 1.02 * needed_flops(4096 * 512)
+    assert many.bytes_exchanged <= 1.02 * 4 * (4096 * 512) * 2 * 2048 * 2
+
+
+def test_experts_may_also_be_fully_sharded_and_tensor_parallel():
+    mesh = sw.Mesh({"data": 2, "expert": 4, "model": 2}, backend=H100)
+    specs = {
+        "up": ("expert", "data", "model"),
+        "bias": ("expert", "model"),
+        "down": ("expert", "model", "data"),
+        "x": (("data", "expert"), None),
+    }
+    assert large_plan(mesh, specs, 8, 32768).flops <= 1.02 * needed_flops(32768)
+
+
+def test_experts_that_are_cut_unevenly_stay_where_they_are():
+    cut = sw.Split("x", sizes=(1, 5, 2))
+    specs = {"up": (cut, None, None), "bias": (cut, None), "down": (cut, None, None), "x": ("x", None)}
+    assert large_plan(line(3, backend=H100), specs, 8, 96).bytes_exchanged < 2048 * 4096
+
+
+def test_the_search_sends_tokens_to_large_experts():
+    mesh = line(8, backend=H100)
+    plan = large_plan(mesh, None, 64, 8192, auto=mesh)
+    assert plan.flops <= 1.02 * needed_flops(8192)
+    assert plan.bytes_exchanged <= 1.1 * 4 * 8192 * 2 * 2048 * 2
+
+
+@pytest.mark.parametrize("number", [5, -6, 2**40])
+def test_an_expert_that_does_not_exist_is_a_bad_index(number):
+    (params, x, weights), choices = case()
+    chosen = choices["spread"]
+    chosen[17, 1] = number
+    y = sw.nn.experts(MLP, *by_rows(line(3), (params, x, chosen, weights)))
+    with pytest.raises(IndexError, match=rf"test_experts.py.*{number}|{number}.*test_experts.py"):
+        np.asarray(y)
+
+
+@pytest.mark.parametrize(
+    ("f", "cause"),
+    [
+        (lambda p, rows: rows - sw.mean(rows, axis=0), "mixes its rows, in the `reduce` at"),
+        (lambda p, rows: rows[::-1], "mixes its rows"),
+        (lambda p, rows: rows + rows[0], "mixes its rows"),
+        (lambda p, rows: sw.roll(rows, 1, axis=0), "mixes its rows"),
+        (lambda p, rows: sw.cumulative_sum(rows, axis=0), "mixes its rows"),
+        (lambda p, rows: sw.nn.softmax(rows, axis=0), "mixes its rows"),
+        (lambda p, rows: rows @ rows.T @ rows, "mixes its rows"),
+        (lambda p, rows: sw.reshape(rows.T, rows.shape), "mixes its rows"),
+        (lambda p, rows: sw.scan(lambda c, r: (c + r, c), rows[0], rows)[1], "mixes its rows"),
+        (lambda p, rows: sw.scan(lambda c, r: (c + r, c), p["up"][:, 0], rows)[1], "mixes its rows"),
+        (lambda p, rows: sw.nn.dropout(rows, 0.5, seed=1), "where a row lies"),
+        (lambda p, rows: rows * np.arange(rows.shape[0])[:, None], "where a row lies"),
+        (lambda p, rows: rows[1:], "Return one row for each"),
+        (lambda p, rows: rows > 0, "Return floats"),
+        (lambda p, rows: (rows, rows), "Return one tensor"),
+    ],
+)
+def test_a_function_that_is_no_expert_is_refused_at_the_call(f, cause):
+    (params, x, weights), choices = case((4,))
+    with pytest.raises(sw.Error, match=cause):
+        sw.nn.experts(f, params, x, choices["spread"], weights)
+
+
+def test_bad_arguments_are_refused():
+    (params, x, weights), choices = case((4,))
+    chosen = choices["spread"]
+    for given, cause in [
+        (({}, x, chosen, weights), "params has no tensor"),
+        (({**params, "bias": x}, x, chosen, weights), "experts on dimension 0"),
+        ((params, x, weights, weights), "chosen"),
+        ((params, x[1:], chosen, weights), r"x has shape \(3, 6\), chosen \(4, 2\)"),
+        ((params, x, chosen, weights[:, :1]), r"and weights \(4, 1\)"),
+    ]:
+        with pytest.raises(sw.Error, match=f"experts: .*{cause}"):
+            sw.nn.experts(MLP, *given)
