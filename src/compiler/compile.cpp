@@ -15,6 +15,7 @@
 #include "compiler/sharding/partition.h"
 #include "compiler/sharding/partition_bodies.h"
 #include "compiler/sharding/propagate.h"
+#include "compiler/sharding/sequence/spread_attention.h"
 #include "compiler/simplify/recompute_stacks.h"
 #include "compiler/simplify/simplify.h"
 #include "compiler/splitting/microbatches.h"
@@ -35,6 +36,10 @@ constexpr size_t kMaxPartSizes = 4;
 constexpr int64_t kManyNodes = 20'000;  // in a graph for which only one size is tried
 constexpr int64_t kSmallestPart = 1024;
 constexpr int64_t kNegligiblePart = 8;  // the inputs and outputs are this many times larger
+
+// A step that fits by recomputing tries leaner attention only to save one part in so many of its
+// limit.
+constexpr int64_t kWorthwhileSaving = 16;
 
 // The value's layout, spelled as in the annotation that it comes from, if there is one.
 Layout spelled_layout(const Graph& graph, const std::vector<Input>& inputs, ValueId value) {
@@ -71,12 +76,13 @@ void describe_ports(Program& program, const Graph& graph, const std::vector<Inpu
 // `laid_out` is the request's graph with its layouts, and `partitioned` is what `partition` made of
 // it and of those bodies.
 Unscheduled lowered(const Request& request, const Target& target, const Graph& laid_out,
-                    const Graph& partitioned) {
+                    const Graph& partitioned, Thrift thrift) {
   Unscheduled result{{.mesh = request.mesh, .platform = target.platform}};
   Program& program = result.program;
   describe_ports(program, laid_out, request.inputs);
-  after_pass("partition", partitioned, ir::verify_partitioned);
-  program.graph = lower(partitioned);
+  const std::optional<Graph> spread = spread_attention(partitioned, target, thrift);
+  after_pass("partition", spread ? *spread : partitioned, ir::verify_partitioned);
+  program.graph = lower(spread ? *spread : partitioned);
   after_pass("lower", program.graph, ir::verify_partitioned);
   program.graph = recompute(std::move(program.graph), target);
   after_pass("recompute", program.graph, ir::verify_partitioned);
@@ -84,7 +90,7 @@ Unscheduled lowered(const Request& request, const Target& target, const Graph& l
   for (const ir::Node& node : program.graph.nodes()) {
     if (!node.is(ir::ops::repeat)) continue;
     const Request body = body_request(program.graph, node, program.mesh);
-    result.bodies.push_back(lowered(body, target, body.graph, body.graph));
+    result.bodies.push_back(lowered(body, target, body.graph, body.graph, thrift));
   }
   return result;
 }
@@ -92,7 +98,8 @@ Unscheduled lowered(const Request& request, const Target& target, const Graph& l
 // The same, with wide products of more than `part_bytes` in parts, at any depth. There is no result
 // if none can be.
 std::optional<Unscheduled> lowered_in_parts(const Request& request, const Target& target,
-                                            const Graph& laid_out, int64_t part_bytes) {
+                                            const Graph& laid_out, int64_t part_bytes,
+                                            Thrift thrift) {
   bool has_split = false;
   const auto in_parts = [&](Request own, const Graph& whole) {
     for (size_t i = 0; i < own.inputs.size(); ++i) {
@@ -111,7 +118,7 @@ std::optional<Unscheduled> lowered_in_parts(const Request& request, const Target
   const Graph partitioned =
       partition_bodies(partition(graph, target.platform), request.mesh, target, in_parts);
   if (!has_split) return std::nullopt;
-  return lowered(request, target, graph, defer_reductions(partitioned));
+  return lowered(request, target, graph, defer_reductions(partitioned), thrift);
 }
 
 int64_t widest_product_in(const Program& program) {
@@ -160,7 +167,7 @@ void keep_if_better(Program& best, Program other, int64_t limit, double least_fl
 
 // Tries ever smaller parts of wide products, where `whole` has had to recompute or does not fit.
 Program with_parts_if_better(Program whole, const Request& request, const Target& target,
-                             const Graph& laid_out) {
+                             const Graph& laid_out, Thrift thrift) {
   const int64_t limit = request.memory_limit.value();
   if (fits_as_it_is(whole, limit)) return whole;
   const double least_flops = total_flops(whole) - whole.recomputed_flops;
@@ -169,9 +176,31 @@ Program with_parts_if_better(Program whole, const Request& request, const Target
   if (sizes.size() > 1 && nodes_in(laid_out) > kManyNodes) sizes = {sizes.back()};
   Program best = std::move(whole);
   for (const int64_t part_bytes : sizes) {
-    auto unscheduled = lowered_in_parts(request, target, laid_out, part_bytes);
+    auto unscheduled = lowered_in_parts(request, target, laid_out, part_bytes, thrift);
     if (!unscheduled) continue;
     keep_if_better(best, fit(std::move(*unscheduled), target, limit, true), limit, least_flops);
+  }
+  return best;
+}
+
+// Has attention over a split sequence hold fewer keys at once, where `best` has had to recompute or
+// does not fit. `fitted` gives the Program for a Thrift.
+template <class Fitted>
+Program with_leaner_attention_if_better(Program best, const Graph& partitioned,
+                                        const Target& target, int64_t limit, const Fitted& fitted) {
+  if (fits_as_it_is(best, limit)) return best;
+  int64_t bytes = spread_attention_bytes(partitioned, target, Thrift::Fastest);
+  for (const Thrift thrift : {Thrift::Lean, Thrift::Leanest}) {
+    if (bytes == 0 || fits_as_it_is(best, limit)) break;
+    const int64_t fewer = spread_attention_bytes(partitioned, target, thrift);
+    const bool fits = peak_bytes(best) <= limit;
+    if (bytes - fewer <= (fits ? limit / kWorthwhileSaving : 0)) continue;
+    bytes = fewer;
+    Program other = fitted(thrift);
+    const auto rank = [&](const Program& program) {
+      return std::pair(std::max(peak_bytes(program), limit), program.recomputed_flops);
+    };
+    if (rank(other) < rank(best)) best = std::move(other);
   }
   return best;
 }
@@ -179,10 +208,17 @@ Program with_parts_if_better(Program whole, const Request& request, const Target
 Program complete(const Request& request, const Target& target, const Graph& laid_out,
                  const Graph& outline) {
   const Graph partitioned = defer_reductions(partition_bodies(outline, request.mesh, target));
-  Program program = fit(lowered(request, target, laid_out, partitioned), target,
+  const bool may_change = request.memory_limit && request.may_recompute;
+  const auto fitted = [&](Thrift thrift) {
+    Program whole = fit(lowered(request, target, laid_out, partitioned, thrift), target,
                         request.memory_limit, request.may_recompute);
-  if (request.memory_limit && request.may_recompute) {
-    program = with_parts_if_better(std::move(program), request, target, laid_out);
+    if (!may_change) return whole;
+    return with_parts_if_better(std::move(whole), request, target, laid_out, thrift);
+  };
+  Program program = fitted(Thrift::Fastest);
+  if (may_change) {
+    program = with_leaner_attention_if_better(std::move(program), partitioned, target,
+                                              *request.memory_limit, fitted);
   }
   after_pass("fit", program.graph, ir::verify_partitioned);
   if (is_dumping()) std::fprintf(stderr, "program:\n%s\n", to_string(program).c_str());

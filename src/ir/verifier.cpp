@@ -2,9 +2,11 @@
 
 #include <algorithm>
 
+#include "ir/attention.h"
 #include "ir/factors.h"
 #include "ir/local_reshape.h"
 #include "ir/ops.h"
+#include "ir/relabel.h"
 
 namespace shardwise::ir {
 namespace {
@@ -41,6 +43,25 @@ void check_structure(const Graph& graph, const Node& node) {
   }
 }
 
+bool have_equal_extents(const Layout& a, const Layout& b) {
+  for (int position = 0; position < a.mesh.size(); ++position) {
+    if (extents(a.box(position)) != extents(b.box(position))) return false;
+  }
+  return true;
+}
+
+// Whether a device may hold another range of this dimension than of its factor: more columns of
+// attention's mask than it has keys, or a piece that fills only some of its box.
+bool is_loose(const Graph& graph, const Node& node, ValueId value, size_t dim) {
+  if (node.is(ops::update_slice)) {
+    const ValueId y = node.results[0];
+    return value != node.operands[0] && value != y && covers(graph.layout(y), graph.layout(value));
+  }
+  if (!is_attention(node) || dim != 3) return false;
+  const std::optional<size_t> mask = AttentionOperands(graph, node).mask;
+  return mask && value == node.operands[*mask] && !graph.layout(value).dims[dim].is_split();
+}
+
 // Dimensions that are one factor, index for index, must be cut alike; the others must be whole.
 // The exceptions are what Op::combine makes, a scatter that sums a device's own updates, and a
 // reshape that leaves each device its elements.
@@ -58,7 +79,8 @@ void check_factors(const Graph& graph, const Node& node) {
         const int64_t length = graph.shape(values[i])[dim];
         if (factor == kWhole) {
           check(is_combined || cuts == Cuts::whole(length), node, "a dimension must be whole");
-        } else if (window == Window{} && length == rule.factors[factor].size) {
+        } else if (window == Window{} && length == rule.factors[factor].size &&
+                   !is_loose(graph, node, values[i], dim)) {
           if (cuts_of[factor] == nullptr) cuts_of[factor] = &cuts;
           check(*cuts_of[factor] == cuts, node, "a factor is cut in two ways");
         }
@@ -96,6 +118,9 @@ void verify_partitioned(const Graph& graph) {
     if (node.is(ops::narrow)) {
       check(covers(graph.layout(node.operands[0]), graph.layout(node.results[0])), node,
             "a device lacks part of its box");
+    } else if (node.is(ops::relabel)) {
+      check(have_equal_extents(graph.layout(node.operands[0]), graph.layout(node.results[0])), node,
+            "a device's box changes its extents");
     } else if (node.is(ops::exchange)) {
       check(tiles(graph, node.operands[0]), node, "its operand does not tile");
     } else if (!node.is(ops::parameter) && !node.is(ops::repeat)) {

@@ -1,6 +1,7 @@
 #include "program/views.h"
 
 #include "ir/ops.h"
+#include "ir/relabel.h"
 #include "ir/reshape_groups.h"
 #include "program/program.h"
 
@@ -33,6 +34,7 @@ Ints reshaped_strides(const LocalView& from, const Shape& shape, const Box& box)
 // element.
 Ints strides_through(const ir::Node& node, const LocalView& from, const Shape& shape,
                      const Box& box, int64_t& first) {
+  if (node.is(ops::relabel)) return from.strides;
   if (node.is(ops::reshape)) return reshaped_strides(from, shape, box);
   Ints strides(box.size());
   if (node.is(ops::broadcast)) {
@@ -71,7 +73,9 @@ ValueId base_of(const ir::Graph& graph, ValueId value) {
 }
 
 bool is_dense(const ir::Graph& graph, ValueId value) {
-  while (graph.producer(value).is(ops::reshape)) value = graph.producer(value).operands[0];
+  while (graph.producer(value).is(ops::reshape) || graph.producer(value).is(ops::relabel)) {
+    value = graph.producer(value).operands[0];
+  }
   return !graph.producer(value).op->has(ir::kView);
 }
 

@@ -77,8 +77,10 @@ std::optional<Graph> expand(const Graph& graph, bool layouts_may_change) {
   const Precedence precedence(graph);
   const auto must_decompose = [&](const Node& node) {
     if (node.op->decompose == nullptr) return false;
-    if (sums_head_groups(graph, node) && (layouts_may_change || parts_a_group(graph, node))) {
-      return true;
+    if (sums_head_groups(graph, node)) {
+      // Over a split sequence, gradients for each query head would all have to travel.
+      const bool is_open = layouts_may_change && !graph.layout(node.operands[1]).dims[2].is_split();
+      if (is_open || parts_a_group(graph, node)) return true;
     }
     const FactorRule rule = node.op->factors(graph, node);
     Placement placement(rule, graph.layout(node.results[0]).mesh);

@@ -10,6 +10,7 @@
 #include "compiler/sharding/partial_sums.h"
 #include "compiler/sharding/precedence.h"
 #include "compiler/sharding/reasons.h"
+#include "compiler/sharding/sequence/split_keys.h"
 #include "compiler/sharding/unreduced.h"
 #include "ir/grouped.h"
 #include "ir/local_builder.h"
@@ -361,14 +362,15 @@ class Partitioner {
   }
 
   void place(const Node& node) {
-    const FactorRule rule = node.op->factors(graph_, node);
-    const Placement placement = decisions_ != nullptr
-                                    ? Placement(rule, *decisions_->factor_layouts[current_])
-                                    : choose(node, rule);
+    FactorRule rule = node.op->factors(graph_, node);
+    Placement placement = decisions_ != nullptr
+                              ? Placement(rule, *decisions_->factor_layouts[current_])
+                              : choose(node, rule);
     ensure(!placement.splits(Factor::Kind::Decomposed), "a split composite was not expanded");
+    keep_keys_split(graph_, node, rule, placement);
     if (decisions_ != nullptr) fetch_shared(node, placement);
     const Values operands = fetch_operands(node, rule, placement);
-    if (placement.splits(Factor::Kind::Combined)) {
+    if (node.op->combine != nullptr && placement.splits(Factor::Kind::Combined)) {
       const Values results = node.op->combine(builder_, operands, node.attrs);
       explain([&] { return why_combined(node); });
       for (size_t i = 0; i < results.size(); ++i) finish(node.results[i], {results[i]});

@@ -7,6 +7,7 @@
 
 #include "compiler/rewrite.h"
 #include "compiler/sharding/precedence.h"
+#include "compiler/sharding/sequence/split_keys.h"
 #include "compiler/sharding/unreduced.h"
 #include "compiler/simplify/simplify.h"
 #include "ir/ops.h"
@@ -193,7 +194,8 @@ class Propagator {
         settle_carries(id);
         continue;
       }
-      const Placement placement = placement_of(node, rules_[id], false);
+      Placement placement = placement_of(node, rules_[id], false);
+      follow_split_keys(graph_, node, placement);
       for (size_t i = 0; placement.axes() != 0 && i < node.results.size(); ++i) {
         const TensorRule& tensor = rules_[id].results[i];
         const Layout layout = placement.layout_of(tensor, graph_.shape(node.results[i]));

@@ -74,6 +74,7 @@ FactorRule attention_factors(const Graph& graph, const Node& node) {
   for (int64_t factor : {kKey, kWidth, kValueWidth}) {
     rule.factors[factor].kind = Factor::Kind::Decomposed;
   }
+  if (!has_additive_mask(graph, node)) rule.factors[kKey].kind = Factor::Kind::Combined;
   const std::vector<TensorRule> inputs = {dims_of(per_head(kQuery, kWidth)),
                                           dims_of(per_head(kKey, kWidth)),
                                           dims_of(per_head(kKey, kValueWidth))};

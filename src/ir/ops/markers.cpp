@@ -2,6 +2,7 @@
 #include "ir/batch.h"
 #include "ir/factors.h"
 #include "ir/ops/checks.h"
+#include "ir/relabel.h"
 
 namespace shardwise::ir::ops {
 namespace {
@@ -47,6 +48,7 @@ const Op constrain_value{.name = "constrain_value",
                          .decompose = decompose_constrain_value};
 
 const Op narrow{"narrow", kView, infer_identity};
+const Op relabel{"relabel", kView, infer_identity};
 const Op exchange{"exchange", 0, infer_identity};
 const Op copy{"copy", kElementwise | kNoFlops, infer_identity, aligned_factors};
 

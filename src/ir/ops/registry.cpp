@@ -8,6 +8,7 @@
 #include "ir/grouped.h"
 #include "ir/ops.h"
 #include "ir/products.h"
+#include "ir/relabel.h"
 #include "ir/while_loop.h"
 
 namespace shardwise::ir::ops {
@@ -132,6 +133,7 @@ const Op* find(std::string_view name) {
                                       &barrier,
                                       &batch,
                                       &narrow,
+                                      &relabel,
                                       &exchange,
                                       &copy};
   for (const Op* op : kOps) {

@@ -32,16 +32,49 @@ void match_heads(const Step& step, Val& k, Val& v) {
   v = take(v, kHeads, shared);
 }
 
+// Past any index, and far from overflowing.
+constexpr double kPaddingIndex = 3 << 29;
+
+// The original index of each row of an operand's block.
+Val indices_of(const Step& step, size_t operand, const ir::RowOrder& order) {
+  Writer& writer = step.writer;
+  const Shape line = {step.operands[operand].shape()[kRows]};
+  const Val rows =
+      iota(writer, line, 0) + own_number(writer, begins_of(step.from(operand), kRows), line);
+  if (order.is_original()) return convert(rows, DType::Int32);
+
+  // Each run adds to the shift of those before it.
+  Ints starts;
+  Ints steps;
+  int64_t shift = 0;
+  for (const ir::Run& run :
+       order.runs_in({0, step.graph.shape(step.node.operands[operand])[kRows]})) {
+    starts.push_back(run.rows.begin);
+    steps.push_back(run.indices.begin - run.rows.begin - shift);
+    shift += steps.back();
+  }
+  const Shape grid = {line[0], std::ssize(starts)};
+  const Val added = broadcast(table_of(writer, steps), grid, {1});
+  const Val has_begun =
+      compare(broadcast(rows, grid, {0}), "GE", broadcast(table_of(writer, starts), grid, {1}));
+  return convert(rows + reduce(select(has_begun, added, full_like(added, 0)), {1}, Reducer::Sum),
+                 DType::Int32);
+}
+
 }  // namespace
 
-Shape mask_shape(const ir::Graph& graph, ir::ValueId mask) {
+std::optional<Shape> mask_shape(const ir::Graph& graph, const ir::Node& node) {
+  const std::optional<size_t> operand = ir::AttentionOperands(graph, node).mask;
+  if (!operand) return std::nullopt;
+  ir::ValueId mask = node.operands[*operand];
   Shape shape = padded_shape(graph.layout(mask));
+  shape[kColumns] = graph.layout(node.operands[1]).dims[kRows].largest_part();
   std::vector<bool> varies(shape.size(), true);
   while (graph.producer(mask).is(ops::narrow)) mask = graph.producer(mask).operands[0];
-  if (const ir::Node& node = graph.producer(mask); node.is(ops::broadcast)) {
+  if (const ir::Node& view = graph.producer(mask); view.is(ops::broadcast)) {
     varies.assign(shape.size(), false);
-    const Shape& source = graph.shape(node.operands[0]);
-    for (size_t i = 0; i < source.size(); ++i) varies[node.attrs.ints("dims")[i]] = source[i] != 1;
+    const Shape& source = graph.shape(view.operands[0]);
+    for (size_t i = 0; i < source.size(); ++i) varies[view.attrs.ints("dims")[i]] = source[i] != 1;
   }
   for (size_t dim = 0; dim < shape.size(); ++dim) {
     if (!varies[dim]) shape[dim] = std::min<int64_t>(shape[dim], 1);
@@ -50,30 +83,80 @@ Shape mask_shape(const ir::Graph& graph, ir::ValueId mask) {
 }
 
 bool is_causal(const ir::Graph& graph, const ir::Node& node) {
-  return node.attrs.flag("causal") && graph.shape(node.operands[0])[kRows] > 1;
+  const ir::Visibility visibility(graph, node);
+  return visibility.is_causal &&
+         (visibility.queries.original_length() > 1 || visibility.window > 0);
+}
+
+bool has_padded_keys(const ir::Graph& graph, const ir::Node& node) {
+  const Cuts& keys = graph.layout(node.operands[1]).dims[kRows];
+  return std::ranges::any_of(keys.parts(),
+                             [&](const Range& part) { return part.size() < keys.largest_part(); });
+}
+
+Val Sight::applied_to(Val scores) const {
+  const Shape shape = scores.shape();
+  const int64_t rows = scores.rank() - 2;
+  const int64_t columns = scores.rank() - 1;
+  const auto keep = [&](const Val& is_seen) {
+    scores = select(is_seen, scores, full_like(scores, -std::numeric_limits<double>::infinity()));
+  };
+  if (last) {
+    const Val behind = broadcast(*last, shape, {rows}) - broadcast(keys, shape, {columns});
+    keep(compare(behind, "GE", 0));
+    if (window > 0) keep(compare(behind, "LT", static_cast<double>(window)));
+  }
+  if (query_segments && key_segments) {
+    keep(compare(broadcast(*query_segments, shape, {kBatch, rows}), "EQ",
+                 broadcast(*key_segments, shape, {kBatch, columns})));
+  }
+  return scores;
 }
 
 Attention::Attention(const Step& step)
     : step(step),
+      visibility(step.graph, step.node),
       q(step.operands[0]),
-      k(step.operands[1]),
-      v(step.operands[2]),
-      scale(step.node.attrs.real("scale")) {
+      k(zero_masked(step.operands[1], step.from(1), {kRows})),
+      v(zero_masked(step.operands[2], step.from(2), {kRows})),
+      scale(step.node.attrs.real("scale")),
+      query_indices(indices_of(step, 0, visibility.queries)) {
   const ir::AttentionOperands at(step.graph, step.node);
   const bool is_gradient = step.node.is(ops::attention_grad);
   match_heads(step, k, v);
   if (at.key) dropout_key = step.operands[*at.key];
   if (at.row_numbers) row_numbers = step.operands[*at.row_numbers];
-  if (is_causal(step.graph, step.node)) {
-    const int64_t all_queries = step.graph.shape(step.node.operands[0])[kRows];
-    lead = distances(begins_of(step.from(0), kRows), 1, keys() - all_queries, {0});
+
+  const Val key_indices = indices_of(step, 1, visibility.keys);
+  sight.keys = key_indices;
+  if (has_padded_keys(step.graph, step.node)) {
+    const Layout line{step.from(1).mesh, {step.from(1).dims[kRows]}};
+    sight.keys = masked(key_indices, line, {0}, full_like(key_indices, kPaddingIndex));
+    sight.last = full_like(query_indices, kPaddingIndex - 1);
   }
+  if (is_causal(step.graph, step.node)) {
+    sight.last = query_indices + full_like(query_indices, static_cast<double>(visibility.lead()));
+    sight.window = visibility.window;
+  }
+  if (at.segments) {
+    sight.query_segments = step.operands[*at.segments];
+    sight.key_segments = step.operands[*at.segments + 1];
+  }
+
   const auto without_padding = [&](size_t i) {
     return zero_masked(step.operands[i], step.from(i), {kRows});
   };
-  if (at.mask) {
-    const Shape shape = mask_shape(step.graph, step.node.operands[*at.mask]);
-    mask = slice(is_gradient ? without_padding(*at.mask) : step.operands[*at.mask], Ints(4), shape);
+  if (const std::optional<Shape> shape = mask_shape(step.graph, step.node); at.mask && shape) {
+    const Val whole = is_gradient ? without_padding(*at.mask) : step.operands[*at.mask];
+    if (visibility.keys.is_original() &&
+        step.from(*at.mask).dims[kColumns] == step.from(1).dims[kRows]) {
+      mask = slice(whole, Ints(4), *shape);
+    } else {
+      Shape all_keys = *shape;
+      all_keys[kColumns] = whole.shape()[kColumns];
+      mask = take(slice(whole, Ints(4), all_keys), kColumns,
+                  convert(slice(key_indices, {0}, {(*shape)[kColumns]}), DType::Int64));
+    }
   }
   if (!is_gradient) return;
   q = without_padding(0);

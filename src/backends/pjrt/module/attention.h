@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "backends/pjrt/module/ops.h"
+#include "ir/attention.h"
 
 // Attention and its gradient: as cuDNN's fused call where that can take them, and otherwise as
 // loops over blocks of scores.
@@ -10,6 +11,21 @@ namespace shardwise::pjrt {
 
 // Dimensions of the operands, and of the scores.
 enum AttentionDim : int64_t { kBatch, kHeads, kRows, kColumns };
+
+// What hides keys from queries, besides the mask. Indices are the original ones, as int32.
+struct Sight {
+  // `scores` with -inf for what is hidden. Its first dimension is the batch, and its last two are
+  // the queries and the keys.
+  Val applied_to(Val scores) const;
+
+  // For each query, the last key that it sees, unless all see all. Padding comes after any key.
+  std::optional<Val> last;
+  Val keys;
+  int64_t window = 0;
+
+  // (batch, queries) and (batch, keys), or neither.
+  std::optional<Val> query_segments, key_segments;
+};
 
 // One device's share, in which each key head serves a whole group of query heads.
 struct Attention {
@@ -20,14 +36,15 @@ struct Attention {
   Shape scores() const { return {q.shape()[kBatch], q.shape()[kHeads], queries(), keys()}; }
 
   const Step& step;
-  Val q, k, v;
+  ir::Visibility visibility;
+  Val q, k, v;  // k and v hold zeros for their padding
   double scale = 1;
 
-  // It has length 1 in the dimensions along which it is broadcast.
+  // It has length 1 in the dimensions along which it is broadcast, and goes with the keys.
   std::optional<Val> mask;
 
-  // If attention is causal, the device's query i sees the keys up to i + lead.
-  std::optional<PerReplica> lead;
+  Sight sight;
+  Val query_indices;
 
   std::optional<Val> dropout_key;
   std::optional<Val> row_numbers;
@@ -37,10 +54,13 @@ struct Attention {
 };
 
 // The shape of one device's mask, as Attention has it.
-Shape mask_shape(const ir::Graph& graph, ir::ValueId mask);
+std::optional<Shape> mask_shape(const ir::Graph& graph, const ir::Node& node);
 
-// Whether the causal rule hides any key from any query.
+// Whether the causal rule or a window hides any key from any query.
 bool is_causal(const ir::Graph& graph, const ir::Node& node);
+
+// Whether some device has fewer keys than another.
+bool has_padded_keys(const ir::Graph& graph, const ir::Node& node);
 
 // cudnn_attention.cpp
 bool fits_cudnn(const Platform& platform, const ir::Graph& graph, const ir::Node& node);

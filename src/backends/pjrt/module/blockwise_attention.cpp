@@ -1,12 +1,10 @@
 // Attention as two nested loops, over blocks of queries and of keys, with a running softmax. Only
-// one tile of scores is ever stored, and blocks of keys that the causal rule hides are skipped.
+// one tile of scores is ever stored, and blocks of keys that are wholly hidden are skipped.
 #include <algorithm>
 #include <cmath>
 #include <limits>
 
-#include "backends/pjrt/module/attention.h"
-#include "base/lists.h"
-#include "ir/attention.h"
+#include "backends/pjrt/module/attention_tiles.h"
 
 namespace shardwise::pjrt {
 namespace {
@@ -14,83 +12,21 @@ namespace {
 constexpr double kMinusInfinity = -std::numeric_limits<double>::infinity();
 
 // A tile has about this many scores, over all of a device's heads, so that it fits in the last
-// cache of an accelerator or a processor. Its sides are no shorter than a product needs to be fast.
+// cache of an accelerator or a processor.
 constexpr int64_t kAcceleratorTile = int64_t{1} << 23;
 constexpr int64_t kProcessorTile = int64_t{1} << 22;
-constexpr int64_t kShortestSide = 128;
 
-// Equal blocks that cover a length. The last may begin early, and so repeat a few of the rows.
-struct Blocks {
-  Blocks(int64_t length, int64_t longest)
-      : length(length),
-        count(std::max<int64_t>(ceil_div(length, std::max(longest, kShortestSide)), 1)),
-        size(std::max<int64_t>(ceil_div(length, count), 1)) {}
-
-  int64_t length, count, size;
-};
-
-std::pair<Blocks, Blocks> blocks_of(const Platform& platform, const Shape& q, int64_t keys) {
+std::pair<Blocks, Blocks> blocks_of(const Platform& platform, const ir::Graph& graph,
+                                    const ir::Node& node) {
+  const Shape q = padded_shape(graph.layout(node.operands[0]));
+  const int64_t keys = graph.layout(node.operands[1]).dims[kRows].largest_part();
   const int64_t per_head = (platform.is_accelerator() ? kAcceleratorTile : kProcessorTile) /
                            std::max<int64_t>(q[kBatch] * q[kHeads], 1);
   const auto side = static_cast<int64_t>(std::sqrt(per_head));
-  const Blocks of_queries(q[kRows],
-                          per_head / std::clamp<int64_t>(keys, 1, std::max<int64_t>(side, 1)));
+  const Blocks of_queries = query_blocks(
+      graph, node, per_head / std::clamp<int64_t>(keys, 1, std::max<int64_t>(side, 1)));
   return {of_queries, Blocks(keys, per_head / of_queries.size)};
 }
-
-// One of those blocks, by its number.
-class Block {
- public:
-  Block(const Blocks& blocks, const Val& number) : blocks_(blocks), writer_(*number.writer) {
-    if (is_whole()) return;
-    first_new_ = number * full_like(number, static_cast<double>(blocks.size));
-    begin_ = apply("minimum", first_new_,
-                   full_like(number, static_cast<double>(blocks.length - blocks.size)));
-  }
-
-  Val begin() const { return is_whole() ? full(writer_, {DType::Int32, {}}, 0) : begin_; }
-  bool repeats_rows() const { return blocks_.count * blocks_.size != blocks_.length; }
-
-  Val positions(const Shape& shape, int64_t dim) const {
-    return iota(writer_, shape, dim, DType::Int32) + broadcast(begin(), shape);
-  }
-
-  // `x` where the rows along `dim` are in no earlier block, and `other` where they are.
-  Val if_new(const Val& x, int64_t dim, const Val& other) const {
-    if (!repeats_rows()) return x;
-    const Shape& shape = x.shape();
-    return select(compare(positions(shape, dim), "GE", broadcast(first_new_, shape)), x, other);
-  }
-
-  // A dimension along which `x` is broadcast stays as it is.
-  Val of(const Val& x, int64_t dim) const {
-    if (is_whole() || x.shape()[dim] == 1) return x;
-    TensorType type = x.type;
-    type.shape[dim] = blocks_.size;
-    return writer_.emit("dynamic_slice", joined({x}, starts(x, dim)), type,
-                        "slice_sizes = " + array_text(type.shape));
-  }
-
-  Val written(const Val& whole, const Val& part, int64_t dim) const {
-    if (is_whole()) return part;
-    return writer_.emit("dynamic_update_slice", joined({whole, part}, starts(whole, dim)),
-                        whole.type);
-  }
-
- private:
-  bool is_whole() const { return blocks_.count == 1; }
-
-  Vals starts(const Val& x, int64_t dim) const {
-    Vals starts(x.rank(), full_like(begin_, 0));
-    starts[dim] = begin_;
-    return starts;
-  }
-
-  Blocks blocks_;
-  Writer& writer_;
-  Val first_new_;
-  Val begin_;
-};
 
 // Dimensions of a tile, and of the tensors that have a row for each query. Keys and values have no
 // dimension for the group.
@@ -104,10 +40,7 @@ Val along_rows(const Val& per_query, const Val& model) {
 // Past this size, rounding a logsumexp changes the weights by more than 1e-5.
 constexpr double kLargestExactLogsumexp = 256;
 
-// A row that has seen no key yet has -inf for its largest score, and 0 for its total.
-Val finite(const Val& largest) {
-  return select(compare(largest, "EQ", kMinusInfinity), full_like(largest, 0), largest);
-}
+// A row that has seen no key has 0 for its total.
 Val nonzero(const Val& total) {
   return select(compare(total, "EQ", 0), full_like(total, 1), total);
 }
@@ -138,31 +71,31 @@ Val sum_over_queries(const Val& tile, const Val& per_query) {
 
 class Loops {
  public:
-  explicit Loops(const Attention& attention)
+  Loops(const Attention& attention, const std::pair<Blocks, Blocks>& blocks)
       : attention_(attention),
         writer_(attention.step.writer),
         wide_(accumulator_of(attention.q.dtype())),
-        blocks_(blocks_of(attention.step.platform, attention.q.shape(), attention.keys())),
+        tiles_(attention, blocks.first, blocks.second),
         q_(grouped(attention.q)) {
     if (attention.mask) mask_ = grouped(*attention.mask);
   }
 
   Vals forward() const {
     const Step& step = attention_.step;
-    const Vals results = over_queries({grouped(full(writer_, step.result_type(0), 0)),
-                                       grouped(full(writer_, step.result_type(1), 0))},
-                                      [&](const Block& rows, const Vals& all) {
-                                        const Vals own =
-                                            attend(rows, rows.of(all[0], kQueries).shape());
-                                        return Vals{rows.written(all[0], own[0], kQueries),
-                                                    rows.written(all[1], own[1], kQueries)};
-                                      });
+    const Vals results = tiles_.over_queries({grouped(full(writer_, step.result_type(0), 0)),
+                                              grouped(full(writer_, step.result_type(1), 0))},
+                                             [&](const Block& rows, const Vals& all) {
+                                               const Vals own =
+                                                   attend(rows, rows.of(all[0], kQueries).shape());
+                                               return Vals{rows.written(all[0], own[0], kQueries),
+                                                           rows.written(all[1], own[1], kQueries)};
+                                             });
     return {reshape(results[0], step.result_type(0).shape),
             reshape(results[1], step.result_type(1).shape)};
   }
 
   Vals backward() const {
-    const Vals results = over_queries(
+    const Vals results = tiles_.over_queries(
         {full_like(q_, 0), wide_zeros(attention_.k.shape()), wide_zeros(attention_.v.shape())},
         [&](const Block& rows, const Vals& all) {
           Vals next = pull_back(rows, all[1], all[2]);
@@ -176,8 +109,6 @@ class Loops {
   }
 
  private:
-  using Body = std::function<Vals(const Block&, const Vals&)>;
-
   Val wide_zeros(const Shape& shape) const { return full(writer_, {wide_, shape}, 0); }
 
   // (batch, heads, ...) as (batch, key heads, group, ...).
@@ -189,35 +120,6 @@ class Loops {
     return reshape(x, shape);
   }
 
-  Val number(int64_t value) const {
-    return full(writer_, {DType::Int32, {}}, static_cast<double>(value));
-  }
-  Val lead() const { return convert(own_number(writer_, *attention_.lead), DType::Int32); }
-
-  Vals over(const Blocks& blocks, const Val& count, const Vals& first, const Body& body) const {
-    if (blocks.count == 1) return body(Block(blocks, count), first);
-    return counted_loop(count, first, [&](const Val& trip, const Vals& carried) {
-      return body(Block(blocks, trip), carried);
-    });
-  }
-
-  Vals over_queries(const Vals& first, const Body& body) const {
-    return over(blocks_.first, number(blocks_.first.count), first, body);
-  }
-
-  // Over the blocks of keys that any of these queries sees. A loop runs only if `is_needed`.
-  Vals over_keys(const Block& rows, const Vals& first, const Body& body,
-                 const std::optional<Val>& is_needed = {}) const {
-    const Blocks& blocks = blocks_.second;
-    Val count = number(blocks.count);
-    if (attention_.lead && blocks.count > 1) {
-      const Val end = rows.begin() + number(blocks_.first.size + blocks.size - 1) + lead();
-      count = apply("minimum", count, end / number(blocks.size));
-    }
-    if (is_needed && blocks.count > 1) count = select(*is_needed, count, number(0));
-    return over(blocks, count, first, body);
-  }
-
   Val scores_of(const Block& rows, const Block& keys) const {
     Val scores = product(rows.of(q_, kQueries), keys.of(attention_.k, kKeys), 3);
     const Shape shape = scores.shape();
@@ -226,12 +128,7 @@ class Loops {
       const Val tile = convert(keys.of(rows.of(*mask_, kQueries), kLast), wide_);
       scores = scores + broadcast(tile, shape, sequence(tile.rank()));
     }
-    const Val hidden = full_like(scores, kMinusInfinity);
-    if (attention_.lead) {
-      const Val last = rows.positions(shape, kQueries) + broadcast(lead(), shape);
-      scores = select(compare(keys.positions(shape, kLast), "LE", last), scores, hidden);
-    }
-    return keys.if_new(scores, kLast, hidden);
+    return tiles_.hide(scores, rows, keys);
   }
 
   Val after_dropout(const Val& tile, const Block& rows, const Block& keys) const {
@@ -248,10 +145,14 @@ class Loops {
     Val position = attention_.row_numbers ? broadcast(*attention_.row_numbers, shape, {kBatch})
                                           : iota(writer_, shape, kBatch) + begin(kBatch);
     position = times(position, whole[kHeads]) + head + begin(kHeads);
-    position = times(position, whole[kRows]) +
-               convert(rows.positions(shape, kQueries), DType::Int64) + begin(kRows);
-    position =
-        times(position, attention_.keys()) + convert(keys.positions(shape, kLast), DType::Int64);
+    const auto indices = [&](const Val& all, const Block& block, int64_t dim) {
+      return broadcast(convert(block.of(all, 0), DType::Int64), shape, {dim});
+    };
+    const ir::Visibility& visibility = attention_.visibility;
+    position = times(position, visibility.queries.original_length()) +
+               indices(attention_.query_indices, rows, kQueries);
+    position = times(position, visibility.keys.original_length()) +
+               indices(attention_.sight.keys, keys, kLast);
     const Val bits =
         threefry(broadcast(*attention_.dropout_key, shape), convert(position, DType::UInt64));
     const Val top = apply("shift_right_logical", bits, full_like(bits, 64 - ir::kUniformBits));
@@ -264,17 +165,17 @@ class Loops {
   // Gives (out, logsumexp) for these queries. `shape` is that of out.
   Vals attend(const Block& rows, const Shape& shape) const {
     const Val zeros = wide_zeros({shape.begin(), shape.end() - 1});
-    const Vals last = over_keys(
-        rows, {full_like(zeros, kMinusInfinity), zeros, wide_zeros(shape)},
+    const Vals last = tiles_.over_keys(
+        rows, Tiles::Seen::AtAll, {full_like(zeros, kMinusInfinity), zeros, wide_zeros(shape)},
         [&](const Block& keys, const Vals& so_far) {
           const Val scores = scores_of(rows, keys);
           Val largest = reduce(scores, {kLast}, Reducer::Max);
-          if (blocks_.second.count > 1) largest = apply("maximum", largest, so_far[0]);
+          if (tiles_.keys().count > 1) largest = apply("maximum", largest, so_far[0]);
           const Val weights = apply("exponential", scores - along_rows(finite(largest), scores));
           const Val total = reduce(weights, {kLast}, Reducer::Sum);
           const Val mixed =
               product(after_dropout(weights, rows, keys), keys.of(attention_.v, kKeys), kKeys);
-          if (blocks_.second.count == 1) return Vals{largest, total, mixed};
+          if (tiles_.keys().count == 1) return Vals{largest, total, mixed};
           const Val fading = apply("exponential", so_far[0] - finite(largest));
           return Vals{largest, so_far[1] * fading + total,
                       so_far[2] * along_rows(fading, mixed) + mixed};
@@ -301,10 +202,14 @@ class Loops {
     const auto add_weights = [&](const Block& keys, const Vals& sum) {
       return Vals{sum[0] + reduce(weights_of(keys), {kLast}, Reducer::Sum)};
     };
-    const Val total = nonzero(over_keys(rows, {full_like(shift, 0)}, add_weights,
-                                        compare(largest, "GT", kLargestExactLogsumexp))[0]);
-    return over_keys(
-        rows, {wide_zeros(q.shape()), dk, dv}, [&](const Block& keys, const Vals& sums) {
+    const Val total =
+        attention_.visibility.is_partial
+            ? full_like(shift, 1)
+            : nonzero(tiles_.over_keys(rows, Tiles::Seen::AtAll, {full_like(shift, 0)}, add_weights,
+                                       compare(largest, "GT", kLargestExactLogsumexp))[0]);
+    return tiles_.over_keys(
+        rows, Tiles::Seen::AtAll, {wide_zeros(q.shape()), dk, dv},
+        [&](const Block& keys, const Vals& sums) {
           Val weights = weights_of(keys);
           weights = weights / along_rows(total, weights);
           const Val dweights =
@@ -324,7 +229,7 @@ class Loops {
   const Attention& attention_;
   Writer& writer_;
   DType wide_;
-  std::pair<Blocks, Blocks> blocks_;  // of queries, and of keys
+  Tiles tiles_;
   Val q_;
   std::optional<Val> mask_;
 };
@@ -332,8 +237,9 @@ class Loops {
 }  // namespace
 
 Vals write_blockwise_attention(const Attention& attention) {
-  const Loops loops(attention);
-  return attention.step.node.is(ir::ops::attention) ? loops.forward() : loops.backward();
+  const Step& step = attention.step;
+  const Loops loops(attention, blocks_of(step.platform, step.graph, step.node));
+  return step.node.is(ir::ops::attention) ? loops.forward() : loops.backward();
 }
 
 // The scores and their weights or, in a gradient, the weights and two gradients; and the sums of
@@ -342,7 +248,7 @@ int64_t blockwise_scratch_bytes(const Platform& platform, const ir::Graph& graph
                                 const ir::Node& node) {
   const Shape q = padded_shape(graph.layout(node.operands[0]));
   const DType dtype = graph.dtype(node.operands[0]);
-  const auto [rows, keys] = blocks_of(platform, q, graph.shape(node.operands[1])[kRows]);
+  const auto [rows, keys] = blocks_of(platform, graph, node);
   const bool is_forward = node.is(ir::ops::attention);
   int64_t elements = q[kBatch] * q[kHeads] * rows.size * keys.size * (is_forward ? 2 : 3);
   for (size_t i = 1; !is_forward && is_half(dtype) && i < node.results.size(); ++i) {

@@ -1,254 +1,281 @@
-// Attention as the custom calls that XLA's CUDA plugin hands to cuDNN. Their tensors are
-// (batch, sequence, heads, width), as a projection leaves them, so the plugin need not copy any.
+// Attention as cuDNN's fused calls. All replicas share one module, and a call knows no rule but a
+// causal one from the first query and key. What else hides keys goes into a bias, and where that
+// would be large, into one tile of it at a time.
 #include <algorithm>
-#include <cmath>
 #include <limits>
 
-#include "backends/pjrt/module/attention.h"
+#include "backends/pjrt/module/attention_tiles.h"
+#include "backends/pjrt/module/cudnn_call.h"
 #include "base/lists.h"
-#include "ir/attention.h"
 
 namespace shardwise::pjrt {
 namespace {
 
-constexpr double kMinusInfinity = -std::numeric_limits<double>::infinity();
+// A bias has at most this many elements, or 4 times as many where there are kManyKeys.
+constexpr int64_t kLargestBias = int64_t{1} << 24;
+constexpr int64_t kManyKeys = int64_t{1} << 18;
+constexpr int64_t kShortestSide = 1024;
+constexpr int64_t kLongestSide = 8192;
 
-// cuDNN's limits. Other widths and lengths are padded to these.
-constexpr int kAmpere = 80;
-constexpr int kHopper = 90;
-constexpr int64_t kWidthMultiple = 8;
-constexpr int64_t kMaxWidthOnAmpere = 128;
-constexpr int64_t kMaxWidth = 256;
-constexpr int64_t kLengthMultipleWithBias = 2;
-
-// A mask at least this large leaves nothing of a float32 score that it is added to but rounding.
-constexpr double kAbsorbingMask = 1 << 20;
-
-int64_t rounded_up(int64_t value, int64_t multiple) { return ceil_div(value, multiple) * multiple; }
-
-int64_t width_of(const ir::Graph& graph, const ir::Node& node) {
-  return rounded_up(
-      std::max(graph.shape(node.operands[1])[kColumns], graph.shape(node.operands[2])[kColumns]),
-      kWidthMultiple);
-}
-
-// cuDNN's causal rule lets query i see the keys up to i, so any other is part of the bias.
-bool has_plain_causal_rule(const ir::Graph& graph, const ir::Node& node) {
-  const ir::ValueId q = node.operands[0];
-  return is_causal(graph, node) && !graph.layout(q).dims[kRows].is_split() &&
-         graph.shape(q)[kRows] == graph.shape(node.operands[1])[kRows];
-}
-
-// The bias has all queries and keys, but may be shared by the batch and by the heads.
-std::optional<Shape> bias_shape(const ir::Graph& graph, const ir::Node& node) {
-  const std::optional<size_t> mask = ir::AttentionOperands(graph, node).mask;
-  if (!mask && is_causal(graph, node) == has_plain_causal_rule(graph, node)) return std::nullopt;
-  Shape shape = mask ? mask_shape(graph, node.operands[*mask]) : Shape(4, 1);
-  shape[kRows] = graph.layout(node.operands[0]).dims[kRows].largest_part();
-  shape[kColumns] = graph.shape(node.operands[1])[kRows];
-  return shape;
-}
-
-Val heads_swapped(const Val& x) { return transpose(x, {kBatch, kRows, kHeads, kColumns}); }
-
-// ---- The call
-
-std::string quoted_list(const Ints& values) {
-  std::string text;
-  for (int64_t value : values) text += fmt::format("{}\"{}\"", text.empty() ? "" : ", ", value);
-  return "[" + text + "]";
-}
-
-// The dimension numbers of one of the products inside the call. The right operand is one of the
-// call's tensors; the left is another, or else the scores.
-std::string product_config(std::string_view name, bool has_scores, int64_t left, int64_t right) {
-  return fmt::format(R"("{}_dot_dimension_numbers": {{"lhs_contracting_dimensions": {}, )"
-                     R"("rhs_contracting_dimensions": {}, "lhs_batch_dimensions": {}, )"
-                     R"("rhs_batch_dimensions": ["0", "2"]}})",
-                     name, quoted_list({left}), quoted_list({right}),
-                     quoted_list({0, has_scores ? 1 : 2}));
-}
-
-std::string config_of(bool is_gradient, DType dtype, const Shape& scores, double scale,
-                      bool is_causal) {
-  const std::string products =
-      is_gradient ? fmt::format("{}, {}, {}, {}", product_config("bmm1_grad_gemm1", true, 2, 1),
-                                product_config("bmm1_grad_gemm2", true, 3, 1),
-                                product_config("bmm2_grad_gemm1", true, 2, 1),
-                                product_config("bmm2_grad_gemm2", false, 3, 3))
-                  : fmt::format("{}, {}", product_config("bmm1", false, 3, 3),
-                                product_config("bmm2", true, 3, 1));
-  return fmt::format(
-      R"({{"operation_queue_id": "0", "cudnn_fmha_backend_config": {{"algorithm": {{)"
-      R"("algo_id": "0", "math_type": "TENSOR_OP_MATH", "tuning_knobs": {{"17": "1", "24": "0"}}, )"
-      R"("is_cudnn_frontend": true, "workspace_size": "0"}}, "fmha_scale": {}, )"
-      R"("intermediate_tensor_shape": {{"element_type": "{}", "dimensions": {}, )"
-      R"("layout": {{"minor_to_major": ["3", "2", "1", "0"]}}, )"
-      R"("is_dynamic_dimension": [false, false, false, false]}}, "is_flash_attention": true, )"
-      R"("mask_type": "{}", {}, "dropout_rate": 0.0, "seed": 42, "sliding_window_length": 0, )"
-      R"("max_seg_per_batch": 1, "is_paged_attention": false}}}})",
-      scale, dtype == DType::BFloat16 ? "BF16" : "F16", quoted_list(scores),
-      is_causal ? "CAUSAL" : "NO_MASK", products);
-}
-
-// Operands are row-major. A result with heads has the shape (batch, heads, sequence, width), but
-// lies in memory as the operands do.
-std::string layouts_of(const ir::Types& types, bool are_results) {
-  std::string text;
-  for (const TensorType& type : types) {
-    Ints order = sequence(type.rank());
-    std::reverse(order.begin(), order.end());
-    if (are_results && type.rank() == 4) std::swap(order[1], order[2]);
-    text += fmt::format("{}dense<[{}]> : tensor<{}xindex>", text.empty() ? "" : ", ",
-                        list_text(order), type.rank());
-  }
-  return "[" + text + "]";
-}
-
-Vals custom_call(const std::string& target, const Vals& operands, ir::Types results,
-                 const std::string& config) {
-  std::string escaped;
-  for (char c : config) escaped += c == '"' ? std::string("\\22") : std::string(1, c);
-  results.push_back({DType::UInt8, {0}});  // the workspace, whose size the plugin fills in
-  return operands[0].writer->emit_all(
-      "stablehlo.custom_call", operands, results,
-      fmt::format(R"(call_target_name = "{}", api_version = 2 : i32, backend_config = "{}", )"
-                  "operand_layouts = {}, result_layouts = {}",
-                  target, escaped, layouts_of(types_of(operands), false),
-                  layouts_of(results, true)));
-}
-
-// ---- Masks
-
-// The mask and the causal rule as cuDNN's bias, which is finite and has 16 bits. Each row has its
-// largest entry taken off, which changes no weight, and keeps the entries that matter exact.
-class Bias {
+// How a node is made of calls.
+class Form {
  public:
-  Bias(const Attention& attention, const Shape& shape) : per_query_(attention.scores()) {
-    Writer& writer = attention.step.writer;
-    per_query_.pop_back();
-    const TensorType type{DType::Float32, shape};
-    Val mask = attention.mask ? broadcast(convert(*attention.mask, type.dtype), shape, sequence(4))
-                              : full(writer, type, 0);
-    if (attention.lead) {
-      const Val last = iota(writer, shape, kRows) + own_number(writer, *attention.lead, shape);
-      mask = select(compare(iota(writer, shape, kColumns), "LE", last), mask,
-                    full_like(mask, kMinusInfinity));
+  enum class Kind : uint8_t { None, Plain, WithBias, Tiles };
+
+  Form(const ir::Graph& graph, const ir::Node& node)
+      : graph_(graph),
+        node_(node),
+        visibility_(graph, node),
+        queries_(graph.layout(node.operands[0])),
+        keys_(graph.layout(node.operands[1])) {
+    const std::optional<Shape> mask = mask_shape(graph, node);
+    const bool has_segments = ir::AttentionOperands(graph, node).segments.has_value();
+    const bool has_rule = is_causal(graph, node) || has_padded_keys(graph, node);
+    if (is_causal(graph, node)) find_leads();
+    if (!mask && !has_segments && (!has_rule || square > 0)) return;
+
+    bias = mask.value_or(Shape(4, 1));
+    const bool is_stored = bias[kRows] > 1 && bias[kColumns] > 1;
+    if (has_segments) bias[kBatch] = queries_.dims[kBatch].largest_part();
+    bias[kRows] = queries_.dims[kRows].largest_part();
+    bias[kColumns] = keys_.dims[kRows].largest_part();
+    const int64_t largest = kLargestBias * (bias[kColumns] >= kManyKeys ? 4 : 1);
+    if (is_stored || bias[kBatch] * bias[kHeads] * bias[kRows] <=
+                         largest / std::max<int64_t>(bias[kColumns], 1)) {
+      kind = Kind::WithBias;
+      return;
     }
-    largest_ = reduce(mask, {kColumns}, Reducer::Max);
-    const Val largest = broadcast(largest_, shape, sequence(3));
-    shifted_ = select(compare(largest, "EQ", kMinusInfinity), full_like(mask, 0), mask - largest);
+    kind = ir::has_additive_mask(graph, node) ? Kind::None : Kind::Tiles;
+    const auto is_too_long = [&] {
+      return bias[kBatch] * bias[kHeads] * side_ * side_ > largest ||
+             (visibility_.window > 0 && 2 * side_ > visibility_.window);
+    };
+    while (side_ > kShortestSide && is_too_long()) side_ /= 2;
+    bias[kRows] = query_blocks().size;
+    bias[kColumns] = key_blocks().size;
   }
 
-  // Padded keys are hidden, by a number that is far below any score and cannot overflow.
-  Val values(DType dtype, const Shape& scores) const {
-    Shape shape = scores;
-    for (int64_t dim : {kBatch, kHeads}) shape[dim] = shifted_.shape()[dim];
-    Val bias = resized(shifted_, shape);
-    const Val hidden = full_like(bias, std::ldexp(-1.0, dtype == DType::BFloat16 ? 41 : 15));
-    if (const int64_t keys = shifted_.shape()[kColumns]; keys < shape[kColumns]) {
-      const Val is_key =
-          compare(iota(*bias.writer, shape, kColumns), "LT", static_cast<double>(keys));
-      bias = select(is_key, bias, hidden);
+  Blocks query_blocks() const { return pjrt::query_blocks(graph_, node_, side_); }
+  Blocks key_blocks() const { return {keys_.dims[kRows].largest_part(), side_}; }
+
+  Kind kind = Kind::Plain;
+  Shape bias;
+
+  // The call's causal rule serves if each replica puts its lead of idle rows before its queries.
+  // Queries and keys are then padded to the length `square`, which is 0 if the rule cannot serve.
+  PerReplica leads;
+  int64_t square = 0;
+
+ private:
+  void find_leads() {
+    if (!visibility_.queries.is_original() || !visibility_.keys.is_original()) return;
+    leads = distances(begins_of(queries_, kRows), 1, visibility_.lead(), begins_of(keys_, kRows));
+    const PerReplica rows = sizes_of(queries_, kRows);
+    const PerReplica keys = sizes_of(keys_, kRows);
+    for (size_t replica = 0; replica < leads.size(); ++replica) {
+      const int64_t own = rows[replica % rows.size()];
+      if (own == 0) continue;
+      if (leads[replica] < 0 || leads[replica] + own > keys[replica % keys.size()]) return;
     }
-    return convert(apply("maximum", bias, hidden), dtype);
+    // Idle rows cost as much as any, so only the halo of a window is worth them.
+    const int64_t length = std::ranges::max(keys);
+    if (length <= std::ranges::max(rows) * (visibility_.window > 0 ? 2 : 1)) square = length;
   }
 
-  // `x`, with zeros for the queries that see no key.
-  Val for_seeing(const Val& x) const {
-    return zeros_where(compare(largest_, "EQ", kMinusInfinity), x);
+  const ir::Graph& graph_;
+  const ir::Node& node_;
+  ir::Visibility visibility_;
+  const Layout& queries_;
+  const Layout& keys_;
+  int64_t side_ = kLongestSide;
+};
+
+CudnnCall whole_call(const Attention& attention) {
+  CudnnCall call{.q = attention.q,
+                 .k = attention.k,
+                 .v = attention.v,
+                 .out = attention.out,
+                 .logsumexp = attention.logsumexp,
+                 .scale = attention.scale};
+  if (attention.step.node.is(ir::ops::attention_grad)) call.dout = attention.dout;
+  return call;
+}
+
+Val bias_of(Writer& writer, const std::optional<Val>& mask, const Shape& shape) {
+  return mask ? broadcast(convert(*mask, DType::Float32), shape, sequence(4))
+              : full(writer, {DType::Float32, shape}, 0);
+}
+
+// `length` rows of `x`, from each replica's own first one.
+Val rows_from(const Val& x, const PerReplica& first, int64_t length) {
+  PerDim starts(x.rank(), {0});
+  Shape shape = x.shape();
+  starts[kRows] = first;
+  shape[kRows] = length;
+  return window(x, starts, shape);
+}
+
+Vals write_plain(const Attention& attention, const Form& form) {
+  CudnnCall call = whole_call(attention);
+  if (form.square == 0) return call.write();
+  call.is_causal = true;
+  call.window = attention.visibility.window;
+  const auto shift = [&](Val& x) {
+    x = rows_from(x, distances(form.leads, -1, 0, {0}), form.square);
+  };
+  shift(call.q);
+  if (call.dout) {
+    for (Val* x : {&*call.dout, &call.out, &call.logsumexp}) shift(*x);
+  }
+  Vals results = call.write();
+  for (size_t i = 0; i < (call.dout ? 1 : 2); ++i) {
+    results[i] = rows_from(results[i], form.leads, attention.queries());
+  }
+  return results;
+}
+
+Vals write_with_bias(const Attention& attention, const Form& form) {
+  CudnnCall call = whole_call(attention);
+  call.mask = attention.sight.applied_to(bias_of(attention.step.writer, attention.mask, form.bias));
+  call.is_causal = form.square == attention.queries() &&
+                   std::ranges::all_of(form.leads, [](int64_t lead) { return lead <= 0; });
+  return call.write();
+}
+
+// A call for each tile in which anything is seen, with a bias only where not all is.
+class TiledCalls {
+ public:
+  TiledCalls(const Attention& attention, const Form& form)
+      : attention_(attention),
+        writer_(attention.step.writer),
+        bias_(form.bias),
+        tiles_(attention, form.query_blocks(), form.key_blocks()) {}
+
+  Vals forward() const {
+    const Step& step = attention_.step;
+    return tiles_.over_queries(
+        {full(writer_, step.result_type(0), 0), full(writer_, step.result_type(1), 0)},
+        [&](const Block& rows, const Vals& all) {
+          const Val none =
+              full_like(rows.of(all[1], kRows), -std::numeric_limits<double>::infinity());
+          const Vals own = over_keys(rows, {wide_zeros(rows.of(all[0], kRows)), none},
+                                     [](const Block& /*keys*/, const Vals& so_far,
+                                        const Vals& tile) { return merged(so_far, tile); });
+          return Vals{rows.written(all[0], convert(own[0], all[0].dtype()), kRows),
+                      rows.written(all[1], own[1], kRows)};
+        });
   }
 
-  // Where the mask absorbs the scores, the keys that it favours get equal weights.
-  Val queries(const Val& q) const { return zeros_where(absorbs(), q); }
-
-  // The logsumexp, from cuDNN's of the shifted scores; and the way back.
-  Val logsumexp(const Val& statistics) const { return statistics + per_query(largest_); }
-  Val statistics(const Val& logsumexp) const {
-    const Val of_bias =
-        apply("log", reduce(apply("exponential", shifted_), {kColumns}, Reducer::Sum));
-    return select(per_query(absorbs()), per_query(of_bias), logsumexp - per_query(largest_));
+  Vals backward() const {
+    const auto add_tile = [](const Block& keys, const Vals& sums, const Vals& tile) {
+      const auto added = [&](size_t i) {
+        return keys.written(sums[i], keys.of(sums[i], kRows) + convert(tile[i], DType::Float32),
+                            kRows);
+      };
+      return Vals{sums[0] + convert(tile[0], DType::Float32), added(1), added(2)};
+    };
+    const DType dtype = attention_.q.dtype();
+    const Vals sums = tiles_.over_queries(
+        {full_like(attention_.q, 0), wide_zeros(attention_.k), wide_zeros(attention_.v)},
+        [&](const Block& rows, const Vals& all) {
+          const Val earlier = rows.of(all[0], kRows);
+          Vals next = over_keys(rows, {wide_zeros(earlier), all[1], all[2]}, add_tile);
+          next[0] =
+              rows.written(all[0], rows.if_new(convert(next[0], dtype), kRows, earlier), kRows);
+          return next;
+        });
+    return {sums[0], convert(sums[1], dtype), convert(sums[2], dtype)};
   }
 
  private:
-  Val absorbs() const { return compare(apply("abs", largest_), "GE", kAbsorbingMask); }
-  Val per_query(const Val& x) const { return broadcast(x, per_query_, sequence(3)); }
+  using Absorb = std::function<Vals(const Block& keys, const Vals& so_far, const Vals& tile)>;
 
-  static Val zeros_where(const Val& condition, const Val& x) {
-    return select(broadcast(condition, x.shape(), sequence(3)), full_like(x, 0), x);
+  Val wide_zeros(const Val& model) const {
+    return full(writer_, {DType::Float32, model.shape()}, 0);
   }
 
-  Shape per_query_;
-  Val largest_;
-  Val shifted_;
+  // The (out, logsumexp) over two sets of keys, from those over each.
+  static Vals merged(const Vals& a, const Vals& b) {
+    const Val shift = finite(apply("maximum", a[1], b[1]));
+    const Val logsumexp = shift + apply("log", apply("exponential", a[1] - shift) +
+                                                   apply("exponential", b[1] - shift));
+    const auto weighted = [&](const Vals& x) {
+      const Val weight = apply("exponential", x[1] - finite(logsumexp));
+      return convert(x[0], DType::Float32) * broadcast(weight, x[0].shape(), sequence(3));
+    };
+    return {weighted(a) + weighted(b), logsumexp};
+  }
+
+  Vals over_keys(const Block& rows, Vals carried, const Absorb& absorb) const {
+    CudnnCall of_rows = whole_call(attention_);
+    of_rows.q = rows.of(of_rows.q, kRows);
+    if (of_rows.dout) {
+      const Val dout = rows.of(*of_rows.dout, kRows);
+      of_rows.dout = rows.if_new(dout, kRows, full_like(dout, 0));
+      of_rows.out = rows.of(of_rows.out, kRows);
+      of_rows.logsumexp = rows.of(of_rows.logsumexp, kRows);
+    }
+    for (const Tiles::Seen seen : {Tiles::Seen::Wholly, Tiles::Seen::InPart}) {
+      carried = tiles_.over_keys(rows, seen, carried, [&](const Block& keys, const Vals& so_far) {
+        CudnnCall call = of_rows;
+        call.k = keys.of(call.k, kRows);
+        call.v = keys.of(call.v, kRows);
+        if (seen == Tiles::Seen::InPart) {
+          std::optional<Val> mask = attention_.mask;
+          if (mask) mask = keys.of(rows.of(*mask, kRows), kColumns);
+          call.mask = tiles_.hide(bias_of(writer_, mask, bias_), rows, keys);
+        }
+        return absorb(keys, so_far, call.write());
+      });
+    }
+    return carried;
+  }
+
+  const Attention& attention_;
+  Writer& writer_;
+  Shape bias_;
+  Tiles tiles_;
 };
 
 }  // namespace
 
 bool fits_cudnn(const Platform& platform, const ir::Graph& graph, const ir::Node& node) {
-  const int64_t width = width_of(graph, node);
-  // cuDNN's dropout draws other numbers than the seed gives on any other backend.
-  return platform.kind == Platform::Kind::Cuda && platform.compute_capability >= kAmpere &&
-         is_half(graph.dtype(node.operands[0])) && !ir::AttentionOperands(graph, node).key &&
-         std::isfinite(node.attrs.real("scale")) && width > 0 &&
-         width <= (platform.compute_capability >= kHopper ? kMaxWidth : kMaxWidthOnAmpere);
+  return cudnn_takes(platform, graph, node) && Form(graph, node).kind != Form::Kind::None;
 }
 
 Vals write_cudnn_attention(const Attention& attention) {
-  const Step& step = attention.step;
-  const bool is_gradient = step.node.is(ir::ops::attention_grad);
-  const DType dtype = attention.q.dtype();
-  std::optional<Bias> bias;
-  Shape scores = attention.scores();
-  if (const std::optional<Shape> shape = bias_shape(step.graph, step.node)) {
-    bias.emplace(attention, *shape);
-    for (int64_t dim : {kRows, kColumns}) {
-      scores[dim] = rounded_up(scores[dim], kLengthMultipleWithBias);
-    }
-  }
-  const int64_t width = width_of(step.graph, step.node);
-  const TensorType of_queries{dtype, {scores[kBatch], scores[kHeads], scores[kRows], width}};
-  const TensorType of_keys{dtype,
-                           {scores[kBatch], attention.k.shape()[kHeads], scores[kColumns], width}};
-  const TensorType statistics{DType::Float32, {scores.begin(), scores.end() - 1}};
-  const auto operand = [](const Val& x, const TensorType& type) {
-    return heads_swapped(resized(x, type.shape));
-  };
-
-  Vals operands = {operand(bias ? bias->queries(attention.q) : attention.q, of_queries),
-                   operand(attention.k, of_keys), operand(attention.v, of_keys)};
-  if (is_gradient) {
-    const Val& logsumexp = attention.logsumexp;
-    operands.push_back(resized(bias ? bias->statistics(logsumexp) : logsumexp, statistics.shape));
-    operands.push_back(
-        operand(bias ? bias->for_seeing(attention.dout) : attention.dout, of_queries));
-  }
-  if (bias) operands.push_back(bias->values(dtype, scores));
-  if (is_gradient) operands.push_back(operand(attention.out, of_queries));
-
-  Vals results = custom_call(
-      fmt::format("__cudnn$fmha{}Softmax{}", bias ? "ScaleBias" : "",
-                  is_gradient ? "Backward" : ""),
-      operands,
-      is_gradient ? ir::Types{of_queries, of_keys, of_keys} : ir::Types{of_queries, statistics},
-      config_of(is_gradient, dtype, scores, attention.scale,
-                has_plain_causal_rule(step.graph, step.node)));
-  results.pop_back();
-  for (size_t i = 0; i < results.size(); ++i) {
-    results[i] = resized(results[i], step.result_type(i).shape);
-  }
-  if (is_gradient || !bias) return results;
-  return {bias->for_seeing(results[0]), bias->logsumexp(results[1])};
+  const Form form(attention.step.graph, attention.step.node);
+  if (form.kind == Form::Kind::Plain) return write_plain(attention, form);
+  if (form.kind == Form::Kind::WithBias) return write_with_bias(attention, form);
+  const TiledCalls calls(attention, form);
+  return attention.step.node.is(ir::ops::attention) ? calls.forward() : calls.backward();
 }
 
-// The bias, with the queries that it changes; and a copy of the keys and values for each query
-// head, where they have gradients of their own. The plugin adds cuDNN's workspace only on a real
-// GPU.
+// The plugin adds cuDNN's workspace only on a real GPU.
 int64_t cudnn_scratch_bytes(const ir::Graph& graph, const ir::Node& node) {
+  const Form form(graph, node);
+  const bool is_gradient = node.is(ir::ops::attention_grad);
   const auto box_of = [&](ir::ValueId value) { return graph.layout(value).largest_box(); };
-  const std::optional<Shape> bias = bias_shape(graph, node);
-  int64_t elements = bias ? element_count(*bias) + box_of(node.operands[0]) : 0;
-  for (size_t i = 1; node.is(ir::ops::attention_grad) && i < node.results.size(); ++i) {
+  const auto rows_like = [&](size_t operand, int64_t rows) {
+    Shape shape = padded_shape(graph.layout(node.operands[operand]));
+    shape[kRows] = rows;
+    return element_count(shape);
+  };
+  int64_t elements = 0;
+  if (form.kind == Form::Kind::WithBias) {
+    // The bias, with the queries that it changes.
+    elements = element_count(form.bias) + box_of(node.operands[0]);
+  } else if (form.kind == Form::Kind::Tiles) {
+    // A call's operands and results, and sums in float32, which count twice.
+    elements = element_count(form.bias) + rows_like(0, form.bias[kRows]) * (is_gradient ? 6 : 4) +
+               rows_like(1, form.bias[kColumns]) * (is_gradient ? 4 : 2);
+    if (is_gradient) elements += 2 * (box_of(node.results[1]) + box_of(node.results[2]));
+  } else if (rows_like(0, form.square) > box_of(node.operands[0])) {
+    // Longer copies of all that has a row for each query.
+    elements = rows_like(0, form.square) * (is_gradient ? 4 : 2);
+  }
+  // A copy of the keys and values for each query head, where those have gradients of their own.
+  for (size_t i = 1; is_gradient && i < node.results.size(); ++i) {
     if (box_of(node.results[i]) > box_of(node.operands[i])) elements += box_of(node.results[i]);
   }
   return elements * size_of(graph.dtype(node.operands[0]));

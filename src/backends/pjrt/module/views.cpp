@@ -1,4 +1,5 @@
 #include "backends/pjrt/module/ops.h"
+#include "ir/relabel.h"
 
 namespace shardwise::pjrt {
 namespace {
@@ -43,8 +44,8 @@ Val write_update_slice(const Step& step) {
       starts.push_back(distances(begins_of(step.from(i), dim), steps[dim],
                                  step.node.attrs.ints("starts")[entry], begins_of(step.to(), dim)));
       // Along a dimension that the piece fills, its padding falls on padding.
-      sizes.push_back(piece[dim] == whole[dim] ? PerReplica{base.shape()[dim]}
-                                               : sizes_of(step.from(i), dim));
+      const bool fills = piece[dim] == whole[dim] && step.from(i).dims[dim] == step.to().dims[dim];
+      sizes.push_back(fills ? PerReplica{base.shape()[dim]} : sizes_of(step.from(i), dim));
     }
     base = overwrite(base, step.operands[i], starts, sizes, steps);
   }
@@ -63,6 +64,7 @@ Val write_view(const Step& step) {
   const Val& x = step.operands[0];
   if (node.is(ops::broadcast)) return broadcast(x, shape, node.attrs.ints("dims"));
   if (node.is(ops::transpose)) return transpose(x, node.attrs.ints("permutation"));
+  if (node.is(ops::relabel)) return x;
   if (node.is(ops::reshape)) return reshape(x, shape);
   if (node.is(ops::reverse)) return write_reverse(step);
   if (node.is(ops::narrow)) return write_slice(step, Ints(x.rank(), 0), Ints(x.rank(), 1));
