@@ -87,7 +87,9 @@ class Writer {
 
   const Cuts& rows_of(size_t operand) const { return mover_.cuts(operands_[operand], kRows); }
   bool mask_varies(size_t dim) const {
-    return at_.mask && graph_.shape(operands_[*at_.mask])[dim] > 1;
+    const int64_t length =
+        dim == 3 ? visibility_.keys.original_length() : graph_.shape(operands_[0])[dim];
+    return at_.mask && graph_.shape(operands_[*at_.mask])[dim] == length;
   }
 
   std::vector<Rows> by_query() const {

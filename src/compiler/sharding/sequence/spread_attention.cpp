@@ -37,7 +37,7 @@ ValueId compact_mask(RowMover& mover, ValueId mask) {
   }
   const auto compact = [&](Layout layout) {
     for (size_t dim = 0; dim < shape.size(); ++dim) {
-      if (shape[dim] == 1) layout.dims[dim] = Cuts::whole(1);
+      if (shape[dim] != graph.shape(mask)[dim]) layout.dims[dim] = Cuts::whole(1);
     }
     return layout;
   };
