@@ -71,6 +71,8 @@ void bind_plan(nb::module_& module) {
 
   module.def("model_flops", model_flops, nb::arg("results"), nb::arg("trained"), nb::arg("start"));
   module.def("has_value", has_value);
+  module.def("counts_up", counts_up);
+  module.def("is_stored", is_stored);
   module.def("off_planning_mesh", off_planning_mesh);
   module.def("data_sheet_flops", data_sheet_flops, "A named GPU's dense bfloat16 peak.");
 

@@ -22,6 +22,7 @@ from shardwise.torch._api import (
 from shardwise.torch._device import moving as _moving
 from shardwise.torch._device import pickling as _pickling
 from shardwise.torch._device import registration as _registration
+from shardwise.torch._handlers import attention as _attention
 from shardwise.torch._handlers import autocast as _autocast
 from shardwise.torch._handlers import checks as _checks
 from shardwise.torch._handlers import complex_numbers as _complex_numbers  # noqa: F401
@@ -38,6 +39,7 @@ from shardwise.torch._integrations import dynamo as _dynamo
 from shardwise.torch._integrations import experts as _experts  # noqa: F401
 from shardwise.torch._integrations import generation as _generation  # noqa: F401
 from shardwise.torch._integrations import lightning as _lightning  # noqa: F401
+from shardwise.torch._integrations import masks as _masks  # noqa: F401
 from shardwise.torch._integrations import peft as _peft  # noqa: F401
 from shardwise.torch._integrations import safetensors as _safetensors  # noqa: F401
 from shardwise.torch._integrations import trainer as _trainer  # noqa: F401
@@ -62,6 +64,7 @@ __all__ = [
 _registration.register()
 _checks.register()
 _composites.register()
+_attention.register()
 _recurrent.register()
 _autocast.register()
 _dynamo.register()

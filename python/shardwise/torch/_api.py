@@ -11,6 +11,7 @@ import shardwise as sw
 from shardwise import _core
 from shardwise.torch._device import steps
 from shardwise.torch._device.geometry import numpy_dtype
+from shardwise.torch._device.masks import structure_of
 from shardwise.torch._device.storage import MarkedView
 from shardwise.torch._device.tensor import DEVICE_TYPE, MeshTensor, lay_out, read, tensor_of
 from shardwise.torch._internals import constant_in_graphs, outside_graphs, untraced, whole_in_graphs
@@ -121,7 +122,7 @@ def with_default_layout(
         return tensor
     if not isinstance(tensor, MeshTensor) or tensor.is_complex():
         return tensor
-    if read(tensor).annotation is not None:
+    if structure_of(tensor) is not None or read(tensor).annotation is not None:
         return tensor
     view: Any = torch.ops.aten.alias.default(tensor)
     annotation = sw.Sharding(mesh, spec, tensor.shape)
@@ -146,7 +147,8 @@ def as_batch(
     if not isinstance(tensor, MeshTensor):
         return tensor.view_as(tensor) if tensor.device.type == DEVICE_TYPE else tensor  # a fake
     storage, fitting = tensor._mesh_storage, (memory_limit, microbatches)
-    if tensor.is_complex() or (isinstance(storage, MarkedView) and storage.fitting == fitting):
+    is_marked = isinstance(storage, MarkedView) and storage.fitting == fitting
+    if is_marked or tensor.is_complex() or structure_of(tensor) is not None:
         return tensor
     view: Any = torch.ops.aten.alias.default(tensor)
     annotation = read(tensor).annotation

@@ -367,8 +367,23 @@ def download(tensor: MeshTensor) -> torch.Tensor:
     return host.conj_physical() if tensor.is_conj() else host
 
 
+def peek(tensor: MeshTensor) -> torch.Tensor | None:
+    """A host copy, if that takes no launch and copies little else. It ends no step."""
+    root, view = tensor._mesh_storage.root, tensor._geometry
+    held = root.geometry
+    is_plain = view.dtype == held.dtype and not tensor.is_neg() and held.end <= 2 * tensor.numel()
+    if not is_plain or not _core.is_stored(root.value):
+        return None
+    host = torch.empty_strided(held.shape, held.strides, dtype=held.dtype, device="cpu")
+    return host.copy_(_copy_of(_core.off_planning_mesh(root.value))).as_strided(*view[:3])
+
+
 def _to_host(value: sw.Tensor) -> torch.Tensor:
-    array = steps.before_read(value).numpy()
+    return _copy_of(steps.before_read(value))
+
+
+def _copy_of(value: sw.Tensor) -> torch.Tensor:
+    array = value.numpy()
     if value.dtype == sw.bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

@@ -1,10 +1,9 @@
-"""Linear layers, attention, the norms and cross-entropy, caught before autograd takes them apart.
+"""Linear layers, the norms and cross-entropy, caught before autograd takes them apart.
 
 Each is one node of the IR, and so is each gradient. A call that a composite does not cover takes
 PyTorch's own definition, and so do forward-mode and second derivatives.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,7 +13,6 @@ import shardwise as sw
 from shardwise import _core
 from shardwise.torch import _internals
 from shardwise.torch._device.backward import note_line
-from shardwise.torch._device.generator import next_seed
 from shardwise.torch._device.geometry import DTYPES, Geometry, Shape
 from shardwise.torch._device.registration import define_above_autograd
 from shardwise.torch._device.replay import replayed
@@ -22,7 +20,6 @@ from shardwise.torch._device.tensor import MeshTensor, read, splits_of, tensor_o
 from shardwise.torch._lowerings.operands import aten, cast, constant, masked, wide
 
 Tensors = list[torch.Tensor]
-Values = list[sw.Tensor]
 
 
 def _wide(x: torch.Tensor, shape: Any = None) -> sw.Tensor:
@@ -30,12 +27,12 @@ def _wide(x: torch.Tensor, shape: Any = None) -> sw.Tensor:
     return cast(value, wide(value.dtype))
 
 
-def _shaped_like(value: sw.Tensor, model: torch.Tensor) -> MeshTensor:
+def shaped_like(value: sw.Tensor, model: torch.Tensor) -> MeshTensor:
     geometry = Geometry.contiguous(tuple(model.shape), model.dtype)
     return tensor_of(cast(value, DTYPES[model.dtype]), geometry)
 
 
-def _unmerged(x: MeshTensor) -> Shape:
+def unmerged(x: MeshTensor) -> Shape:
     """The shape of `x`. If a view merged dimensions into a matrix's rows, they are apart again."""
     shape = x._geometry.shape
     return (*splits_of(x)[0], shape[1]) if len(shape) == 2 else shape
@@ -90,7 +87,7 @@ class _Whole(torch.autograd.Function):
         return None, None, *(next(found) if need else None for need in needed)
 
 
-def _whole(composite: Composite, plain: Callable[..., Any], *args: Any) -> torch.Tensor:
+def whole(composite: Composite, plain: Callable[..., Any], *args: Any) -> torch.Tensor:
     if _internals.is_in_forward_mode():
         return plain(*args)  # type: ignore[no-any-return]
     if not torch.is_grad_enabled():
@@ -106,7 +103,7 @@ def plain_kernel(op: _internals.Op) -> Callable[..., Any]:
     return kernel
 
 
-def _are_floats_here(*tensors: torch.Tensor | None) -> bool:
+def are_floats_here(*tensors: torch.Tensor | None) -> bool:
     """Whether these are non-empty floats on the device. Dynamo's fake tensors are not."""
     given = [tensor for tensor in tensors if tensor is not None]
     return all(isinstance(t, MeshTensor) and t.is_floating_point() and t.numel() for t in given)
@@ -116,7 +113,7 @@ def _are_floats_here(*tensors: torch.Tensor | None) -> bool:
 
 
 def _linear_forward(x: Any, weight: Any, bias: Any) -> tuple[torch.Tensor, ...]:
-    product = sw.tensordot(read(x, _unmerged(x)), read(weight), ([-1], [1]))
+    product = sw.tensordot(read(x, unmerged(x)), read(weight), ([-1], [1]))
     if bias is not None:
         product = product + read(bias)
     shape = (*x._geometry.shape[:-1], product.shape[-1])
@@ -124,12 +121,12 @@ def _linear_forward(x: Any, weight: Any, bias: Any) -> tuple[torch.Tensor, ...]:
 
 
 def _linear_backward(grad: Any, x: Any, weight: Any, bias: Any) -> tuple[Any, ...]:
-    inputs = read(x, _unmerged(x))
+    inputs = read(x, unmerged(x))
     terms, rows = read(grad, (*inputs.shape[:-1], grad.shape[-1])), list(range(inputs.ndim - 1))
     return (
-        _shaped_like(sw.tensordot(terms, read(weight), 1), x),
-        _shaped_like(sw.tensordot(terms, inputs, (rows, rows)), weight),
-        None if bias is None else _shaped_like(sw.sum(terms, rows), bias),
+        shaped_like(sw.tensordot(terms, read(weight), 1), x),
+        shaped_like(sw.tensordot(terms, inputs, (rows, rows)), weight),
+        None if bias is None else shaped_like(sw.sum(terms, rows), bias),
     )
 
 
@@ -144,7 +141,7 @@ _plain_linear = plain_kernel(aten.linear.default)
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
     is_covered = (
-        _are_floats_here(x, weight, bias)
+        are_floats_here(x, weight, bias)
         and weight.ndim == 2
         and x.shape[-1:] == weight.shape[1:]
         and x.dtype == weight.dtype
@@ -155,114 +152,7 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
     if x.requires_grad and torch.is_grad_enabled():
         # PyTorch saves a view of the weight, which assigning to its `data` leaves as it was.
         weight = aten.alias.default(weight)
-    return _whole(_LINEAR, _plain_linear, x, weight, bias)
-
-
-# ---- Attention
-
-
-class _Dropout(NamedTuple):
-    rate: float
-    seed: tuple[Any, ...]
-
-
-def _scores_mask(mask: torch.Tensor | None, q: sw.Tensor, k: sw.Tensor, causal: bool) -> Values:
-    scores = (*q.shape[:3], k.shape[2])
-    if causal and scores[2] != scores[3]:  # PyTorch aligns the first query with the first key
-        given = sw.tril(sw.ones(scores[2:], sw.bool))
-    elif mask is not None:
-        given = read(mask)
-    else:
-        return []
-    if given.dtype == sw.bool:
-        given = sw.where(given, constant(0, q), constant(-math.inf, q))
-    return [
-        sw.broadcast_to(given if given.dtype == q.dtype else cast(given, wide(q.dtype)), scores)
-    ]
-
-
-def _record_attention(name: str, between: Values, *args: Any, **attrs: Any) -> Values:
-    *inputs, mask, causal, scale, dropout = args
-    q, k, v = map(read, inputs)
-    operands = [q, k, v, *between, *_scores_mask(mask, q, k, causal)]
-    if dropout is not None:
-        operands.append(_core.uniform_key(dropout.seed))
-        attrs["dropout"] = dropout.rate
-    is_causal = causal and q.shape[2] == k.shape[2]
-    return _core.record(name, operands, scale=scale, causal=is_causal, **attrs)
-
-
-def _attention_forward(*args: Any) -> tuple[torch.Tensor, ...]:
-    out, logsumexp = _record_attention("attention", [], *args)
-    return tensor_of(out), tensor_of(out.__copy__()), tensor_of(logsumexp)
-
-
-def _attention_backward(grad: Any, out: Any, logsumexp: Any, *args: Any) -> tuple[Any, ...]:
-    between = [read(out), read(logsumexp), read(grad)]
-    grads = _record_attention("attention_grad", between, *args, per_query_head=False)
-    return tuple(_shaped_like(value, x) for value, x in zip(grads, args[:3], strict=True))
-
-
-_ATTENTION = Composite(_attention_forward, _attention_backward)
-_plain_attention = plain_kernel(aten.scaled_dot_product_attention.default)
-
-
-def _attention_in_parts(
-    q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float, dropout: _Dropout | None
-) -> Any:
-    if dropout is None:
-        return _plain_attention(q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=True)
-    # PyTorch's own dropout would draw again, so this takes its weights and drops those of the seed.
-    if mask is not None and mask.dtype == torch.bool:
-        mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill(~mask, -math.inf)
-    weights = aten._scaled_dot_product_attention_math(
-        q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=True
-    )[1]
-    kept = tensor_of(sw.random.uniform(dropout.seed, tuple(weights.shape)) >= dropout.rate)
-    values = v.repeat_interleave(q.shape[1] // v.shape[1], 1)
-    return (weights * kept / (1 - dropout.rate)) @ values
-
-
-def attention(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    mask: torch.Tensor | None = None,
-    dropout: float = 0.0,
-    causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Any:
-    def fits_mask(mask: torch.Tensor) -> bool:
-        scores = (*q.shape[:-1], k.shape[-2])
-        return (
-            isinstance(mask, MeshTensor)
-            and not causal
-            and not (mask.requires_grad and torch.is_grad_enabled())
-            and mask.dtype in (torch.bool, torch.float32, q.dtype)
-            and mask.ndim <= q.ndim
-            and all(n in (1, m) for n, m in zip(mask.shape[::-1], scores[::-1], strict=False))
-        )
-
-    is_covered = (
-        _are_floats_here(q, k, v)
-        and 0 <= dropout < 1
-        and 2 <= q.ndim == k.ndim == v.ndim <= 4
-        and q.dtype == k.dtype == v.dtype
-        and k.shape[:-1] == v.shape[:-1]
-        and (q.shape[:-3], q.shape[-1]) == (k.shape[:-3], k.shape[-1])
-        and (q.shape[:-2] == k.shape[:-2] or (enable_gqa and q.shape[-3] % k.shape[-3] == 0))
-        and (mask is None or fits_mask(mask))
-    )
-    if not is_covered:
-        return _plain_attention(q, k, v, mask, dropout, causal, scale=scale, enable_gqa=enable_gqa)
-    factor = 1 / math.sqrt(q.shape[-1]) if scale is None else float(scale)
-    lacking = 4 - q.ndim
-    inputs = [x[(None,) * lacking] if lacking else x for x in (q, k, v)]
-    dropped = _Dropout(float(dropout), next_seed(None)) if dropout else None
-    out = _whole(_ATTENTION, _attention_in_parts, *inputs, mask, causal, factor, dropped)
-    return out.view(out.shape[lacking:]) if lacking else out
+    return whole(_LINEAR, _plain_linear, x, weight, bias)
 
 
 # ---- Norms over the last dimension
@@ -286,13 +176,13 @@ def _norm(name: str) -> Composite:
         rows = _rows(x, *rest)
         pairs = zip(rest[:-1], (sw.ones, sw.zeros), strict=False)
         vectors = [_row(vector, neutral, rows) for vector, neutral in pairs]
-        return (_shaped_like(_core.record(name, [rows, *vectors], eps=rest[-1])[0], x),)
+        return (shaped_like(_core.record(name, [rows, *vectors], eps=rest[-1])[0], x),)
 
     def backward(grad: torch.Tensor, x: torch.Tensor, *rest: Any) -> tuple[Any, ...]:
         rows = _rows(x, *rest)
         operands = [rows, _row(rest[0], sw.ones, rows), cast(read(grad), rows.dtype)]
         grads = zip(_core.record(f"{name}_grad", operands, eps=rest[-1]), (x, *rest), strict=False)
-        return tuple(None if like is None else _shaped_like(value, like) for value, like in grads)
+        return tuple(None if like is None else shaped_like(value, like) for value, like in grads)
 
     return Composite(forward, backward)
 
@@ -301,14 +191,14 @@ def _normalized(op: _internals.Op, norm: Composite, x: Any, shape: Any, *rest: A
     plain = _plain_norms[op]
     vectors = rest[:-1]
     is_covered = (
-        _are_floats_here(x, *vectors)
+        are_floats_here(x, *vectors)
         and list(x.shape[-1:]) == list(shape) != []
         and all(v is None or list(v.shape) == list(shape) for v in vectors)
         and all(v is None or v.dtype in (x.dtype, torch.float32) for v in vectors)
     )
     if not is_covered:
         return plain(x, shape, *rest)
-    return _whole(norm, lambda x, *rest: plain(x, shape, *rest), x, *vectors, float(rest[-1]))
+    return whole(norm, lambda x, *rest: plain(x, shape, *rest), x, *vectors, float(rest[-1]))
 
 
 _LAYER_NORM, _RMS_NORM = _norm("layer_norm"), _norm("rms_norm")
@@ -343,7 +233,7 @@ class _Rows(NamedTuple):
     @staticmethod
     def of(logits: Any, labels: Any, weight: Any, ignore_index: int) -> "_Rows":
         if logits.ndim == 2:
-            values = read(logits, _unmerged(logits))
+            values = read(logits, unmerged(logits))
         else:
             values = sw.moveaxis(read(logits), 1, -1)
         given = read(labels, values.shape[:-1])
@@ -380,7 +270,7 @@ def _cross_entropy_backward(
     factors = masked(rows.counts, factor * rows.shares)
     operands = [rows.logits, rows.classes, read(top, shape), read(log_sum, shape), factors]
     value = _core.record("cross_entropy_grad", operands)[0]
-    return (_shaped_like(value if logits.ndim == 2 else sw.moveaxis(value, -1, 1), logits),)
+    return (shaped_like(value if logits.ndim == 2 else sw.moveaxis(value, -1, 1), logits),)
 
 
 _CROSS_ENTROPY = Composite(_cross_entropy_forward, _cross_entropy_backward)
@@ -397,7 +287,7 @@ def cross_entropy(
 ) -> Any:
     args = logits, labels, weight, reduction, ignore_index
     is_covered = (
-        _are_floats_here(logits, weight)
+        are_floats_here(logits, weight)
         and isinstance(labels, MeshTensor)
         and labels.dtype == torch.int64
         and smoothing == 0
@@ -407,12 +297,11 @@ def cross_entropy(
     )
     if not is_covered:
         return _plain_cross_entropy(*args, smoothing)
-    return _whole(_CROSS_ENTROPY, _plain_cross_entropy, *args)
+    return whole(_CROSS_ENTROPY, _plain_cross_entropy, *args)
 
 
 def register() -> None:
     define_above_autograd(aten.linear.default, linear)
-    define_above_autograd(aten.scaled_dot_product_attention.default, attention)
     define_above_autograd(aten.layer_norm.default, layer_norm)
     define_above_autograd(aten.rms_norm.default, rms_norm)
     define_above_autograd(aten.cross_entropy_loss.default, cross_entropy)

@@ -8,7 +8,7 @@ import torch
 import shardwise as sw
 from shardwise.torch._device.geometry import Geometry
 from shardwise.torch._device.tensor import DEVICE_TYPE, read, tensor_of
-from shardwise.torch._handlers.composites import Composite, _shaped_like, _unmerged, _whole
+from shardwise.torch._handlers.composites import Composite, shaped_like, unmerged, whole
 from shardwise.torch._lowerings.operands import cast
 
 
@@ -39,7 +39,7 @@ def _forward(x: Any, weights: Any, *rest: Any) -> tuple[torch.Tensor, ...]:
     The compiler then sees that the gradient is of this forward pass, and does not repeat it.
     """
     *params, chosen, experts = rest
-    rows = read(x, _unmerged(x))
+    rows = read(x, unmerged(x))
     choices = (*rows.shape[:-1], chosen.shape[-1])
     picked, gates = read(chosen, choices), read(weights, choices)
     stacked = [None if p is None else read(p) for p in params]
@@ -55,7 +55,7 @@ def _backward(grad: Any, *saved: Any) -> tuple[Any, ...]:
     result, pullback = sw.vjp(lambda *a: _mixture(experts, chosen, *a), rows, gates, params)
     by_rows, by_gates, by_params = pullback(cast(read(grad, result.shape), result.dtype))
     pairs = zip((by_rows, by_gates, *by_params), given, strict=True)
-    return tuple(None if model is None else _shaped_like(value, model) for value, model in pairs)
+    return tuple(None if model is None else shaped_like(value, model) for value, model in pairs)
 
 
 _MIXTURE = Composite(_forward, _backward)
@@ -88,4 +88,4 @@ def mix(
     if torch.is_autocast_enabled(DEVICE_TYPE):
         dtype = torch.get_autocast_dtype(DEVICE_TYPE)
         params = [p if p is None or p.dtype == torch.float64 else p.to(dtype) for p in params]
-    return _whole(_MIXTURE, _on_every_token, x, weights, *params, chosen, experts)
+    return whole(_MIXTURE, _on_every_token, x, weights, *params, chosen, experts)

@@ -13,6 +13,7 @@ import shardwise as sw
 from shardwise.torch._api import unwrap, wrap
 from shardwise.torch._device.tensor import DEVICE_TYPE, moved
 from shardwise.torch._integrations.bucketing import bucket, within_positions
+from shardwise.torch._integrations.patching import has_foreign_hooks
 
 SHORTEST_PROMPT = 16
 LEAST_CAPACITY = 128
@@ -92,7 +93,7 @@ class _Layer(cache_utils.CacheLayerMixin):
 
     is_compileable = True  # so transformers takes the length for a tensor
 
-    def __init__(self, buffers: Any, length: sw.Tensor, capacity: int) -> None:
+    def __init__(self, buffers: Any, length: sw.Tensor | int, capacity: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.buffers: Any = buffers
         self.length, self.capacity = length, capacity
@@ -118,19 +119,10 @@ class _Layer(cache_utils.CacheLayerMixin):
         return self.capacity, 0
 
     def get_seq_length(self) -> Any:
-        return wrap(self.length)
+        return self.length if isinstance(self.length, int) else wrap(self.length)
 
     def get_max_length(self) -> int:
         return self.capacity
-
-
-def _has_foreign_hooks(model: torch.nn.Module) -> bool:
-    """Whether the user's code expects to run at each forward pass."""
-    modules: Any = torch.nn.modules.module
-    tables = [modules._global_forward_hooks, modules._global_forward_pre_hooks]
-    tables += [t for m in model.modules() for t in (m._forward_hooks, m._forward_pre_hooks)]
-    owners = (getattr(hook, "__module__", None) or "" for t in tables for hook in t.values())
-    return any(owner.partition(".")[0] not in ("shardwise", "transformers") for owner in owners)
 
 
 def _state_of(model: torch.nn.Module) -> list[tuple[int, int]]:
@@ -153,7 +145,7 @@ class Decoder(cache_utils.Cache):
         self._from_encoder = moved({name: kwargs.get(name) for name in names}, DEVICE_TYPE)
         self._buffers: Buffers = []
         self._length, self._capacity = int(self._cache.get_seq_length()), 0
-        self._may_trace = not _has_foreign_hooks(model)
+        self._may_trace = not has_foreign_hooks(model.modules())
         self._traced: Any = None
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
@@ -242,7 +234,8 @@ class Decoder(cache_utils.Cache):
 
     def _run(self, buffers: Buffers, inputs: Inputs, numbers: sw.Tensor) -> Any:
         """`numbers` has the count of earlier tokens, and the index of the last real new one."""
-        layers: list[Any] = [_Layer(pair, numbers[0], self._capacity) for pair in buffers]
+        start = numbers[0] if any(buffers) else 0  # so a prompt attends to its own keys alone
+        layers: list[Any] = [_Layer(pair, start, self._capacity) for pair in buffers]
         cache = cache_utils.Cache(layers=layers)
         if self._prefix:
             cache = cache_utils.EncoderDecoderCache(cache, self._cache.cross_attention_cache)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib.metadata
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -78,6 +78,15 @@ def check_version(library: str) -> None:
             f"on the mesh fails or leaves it, run `pip install '{library}=={tested}.*'`.",
             stacklevel=1,
         )
+
+
+def has_foreign_hooks(modules: Iterable[torch.nn.Module]) -> bool:
+    """Whether the user's code expects to run at each forward pass of one of these."""
+    shared: Any = torch.nn.modules.module
+    tables = [shared._global_forward_hooks, shared._global_forward_pre_hooks]
+    tables += [t for m in modules for t in (m._forward_hooks, m._forward_pre_hooks)]
+    owners = (getattr(hook, "__module__", None) or "" for t in tables for hook in t.values())
+    return any(owner.partition(".")[0] not in ("shardwise", "transformers") for owner in owners)
 
 
 def has_mesh_parameters(model: Any) -> bool:

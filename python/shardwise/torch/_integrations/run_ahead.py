@@ -1,8 +1,8 @@
 """Lets Trainer record a step while the devices run the one before.
 
-A read waits for all that has been launched, and transformers has two in each step: of the mask, to
-see if causal attention will do, and of the loss, to keep NaN out of the log. Here the first is
-answered from the batch, and the second is computed on the devices.
+A read waits for all that has been launched, and Trainer reads each loss, to keep NaN out of the
+log. Here that is computed on the devices. And padding that no loss depends on is left out of the
+mask, so that batches with and without it share a Program.
 """
 
 import collections
@@ -17,7 +17,7 @@ import shardwise as sw
 from shardwise.torch._api import unwrap
 from shardwise.torch._device.tensor import MeshTensor
 from shardwise.torch._integrations.bucketing import PADDING
-from shardwise.torch._integrations.patching import around, overriding, when_imported
+from shardwise.torch._integrations.patching import overriding
 
 STEPS_QUEUED = 2  # at most, so that the progress bar stays true
 
@@ -29,7 +29,7 @@ class _Batch(threading.local):
 _batch = _Batch()
 
 
-def _is_causal() -> bool:
+def is_causal_batch() -> bool:
     return not torch.compiler.is_compiling() and _batch.is_causal
 
 
@@ -56,17 +56,6 @@ def causal_batch(is_causal: bool) -> Iterator[None]:
         yield
     finally:
         _batch.is_causal = before
-
-
-@when_imported("transformers.masking_utils")
-def _patch_masks(module: Any) -> None:
-    @around(module, "_ignore_causal_mask_sdpa")
-    def ignore_mask(original: Any, padding_mask: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(None if _is_causal() else padding_mask, *args, **kwargs)
-
-    @around(module, "find_packed_sequence_indices")
-    def find_sequences(original: Any, position_ids: Any) -> Any:
-        return None if _is_causal() else original(position_ids)
 
 
 @contextlib.contextmanager

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 import shardwise as sw
-from shardwise._core import current_trace, has_value, is_in_job
-from shardwise.torch._api import mark_sharding, unwrap
-from shardwise.torch._device.tensor import DEVICE_TYPE, MeshTensor
+from shardwise._core import is_in_job
+from shardwise.torch._api import mark_sharding
+from shardwise.torch._device.tensor import DEVICE_TYPE
 from shardwise.torch._integrations.gathering import gathered, has_mesh_tensors
 from shardwise.torch._integrations.patching import around, has_mesh_parameters, when_imported
 from shardwise.torch._models.layouts import annotation_of
@@ -75,18 +75,6 @@ def _patch_models(module: Any) -> None:
             if (mark := marks.get(name)) is not None and annotation_of(weight) is None:
                 mark_sharding(weight, *mark)
         return embeddings
-
-
-@when_imported("transformers.masking_utils")
-def _patch_masks(module: Any) -> None:
-    @around(module, "is_tracing")
-    def is_tracing(original: Any, tensor: Any = None) -> bool:
-        """transformers reads a mask to see if it can do without, unless a trace hides it."""
-        return bool(original(tensor)) or (
-            isinstance(tensor, MeshTensor)
-            and current_trace() is not None
-            and not has_value(unwrap(tensor))
-        )
 
 
 @when_imported("transformers.integrations.hub_kernels")
