@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <unordered_map>
 #include <utility>
 
 #include "compiler/choose_microbatches.h"
 #include "compiler/debug.h"
+#include "compiler/fingerprint.h"
 #include "compiler/scheduling/fit.h"
 #include "compiler/scheduling/lower.h"
 #include "compiler/scheduling/recompute.h"
@@ -87,10 +89,16 @@ Unscheduled lowered(const Request& request, const Target& target, const Graph& l
   program.graph = recompute(std::move(program.graph), target);
   after_pass("recompute", program.graph, ir::verify_partitioned);
 
+  std::unordered_map<Digest, std::shared_ptr<const Unscheduled>, DigestHash> bodies;
   for (const ir::Node& node : program.graph.nodes()) {
     if (!node.is(ir::ops::repeat)) continue;
-    const Request body = body_request(program.graph, node, program.mesh);
-    result.bodies.push_back(lowered(body, target, body.graph, body.graph, thrift));
+    std::shared_ptr<const Unscheduled>& body = bodies[fingerprint_of(program.graph, node)];
+    if (!body) {
+      const Request own = body_request(program.graph, node, program.mesh);
+      body =
+          std::make_shared<const Unscheduled>(lowered(own, target, own.graph, own.graph, thrift));
+    }
+    result.bodies.push_back(body);
   }
   return result;
 }

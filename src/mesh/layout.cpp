@@ -72,7 +72,31 @@ Cuts::Cuts(std::vector<int> axes, std::vector<Range> parts) {
   data_ = std::make_shared<const Data>(std::move(data));
 }
 
-Cuts Cuts::whole(int64_t length) { return Cuts({}, {Range{0, length}}); }
+namespace {
+
+// A compile asks for the same few of these millions of times. Shared, they cost no allocation, and
+// compare at once.
+Cuts equal_blocks(std::vector<int> axes, int64_t parts, int64_t length) {
+  constexpr size_t kSlots = 251;
+  thread_local std::vector<std::optional<Cuts>> recent(kSlots);
+  std::optional<Cuts>& slot =
+      recent[hash_combine(hash_combine(length, parts), set_of(axes)) % kSlots];
+  if (!slot || std::ssize(slot->parts()) != parts || slot->parts().back().end != length ||
+      slot->axes() != axes) {
+    Ints sizes(parts);
+    const int64_t block = ceil_div(length, parts);
+    for (int64_t& size : sizes) {
+      size = std::min(block, length);
+      length -= size;
+    }
+    slot = Cuts::of_sizes(std::move(axes), sizes);
+  }
+  return *slot;
+}
+
+}  // namespace
+
+Cuts Cuts::whole(int64_t length) { return equal_blocks({}, 1, length); }
 
 Cuts Cuts::of_sizes(std::vector<int> axes, const Ints& sizes) {
   std::vector<Range> parts;
@@ -86,13 +110,8 @@ Cuts Cuts::of_sizes(std::vector<int> axes, const Ints& sizes) {
 }
 
 Cuts Cuts::even(const Mesh& mesh, std::vector<int> axes, int64_t length) {
-  Ints sizes(part_count(mesh, axes));
-  const int64_t block = ceil_div(length, static_cast<int64_t>(sizes.size()));
-  for (int64_t& size : sizes) {
-    size = std::min(block, length);
-    length -= size;
-  }
-  return of_sizes(std::move(axes), sizes);
+  const int64_t parts = part_count(mesh, axes);
+  return equal_blocks(std::move(axes), parts, length);
 }
 
 Ints Cuts::sizes() const { return extents(parts()); }

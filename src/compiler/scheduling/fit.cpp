@@ -66,11 +66,16 @@ void overlap_within(Program& program, const Target& target, int64_t allowance) {
 
 template <class Change>
 void change_bodies(Program& program, const Change& change) {
+  std::map<std::shared_ptr<const Program>, std::shared_ptr<const Program>> changed;
   for (Instruction& instruction : program.instructions) {
     if (!instruction.body) continue;
-    Program body = *instruction.body;
-    change(body);
-    instruction.body = std::make_shared<const Program>(std::move(body));
+    std::shared_ptr<const Program>& after = changed[instruction.body];
+    if (!after) {
+      Program body = *instruction.body;
+      change(body);
+      after = std::make_shared<const Program>(std::move(body));
+    }
+    instruction.body = after;
   }
 }
 
@@ -127,14 +132,18 @@ void arrange_within(Program& program, const Bodies& bodies, const Target& target
   keep_if_leaner(other);
 }
 
-// Gives `make(body)` for each loop, by its node.
-template <class Map, class Parent, class Make>
-Map for_each_body(Parent& parent, const Make& make) {
+// Gives `make(body)` for each loop, by its node. Loops that share a body share that too.
+template <class Map, class Make>
+Map for_each_body(const Unscheduled& parent, const Make& make) {
   const ir::Graph& graph = parent.program.graph;
   Map made;
+  std::map<const Unscheduled*, ir::NodeId> first_loops;
   auto body = parent.bodies.begin();
   for (ir::NodeId id = 0; id < graph.node_count(); ++id) {
-    if (graph.node(id).is(ir::ops::repeat)) made.emplace(id, make(*body++));
+    if (!graph.node(id).is(ir::ops::repeat)) continue;
+    const auto [first, is_new] = first_loops.try_emplace(body->get(), id);
+    made.emplace(id, is_new ? make(**body) : made.at(first->second));
+    ++body;
   }
   return made;
 }
@@ -143,8 +152,8 @@ Program reorder(Unscheduled unscheduled, const Target& target, std::optional<int
 
 Program reorder_around(Unscheduled unscheduled, const Target& target, std::optional<int64_t> limit,
                        std::optional<int64_t> limit_of_bodies) {
-  const auto bodies = for_each_body<Bodies>(unscheduled, [&](Unscheduled& body) {
-    return std::make_shared<const Program>(reorder(std::move(body), target, limit_of_bodies));
+  const auto bodies = for_each_body<Bodies>(unscheduled, [&](const Unscheduled& body) {
+    return std::make_shared<const Program>(reorder(body, target, limit_of_bodies));
   });
   Program program = std::move(unscheduled.program);
   if (limit) {
@@ -171,14 +180,12 @@ Program reorder(Unscheduled unscheduled, const Target& target, std::optional<int
   return std::move(peak_bytes(lean) < peak_bytes(program) ? lean : program);
 }
 
-std::unique_ptr<const Rematerializer> rematerializer_for(const Unscheduled& unscheduled,
+std::shared_ptr<const Rematerializer> rematerializer_for(const Unscheduled& unscheduled,
                                                          const Target& target) {
   auto inner = for_each_body<Rematerializer::Bodies>(
       unscheduled, [&](const Unscheduled& body) { return rematerializer_for(body, target); });
   Bodies bodies;
-  for (const auto& [loop, body] : inner) {
-    bodies[loop] = std::make_shared<const Program>(body->program());
-  }
+  for (const auto& [loop, body] : inner) bodies[loop] = {body, &body->program()};
   const auto arena_of = [](const Program& program) {
     return static_cast<double>(
         std::ranges::max(program.classes, {}, &DeviceClass::arena_bytes).arena_bytes);
@@ -190,7 +197,7 @@ std::unique_ptr<const Rematerializer> rematerializer_for(const Unscheduled& unsc
     arrange(other, bodies, target, policy);
     if (arena_of(other) < (1 - kWorthwhileShare) * arena_of(start)) start = std::move(other);
   }
-  return std::make_unique<const Rematerializer>(std::move(start), std::move(inner), target);
+  return std::make_shared<const Rematerializer>(std::move(start), std::move(inner), target);
 }
 
 Program reorder_or_recompute(const Unscheduled& unscheduled, const Target& target, int64_t limit) {

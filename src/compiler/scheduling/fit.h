@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -11,7 +12,8 @@ namespace shardwise::compiler {
 // A Program that has only its lowered graph and its ports, and the like for each of its loops.
 struct Unscheduled {
   Program program;
-  std::vector<Unscheduled> bodies;  // in the order of their `repeat` nodes
+  // In the order of their `repeat` nodes. Loops that are alike share one.
+  std::vector<std::shared_ptr<const Unscheduled>> bodies;
 };
 
 // Completes the Program: fuses, schedules and assigns buffers.

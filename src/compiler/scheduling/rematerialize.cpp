@@ -125,13 +125,16 @@ Program Rematerializer::after(int steps) const {
 
   std::map<NodeId, int> steps_in;
   for (int step = 0; step < steps; ++step) ++steps_in[ladder_.steps[step].loop];
+  std::map<std::pair<const Rematerializer*, int>, std::shared_ptr<const Program>> made;
   // Loops are neither moved nor repeated, so they come in the order of their slots.
   int slot = 0;
   for (Instruction& instruction : program.instructions) {
     if (instruction.kind != Kind::Repeat) continue;
     while (operations_.at(slot).instruction.kind != Kind::Repeat) ++slot;
     const NodeId loop = operations_.at(slot++).instruction.nodes[0];
-    instruction.body = std::make_shared<const Program>(bodies_.at(loop)->after(steps_in[loop]));
+    std::shared_ptr<const Program>& body = made[{bodies_.at(loop).get(), steps_in[loop]}];
+    if (!body) body = std::make_shared<const Program>(bodies_.at(loop)->after(steps_in[loop]));
+    instruction.body = body;
   }
   protect_donors(program);
   assign_buffers(program, target_);

@@ -12,7 +12,7 @@ namespace shardwise::compiler {
 // them again. Recomputed values have the bits of their originals, random ones included.
 class Rematerializer {
  public:
-  using Bodies = std::map<ir::NodeId, std::unique_ptr<const Rematerializer>>;
+  using Bodies = std::map<ir::NodeId, std::shared_ptr<const Rematerializer>>;
 
   // `program` has its buffers, and no overlap yet. `bodies` has an entry for each of its loops.
   Rematerializer(Program program, Bodies bodies, const Target& target);

@@ -16,6 +16,9 @@ import shardwise as sw
 MAX_CONFIG_BYTES = 16 << 20
 IMAGE_SIDE = 224  # where the configuration has none
 
+MOST_LEADING_LAYERS = 4
+GOOD_ENOUGH = 0.1  # the error in a count of weights that is extended from shallow models
+
 
 def read_config(name: str) -> Any:
     """The configuration in a folder, a config.json or a hub repository. It runs no remote code."""
@@ -78,19 +81,32 @@ def build(config: Any, dtype: torch.dtype) -> Any:
 
 
 def shallow_configs(config: Any) -> tuple[int, list[Any]]:
-    """The model's number of layers, and its configuration with one and with two of them.
+    """Two configurations that differ by a layer, and one more than the layers that the first lacks.
 
-    A model that cannot be cut so counts as one layer, and only its own configuration is given.
+    They have one and two layers, unless the first few are unlike the rest, as DeepSeek's dense ones
+    are. A model that cannot be cut so counts as one layer, and only its own configuration is given.
     """
-    configs = [copy.deepcopy(config) for _ in range(2)]
+
+    def cut(depth: int) -> tuple[Any, int]:
+        shallow = copy.deepcopy(config)
+        shallow.get_text_config().num_hidden_layers = depth
+        return shallow, build(shallow, torch.float32).num_parameters()
+
+    guesses = []
     try:
         layers = config.get_text_config().num_hidden_layers
-        for depth, shallow in enumerate(configs, 1):
-            shallow.get_text_config().num_hidden_layers = depth
-        one, two = (build(shallow, torch.float32).num_parameters() for shallow in configs)
+        total, (first, fewer) = cut(layers)[1], cut(1)
+        for depth in range(1, MOST_LEADING_LAYERS + 1):
+            second, more = cut(depth + 1)
+            error = abs((fewer + (more - fewer) * (layers - depth)) / total - 1)
+            if fewer < more:
+                guesses.append((error, layers - depth + 1, [first, second]))
+            if error < GOOD_ENOUGH:
+                break
+            first, fewer = second, more
     except Exception:  # each model has its own settings that depend on the depth
         return 1, [config]
-    return (layers, configs) if one < two else (1, [config])
+    return min(guesses, key=lambda guess: guess[0])[1:] if guesses else (1, [config])
 
 
 def stored_dtype(config: Any) -> torch.dtype:
