@@ -1,4 +1,4 @@
-"""Times `shardwise plan` for Llama 3 70B, from the start of its process to the end."""
+"""Times `shardwise plan` for large models, from the start of its process to the end."""
 
 import json
 import os
@@ -19,9 +19,20 @@ LLAMA_70B = {
     "vocab_size": 128256,
 }
 STEP = "--batch 512 --sequence 8192"
+
+# A title, a configuration, the flags that choose a mesh, and the others.
 CASES = {
-    "gpt2": (LLAMA_70B, STEP, ["--mesh data=32,model=8", "--devices 256"]),
-    "tiny": (LLAMA_70B | {"num_hidden_layers": 1}, "--sequence 8", ["--mesh data=8"]),
+    "gpt2": [
+        ("Llama 3 70B", LLAMA_70B, "--mesh data=32,model=8", STEP),
+        ("Llama 3 70B", LLAMA_70B, "--devices 256", STEP),
+        (
+            "DeepSeek-V3",
+            {"model_type": "deepseek_v3"},
+            "--mesh data=32,expert=64",
+            "--batch 4096 --sequence 4096",
+        ),
+    ],
+    "tiny": [("One layer", LLAMA_70B | {"num_hidden_layers": 1}, "--mesh data=8", "--sequence 8")],
 }
 
 
@@ -41,12 +52,11 @@ def run_once(folder, flags):
 
 
 def command_costs(size, rounds, announce):
-    """Yields each case's flags, its median seconds, its most bytes, and its answer."""
-    config, step, cases = CASES[size]
+    """Yields each case's title, its median seconds, its most bytes, and its answer."""
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
-        for flags in cases:
-            announce(flags)
+        for title, config, flags, step in CASES[size]:
+            Path(folder, "config.json").write_text(json.dumps(config))
+            announce(f"{title} {flags}")
             runs = [run_once(folder, f"{flags} {step}".split()) for _ in range(rounds)]
             seconds, resident, answers = zip(*runs, strict=True)
-            yield flags, statistics.median(seconds), max(resident), answers[0]
+            yield f"{title} {flags}", statistics.median(seconds), max(resident), answers[0]

@@ -14,6 +14,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
+import with_mixture
 from job import (
     CHAIN,
     CORES,
@@ -206,6 +207,8 @@ def gpu_job(workload, variant, size):
 def prepare(workload, variant, size, rank, scratch):
     if variant.startswith("gpu-"):
         return gpu_job(workload, variant.removeprefix("gpu-"), size)
+    if workload == "experts":
+        return with_mixture.training_job(with_mixture.built(size, variant), size, fused=True)
     if workload.startswith("attention"):
         return attention_job(workload, size)
     if variant in ("eager", "compile", "autocast", "checkpoint", "budget"):

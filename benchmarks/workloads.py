@@ -21,6 +21,9 @@ CONTENDERS = {
         Contender("shardwise", "singles", "Shardwise, a call for each row", 4.5),
         Contender("shardwise", "microbatches", "Shardwise, a microbatch for each row", 4.5),
         Contender("mesh", "tp", 'torch on "mesh", tensor-parallel', 4.5),
+        Contender("mixture", "spread", "Shardwise", 3.3),
+        Contender("mixture", "dense", "Shardwise, dense, equal active flops", 2),
+        Contender("mixture", "skewed", "Shardwise, all tokens to one device", 3.3),
         Contender("stablehlo", "tp", "Imported, tensor-parallel", 4.5),
         Contender("stablehlo", "one", "Imported, one device", 4.5),
         Contender("plugin", "cpu", "Shardwise on the CPU plugin", 3.3),
@@ -33,6 +36,7 @@ CONTENDERS = {
         Contender("torch", "compile", "torch.compile", 3.3),
         Contender("torch", "checkpoint", "torch eager, a checkpoint on each layer", 4.5),
         Contender("torch", "budget", "torch.compile, activation budget 0.1", 4.5),
+        Contender("torch", "grouped_mm", "torch eager, grouped_mm", 3.3),
         Contender("torch", "autocast", "torch eager, autocast", 3.3),
         Contender("torch", "dtensor", "DTensor, tensor-parallel", 4.5, processes=DEVICES),
         Contender("torch", "fsdp", "FSDP2", 8.5, processes=DEVICES),
@@ -85,6 +89,11 @@ WORKLOADS = {
     "microbatches": Workload(
         "Loss and gradients of 8 rows", "shardwise-singles shardwise-microbatches", 3, 1
     ),
+    "experts": training(
+        ", 2 of 16 experts",
+        "mixture-spread mixture-dense mixture-skewed torch-eager torch-grouped_mm",
+        work=None,
+    ),
     "decode": Workload("Decoding a token", "shardwise-tp shardwise-one floor-threads"),
     "attention": Workload("Attention, {tokens:,} tokens", "shardwise-tp torch-eager"),
     "attention-grad": Workload("Attention and its gradient", "shardwise-tp torch-eager"),
@@ -119,7 +128,7 @@ WORKLOADS = {
     "solver": Workload("The solver, over the contest's best", ""),
     "plans": Workload("Measured, and planned / measured", "", rounds=5),
     "llama": Workload("Planning a Llama 3 70B step", "", rounds=3),
-    "command": Workload("shardwise plan, Llama 3 70B", "", rounds=3),
+    "command": Workload("shardwise plan", "", rounds=3),
     "growth": Workload("At one and ten times the size", "", rounds=3),
     "h100": Workload("For H100s, data x model", ""),
     "transformers": Workload("transformers on the mesh, and on the CPU", "", rounds=3),

@@ -287,6 +287,18 @@ def attention(d):
     )
 
 
+def experts(d):
+    shape, count, hidden = d.shape(1, 3, least=1), d.integer(1, 5), d.length(1)
+    choices = (*shape[:-1], d.integer(1, 3))
+    return call(
+        lambda p, rows: (rows @ p[0] + p[1]) * p[1],
+        [d.array((count, shape[-1], hidden), -1, 1), d.array((count, hidden), -1, 1)],
+        d.array(shape, -1, 1),
+        d.rng.integers(count, size=choices),
+        d.array(choices, 0, 1),
+    )
+
+
 def cross_entropy(d):
     shape, ignored = d.shape(1, 3, least=1), d.pick(-100, -1)
     labels = np.asarray(d.rng.integers(0, shape[-1], shape[:-1]), d.pick(np.int64, np.int32))

@@ -243,6 +243,7 @@ ROWS = [
     # Layers
     Row("nn.attention", ref.attention, args.attention, FLOATS),
     Row("nn.conv2d", ref.conv2d, args.conv2d, FLOATS),
+    Row("nn.experts", ref.experts, args.experts, FLOATS),
     Row("nn.cross_entropy", ref.cross_entropy, args.cross_entropy, FLOATS),
     Real("nn.gelu", ref.gelu, on_array(lambda d, _: {"approximate": d.chance()})),
     Row("nn.layer_norm", ref.layer_norm, args.norm("weight", "bias"), real=True),

@@ -64,6 +64,16 @@ def attention(q, k, v, causal, mask, scale, window=None, segments=None):
     return np.nan_to_num(softmax(scores)) @ v
 
 
+def experts(f, params, x, chosen, weights):
+    rows = x.reshape(np.prod(x.shape[:-1], dtype=int), x.shape[-1])
+    total = 0
+    for expert in range(len(params[0])):
+        y = f([param[expert] for param in params], rows)
+        share = np.sum(weights * (chosen == expert), -1, keepdims=True)
+        total = total + share * y.reshape(*x.shape[:-1], y.shape[-1])
+    return total
+
+
 def cross_entropy(logits, labels, weight, ignore_index):
     kept = labels != ignore_index
     losses = -np.take_along_axis(log_softmax(logits)[kept], labels[kept][:, None], -1)[:, 0]

@@ -71,7 +71,7 @@ ARCHITECTURES = {
     "gpt2": {"n_positions": 20},  # as long as the sequence, and no power of two
     "mistral": {"sliding_window": 4},
     "gemma2": {"sliding_window": 4, "head_dim": 8},
-    "mixtral": {"num_local_experts": 3},  # reads its routing
+    "mixtral": {"num_local_experts": 3},
     "llama": {"max_position_embeddings": 12, "rope_parameters": DYNAMIC_ROPE},  # reads positions
     "bloom": {},  # takes no positions
     "mpt": {},  # cannot do with a capacity

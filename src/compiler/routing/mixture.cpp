@@ -32,48 +32,57 @@ class Mixture {
                                   full_like(routing_.order(), static_cast<double>(choices_))))) {}
 
   Val result() const {
-    const Val outputs = chosen_outputs();
-    return convert(reduce(wide(outputs) * along_width(gates_, outputs), {3}), gates_.dtype());
+    const auto work = [&](const Round& round, const Vals& answers, const Vals& operands) {
+      const Val outputs = outputs_of(rows_for(round, operands), round.sizes(),
+                                     {operands.begin() + 2, operands.end()});
+      return RoundResults{{round.bring_back(outputs, answers[0])}};
+    };
+    const Val outputs =
+        by_choice(routing_.run({no_answers(output_type())}, joined({x_, senders_}, weights_), work)
+                      .answers[0]);
+    const Val gates = unreduce(wide(gates_), outputs.shape(), {4});
+    return convert(reduce(wide(outputs) * gates, {3}), gates_.dtype());
   }
 
-  // `wanted` lists operands. Gradients by tokens and their weights are still in stacks.
+  // `wanted` lists operands, and rises. Gradients by tokens and their weights are still in stacks.
+  //
+  // The weights go to the experts, and their gradients come back. So nothing here reads what the
+  // forward pass has brought back: that is a loop's result, which no memory limit could free.
   Vals gradients(Val given, const Ints& wanted, const std::vector<Layout>& layouts) const {
-    const Val dy = stacks_.stack(given, 0, true);
-    const bool wants_rows = contains(wanted, kTokens);
     const auto work = [&](const Round& round, const Vals& answers, const Vals& operands) {
-      const Val sorted = take_rows(operands[2], operands[1]);
-      const Val scaled =
-          convert(wide(sorted) * along_width(operands[3], sorted), output_type().dtype);
-      const Vals found = pulled_back(
-          joined({rows_for(round, operands), round.sizes(), stacks_.pin(round.send(scaled, 0))},
-                 Vals(operands.begin() + 4, operands.end())),
-          wanted);
+      const Val rows = rows_for(round, operands);
+      const Vals weights(operands.begin() + 4, operands.end());
+      const Val dy = wide(round.send(take_rows(operands[2], operands[1]), 0));
+      const Val gates = broadcast(wide(round.send(operands[3], 0)), dy.shape(), sequence(4));
+      const Val by_outputs = stacks_.pin(convert(dy * gates, output_type().dtype));
+      const Vals found = pulled_back(joined({rows, round.sizes(), by_outputs}, weights), wanted);
       RoundResults results;
       for (size_t i = 0; i < wanted.size(); ++i) {
-        if (wanted[i] == kTokens) results.answers = {round.bring_back(found[i], answers[0])};
-        if (wanted[i] >= kFirstParam) results.sums.push_back(constrained(found[i], layouts[i]));
+        Val gradient = found[i];
+        if (wanted[i] >= kFirstParam) {
+          results.sums.push_back(constrained(gradient, layouts[i]));
+          continue;
+        }
+        if (wanted[i] == kWeights) {
+          const Val outputs = stacks_.pin_rows(outputs_of(rows, round.sizes(), weights));
+          gradient = as_rows(convert(reduce(wide(outputs) * dy, {3}), gates_.dtype()));
+        }
+        results.answers.push_back(round.bring_back(gradient, answers[i]));
       }
       return results;
     };
-    const Val sorted_gates = take_rows(reshape(gates_, senders_.shape()), routing_.order());
-    const RoundResults found =
-        routing_.run(wants_rows ? Vals{no_answers(x_.type())} : Vals{},
-                     joined({x_, senders_, dy, stacks_.pin(sorted_gates)}, weights_), work);
-
-    Vals gradients;
-    auto sum = found.sums.begin();
-    for (int64_t operand : wanted) {
-      if (operand == kTokens) {
-        gradients.push_back(reduce(by_choice(found.answers[0]), {3}));
-      } else if (operand == kWeights) {
-        const Val outputs = chosen_outputs();
-        const Val terms = wide(outputs) * wide(unreduce(dy, outputs.shape(), {3}));
-        gradients.push_back(convert(reduce(terms, {4}), gates_.dtype()));
-      } else {
-        gradients.push_back(*sum++);
-      }
+    const Val gates = as_rows(take_rows(reshape(gates_, senders_.shape()), routing_.order()));
+    Vals none;
+    if (contains(wanted, kTokens)) none.push_back(no_answers(x_.type()));
+    if (contains(wanted, kWeights)) none.push_back(no_answers(gates.type()));
+    const Vals operands = joined({x_, senders_, stacks_.stack(given, 0, true), gates}, weights_);
+    RoundResults found = routing_.run(none, operands, work);
+    for (size_t i = 0; i < none.size(); ++i) {
+      const Val chosen = by_choice(found.answers[i]);
+      found.answers[i] =
+          wanted[i] == kTokens ? reduce(chosen, {3}) : reshape(chosen, gates_.shape());
     }
-    return gradients;
+    return joined(found.answers, found.sums);
   }
 
  private:
@@ -85,8 +94,8 @@ class Mixture {
 
   Val wide(Val x) const { return convert(x, accumulator_of(gates_.dtype())); }
 
-  Val along_width(Val gates, Val rows) const {
-    return unreduce(wide(gates), rows.shape(), {rows.rank() - 1});
+  Val as_rows(Val numbers) const {
+    return stacks_.pin(reshape(numbers, joined(numbers.shape(), {1})));
   }
 
   const TensorType& output_type() const {
@@ -111,17 +120,6 @@ class Mixture {
 
   Val outputs_of(Val rows, Val sizes, const Vals& weights) const {
     return run_grouped(stacks_, routing_.load(), attrs_, rows, sizes, weights);
-  }
-
-  Val chosen_outputs() const {
-    const auto work = [&](const Round& round, const Vals& answers, const Vals& operands) {
-      const Val outputs = outputs_of(rows_for(round, operands), round.sizes(),
-                                     {operands.begin() + 2, operands.end()});
-      return RoundResults{{round.bring_back(outputs, answers[0])}};
-    };
-    return by_choice(
-        routing_.run({no_answers(output_type())}, joined({x_, senders_}, weights_), work)
-            .answers[0]);
   }
 
   // From (rows, sizes, the gradient by the outputs, weights...), a gradient for each wanted

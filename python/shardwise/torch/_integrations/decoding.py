@@ -241,6 +241,8 @@ class Decoder(cache_utils.Cache):
             cache = cache_utils.EncoderDecoderCache(cache, self._cache.cross_attention_cache)
         last, before = wrap(numbers[1:]), _state_of(self._model)
         is_one = inputs["input_ids"].shape[1] == 1
+        # A mixture's balance loss is of no use here, and would take the mask for the new tokens'.
+        balances = getattr(self._model.config.get_text_config(), "output_router_logits", False)
         logits = self._model(
             **{self._prefix + name: wrap(value) for name, value in inputs.items()},
             **self._from_encoder,
@@ -248,6 +250,7 @@ class Decoder(cache_utils.Cache):
             use_cache=True,
             return_dict=True,
             **({"logits_to_keep": last} if self._keeps and not is_one else {}),
+            **({"output_router_logits": False} if balances else {}),
         ).logits
         if _state_of(self._model) != before:  # a trace would not change the model again
             self._may_trace = False

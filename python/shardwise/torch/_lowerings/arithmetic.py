@@ -233,12 +233,13 @@ def clamp(
 ) -> Tensor:
     dtype = result.dtype
     x = cast(x, dtype)
-    for bound, nearer, passes in (low, sw.maximum, sw.less), (high, sw.minimum, sw.greater):
+    sides = (low, sw.maximum, sw.less_equal), (high, sw.minimum, sw.greater_equal)
+    for bound, nearer, reaches in sides:
         if isinstance(bound, (int, float)) and not is_float(dtype):  # must not wrap round
             bound = min(max(bound, lowest(dtype)), highest(dtype))
         if isinstance(bound, (int, float)) and not math.isnan(bound):
-            # At the bound itself all of the gradient passes, as PyTorch has it, and not half.
-            x = sw.where(passes(x, fitted(bound, dtype)), fitted(bound, dtype), x)
+            # Inside an expert Shardwise takes the gradient, and PyTorch's is zero at the bound.
+            x = sw.where(reaches(x, fitted(bound, dtype)), fitted(bound, dtype), x)
         elif bound is not None:
             x = nearer(x, fitted(bound, dtype))
     return x
