@@ -120,6 +120,12 @@ Types infer_ragged_exchange(const Op& op, const Types& operands, const Attrs& at
   expect(base.size() == 4 && rows.size() == 4 && table.size() == 5 &&
              attrs.get<Sharding>("sharding").shape() == base,
          op, operands, "stacks of shape (copies, parts, rows, width), and tables of segments");
+  const std::vector<Cuts>& cuts = attrs.get<Sharding>("sharding").layout().dims;
+  const auto is_one_each = [&](size_t dim) {
+    return cuts[dim].largest_part() == 1 && std::ssize(cuts[dim].parts()) == base[dim];
+  };
+  expect(is_one_each(0) && is_one_each(1) && !cuts[2].is_split(), op, operands,
+         "one whole stack on each device");
   expect_type(op, operands[1], {operands[0].dtype, {base[0], base[1], rows[2], base[3]}});
   for (size_t i : {2, 3}) {
     expect_type(op, operands[i], {DType::Int64, {base[0], base[1], base[1], table[3], 3}});

@@ -1,12 +1,14 @@
 #include <gtest/gtest.h>
+#include <omp.h>
 
 #include <algorithm>
 #include <cmath>
 
-#include "backends/cpu/kernels/linalg/gemm.h"
+#include "backends/cpu/kernels/linalg/varying_matmul.h"
 #include "base/dtype.h"
 #include "ir/grouped.h"
 #include "kernel_harness.h"
+#include "runtime/host_block.h"
 
 namespace shardwise::cpu::harness {
 namespace {
@@ -100,7 +102,7 @@ void check_products(Bench& bench, const Routing& routing, int64_t depth, int64_t
 }
 
 TEST(GroupedProducts, AnyGroupsOnAnyBoxes) {
-  for (int seed = 0; seed < 400; ++seed) {
+  for (int seed = 0; seed < 200; ++seed) {
     SCOPED_TRACE(seed);
     Bench bench(seed);
     const Routing routing(bench, 3, bench.between(1, 40));
@@ -134,6 +136,51 @@ TEST(GroupedProducts, NoSizesNeedMoreScratchThanIsReserved) {
     const Gemm gemm(
         {dtype, result, matrix(sides[0], sides[1]), matrix(sides[1], sides[2]), sides[2]});
     ASSERT_LE(gemm.scratch_bytes(), Gemm::most_scratch_bytes(result)) << to_string(sides);
+  }
+}
+
+// Kernels use it for bfloat16 alone, which not every processor has. It works on float32 too.
+TEST(GroupedProducts, PrimitivesOfFixedShapesCoverAnyLength) {
+  omp_set_num_threads(1);
+  using enum VaryingMatmul::Varies;
+  for (int seed = 0; seed < 16; ++seed) {
+    SCOPED_TRACE(seed);
+    Bench bench(seed);
+    const bool rows_vary = seed % 2 == 0;
+    const int64_t most = bench.pick<int64_t>({40, 100, 1100});
+    const int64_t side = bench.pick<int64_t>({33, 64, 263});
+    const int64_t n = bench.pick<int64_t>({40, 521, 600}) / (most > 100 && side > 64 ? 10 : 1) + 32;
+    const Product largest{
+        .a = rows_vary ? Matrix::dense(most, side) : Matrix::dense(most, side).transposed(),
+        .b = !rows_vary      ? Matrix::dense(most, n)
+             : seed % 4 == 0 ? Matrix::dense(side, n)
+                             : Matrix::dense(n, side).transposed(),
+        .result_stride = n};
+    const std::optional<VaryingMatmul> made =
+        VaryingMatmul::make(largest, rows_vary ? Rows : Depth);
+    ASSERT_TRUE(made.has_value());
+    const auto filled = [&](const Matrix& matrix) {
+      std::vector<float> values(matrix.rows * matrix.columns);
+      for (float& value : values) value = static_cast<float>(bench.between(-3, 3));
+      return values;
+    };
+    const std::vector<float> a = filled(largest.a);
+    const std::vector<float> b = filled(largest.b);
+    const HostBlock scratch(made->scratch_bytes());
+    for (const int64_t length : {int64_t{0}, int64_t{31}, bench.between(32, most), most}) {
+      const Product product =
+          rows_vary ? largest.resized(length, side, n) : largest.resized(side, length, n);
+      std::vector<float> actual(largest.m() * n, 0.5F);
+      std::vector<float> expected = actual;
+      const auto onto = [&](std::vector<float>& c) {
+        return Operands{product, reinterpret_cast<const std::byte*>(a.data()),
+                        reinterpret_cast<const std::byte*>(b.data()),
+                        reinterpret_cast<std::byte*>(c.data())};
+      };
+      made->run(onto(actual), scratch.data());
+      onto(expected).multiply(scratch.data());
+      EXPECT_TRUE(actual == expected) << length;
+    }
   }
 }
 

@@ -4,12 +4,11 @@
 #include <cstring>
 
 #include "backends/cpu/kernels/kernels.h"
-#include "backends/cpu/kernels/linalg/gemm.h"
 #include "backends/cpu/kernels/linalg/panel.h"
+#include "backends/cpu/kernels/linalg/varying_matmul.h"
 #include "base/dtype.h"
 
-// A grouped product is one Gemm for each expert. A Gemm generates no code and takes no memory, so
-// it is made anew for each run's sizes.
+// A grouped product is one product for each expert, with the sizes that it finds in each run.
 namespace shardwise::cpu {
 namespace {
 
@@ -45,6 +44,7 @@ class Groups {
   int64_t copies() const { return copies_; }
   int64_t parts() const { return std::ssize(starts_) - 1; }
   int64_t capacity() const { return capacity_; }
+  Group largest() const { return {.rows = {0, capacity_}}; }
 
   // Visits every group of one stack, and returns the first row after them.
   template <class Visit>
@@ -92,44 +92,66 @@ class Stacks {
   int64_t width_;
 };
 
-// A product and the first elements of its matrices.
-struct Operands {
-  Product product;
-  const std::byte* a = nullptr;
-  const std::byte* b = nullptr;
-  std::byte* c = nullptr;
-
-  Operands block(const Range& rows, const Range& columns) const {
-    const int64_t size = size_of(product.dtype);
-    return {product.resized(rows.size(), product.k(), columns.size()),
-            a + product.a.offset(rows.begin, 0) * size,
-            b + product.b.offset(0, columns.begin) * size,
-            c + product.c().offset(rows.begin, columns.begin) * size_of(product.result_dtype)};
+// Multiplies for the threads of one kernel, in the fastest way that the processor has.
+class Multiplier {
+ public:
+  Multiplier(const Product& largest, VaryingMatmul::Varies varies, int threads)
+      : result_dtype_(largest.result_dtype), varies_(varies) {
+    if (largest.dtype != DType::BFloat16 || !onednn::has_fast_bfloat16()) return;
+    for (int thread = 0; thread < threads; ++thread) {
+      std::optional<VaryingMatmul> native = VaryingMatmul::make(largest, varies);
+      if (!native) {
+        natives_.clear();
+        return;
+      }
+      natives_.push_back(std::move(*native));
+    }
   }
 
-  void multiply(std::byte* scratch) const {
-    if (product.m() > 0 && product.n() > 0) Gemm(product).run(a, b, c, scratch);
+  int64_t scratch_bytes() const {
+    return natives_.empty() ? Gemm::most_scratch_bytes(result_dtype_) : natives_[0].scratch_bytes();
   }
+
+  // Where threads may cut a product: at multiples of `unit` of its rows, or else of its columns.
+  struct Cut {
+    bool is_of_rows = false;
+    int64_t unit = 1;
+  };
+
+  Cut cut_for(const Product& p) const {
+    const int64_t length = varies_ == VaryingMatmul::Varies::Rows ? p.m() : p.k();
+    if (natives_.empty() || length < VaryingMatmul::kShortest) return {p.m() > p.n(), kShareUnit};
+    return {true, natives_[0].row_unit()};
+  }
+
+  void run(const Operands& operands, const Call& call) const {
+    if (natives_.empty()) return operands.multiply(call.scratch);
+    natives_[call.thread].run(operands, call.scratch);
+  }
+
+ private:
+  DType result_dtype_;
+  VaryingMatmul::Varies varies_;
+  std::vector<VaryingMatmul> natives_;  // by thread, or none
 };
 
 // One thread's stretch of a series of products, which are laid end to end by their costs. So most
-// products have one thread, and only those at the ends of a stretch are cut, along their longer
-// side. Sums are never split.
+// products have one thread, and only those at the ends of a stretch are cut. Sums are never split.
 class Share {
  public:
   Share(int64_t total_cost, int thread, int threads)
       : stretch_(fair_share({0, total_cost}, thread, threads)) {}
 
   // The rows and columns that this thread computes of the next product.
-  std::pair<Range, Range> next(int64_t cost, int64_t rows, int64_t columns) {
-    const int64_t length = std::max(rows, columns);
+  std::pair<Range, Range> next(int64_t cost, const Product& p, const Multiplier::Cut& cut) {
+    const int64_t length = cut.is_of_rows ? p.m() : p.n();
     const auto index_at = [&](int64_t at) {
       const int64_t passed = std::clamp<int64_t>(at - begin_, 0, cost);
-      return std::min(length, ceil_div(length, kShareUnit) * passed / cost * kShareUnit);
+      return std::min(length, ceil_div(length, cut.unit) * passed / cost * cut.unit);
     };
     const Range own{index_at(stretch_.begin), index_at(stretch_.end)};
     begin_ += cost;
-    return rows > columns ? std::pair(own, Range{0, columns}) : std::pair(Range{0, rows}, own);
+    return cut.is_of_rows ? std::pair(own, Range{0, p.n()}) : std::pair(Range{0, p.m()}, own);
   }
 
  private:
@@ -148,9 +170,10 @@ class GroupedDotKernel final : public Kernel {
         groups_(binding, binding.operands[1]),
         rows_(binding.operands[0]),
         result_(binding.results[0]),
-        matrix_strides_(binding.operands[1].strides) {}
+        matrix_strides_(binding.operands[1].strides),
+        multiplier_(product_of(groups_.largest()), VaryingMatmul::Varies::Rows, threads_) {}
 
-  int64_t scratch_bytes() const override { return Gemm::most_scratch_bytes(result_dtype_); }
+  int64_t scratch_bytes() const override { return multiplier_.scratch_bytes(); }
 
   void run(const Call& call) const override {
     if (result_.width() == 0) return;
@@ -161,8 +184,10 @@ class GroupedDotKernel final : public Kernel {
     Share share(total_cost, call.thread, threads_);
     const auto multiply = [&](const Group& group) {
       if (group.rows.empty()) return;
-      const auto [rows, columns] = share.next(cost_of(group), group.rows.size(), result_.width());
-      operands_of(call, group).block(rows, columns).multiply(call.scratch);
+      const Operands whole = operands_of(call, group);
+      const auto [rows, columns] =
+          share.next(cost_of(group), whole.product, multiplier_.cut_for(whole.product));
+      multiplier_.run(whole.block(rows, columns), call);
     };
     for (int64_t copy = 0; copy < groups_.copies(); ++copy) {
       for (int64_t part = 0; part < groups_.parts(); ++part) {
@@ -173,10 +198,13 @@ class GroupedDotKernel final : public Kernel {
   }
 
  private:
-  Operands operands_of(const Call& call, const Group& group) const {
+  Product product_of(const Group& group) const {
     const Matrix matrix{rows_.width(), result_.width(), matrix_strides_[1], matrix_strides_[2]};
-    return {{dtype_, result_dtype_, rows_.matrix(group), matrix, result_.width()},
-            call.operands[0] + rows_.offset(group) * size_of(dtype_),
+    return {dtype_, result_dtype_, rows_.matrix(group), matrix, result_.width()};
+  }
+
+  Operands operands_of(const Call& call, const Group& group) const {
+    return {product_of(group), call.operands[0] + rows_.offset(group) * size_of(dtype_),
             call.operands[1] + group.expert * matrix_strides_[0] * size_of(dtype_),
             call.results[0] + result_.offset(group) * size_of(result_dtype_)};
   }
@@ -194,6 +222,7 @@ class GroupedDotKernel final : public Kernel {
   Stacks rows_;
   Stacks result_;
   Ints matrix_strides_;
+  Multiplier multiplier_;
 };
 
 template <class T>
@@ -212,11 +241,12 @@ class GroupedOuterKernel final : public Kernel {
         groups_(binding, binding.results[0]),
         a_(binding.operands[0]),
         b_(binding.operands[1]),
-        result_count_(element_count(binding.results[0].box)) {}
+        result_count_(element_count(binding.results[0].box)),
+        multiplier_(product_of(groups_.largest()), VaryingMatmul::Varies::Depth, threads_) {}
 
   int64_t scratch_bytes() const override {
     return groups_.copies() > 1 ? 2 * kTileBytes + Gemm::most_scratch_bytes(accumulator_of(dtype_))
-                                : Gemm::most_scratch_bytes(result_dtype_);
+                                : multiplier_.scratch_bytes();
   }
 
   void run(const Call& call) const override {
@@ -235,10 +265,10 @@ class GroupedOuterKernel final : public Kernel {
     each_expert([&](const Group& group) { total_cost += cost_of(group); });
     Share share(total_cost, call.thread, threads_);
     each_expert([&](const Group& group) {
-      const auto [rows, columns] = share.next(cost_of(group), a_.width(), b_.width());
-      if (groups_.copies() == 1) {
-        return operands_of(call, group).block(rows, columns).multiply(call.scratch);
-      }
+      const Operands whole = operands_of(call, group);
+      const auto [rows, columns] =
+          share.next(cost_of(group), whole.product, multiplier_.cut_for(whole.product));
+      if (groups_.copies() == 1) return multiplier_.run(whole.block(rows, columns), call);
       for (int64_t row = rows.begin; row < rows.end; row += kTileSide) {
         for (int64_t column = columns.begin; column < columns.end; column += kTileSide) {
           sum_copies(call, group, intersect({row, row + kTileSide}, rows),
@@ -252,9 +282,12 @@ class GroupedOuterKernel final : public Kernel {
   static constexpr int64_t kTileSide = 192;
   static constexpr int64_t kTileBytes = kTileSide * kTileSide * int64_t{sizeof(double)};
 
+  Product product_of(const Group& group) const {
+    return {dtype_, result_dtype_, a_.matrix(group).transposed(), b_.matrix(group), b_.width()};
+  }
+
   Operands operands_of(const Call& call, const Group& group) const {
-    return {{dtype_, result_dtype_, a_.matrix(group).transposed(), b_.matrix(group), b_.width()},
-            call.operands[0] + a_.offset(group) * size_of(dtype_),
+    return {product_of(group), call.operands[0] + a_.offset(group) * size_of(dtype_),
             call.operands[1] + b_.offset(group) * size_of(dtype_),
             call.results[0] + group.expert * a_.width() * b_.width() * size_of(result_dtype_)};
   }
@@ -290,6 +323,7 @@ class GroupedOuterKernel final : public Kernel {
   Stacks a_;
   Stacks b_;
   int64_t result_count_;
+  Multiplier multiplier_;
 };
 
 }  // namespace
