@@ -1,6 +1,7 @@
 #include <cmath>
 #include <utility>
 
+#include "importers/stablehlo/ragged_dot.h"
 #include "importers/stablehlo/translator.h"
 #include "lazy/handle.h"
 #include "shardwise/loops.h"
@@ -147,17 +148,20 @@ Tensors barrier(const OpContext& ctx) {
   return results;
 }
 
+Tensors call(const OpContext& ctx) {
+  return ctx.translator.call(ctx.symbol("callee"), ctx.operands);
+}
+
+Tensors composite(const OpContext& ctx) {
+  if (const std::optional<Tensor> ragged = composite_as_ragged_dot(ctx)) return {*ragged};
+  return ctx.translator.call(ctx.symbol("decomposition"), ctx.operands);
+}
+
 }  // namespace
 
 void add_control_rules(Rules& rules) {
-  const auto call = [](const char* attribute) {
-    const auto rule = [attribute](const OpContext& ctx) {
-      return ctx.translator.call(ctx.symbol(attribute), ctx.operands);
-    };
-    return Rule{rule, true};
-  };
-  rules["func.call"] = call("callee");
-  rules["stablehlo.composite"] = call("decomposition");
+  rules["func.call"] = {call, true};
+  rules["stablehlo.composite"] = {composite, true};
   rules["stablehlo.optimization_barrier"] = {barrier, true};
   rules["stablehlo.while"] = {[](const OpContext& ctx) { return WhileOp(ctx).run(); }};
   rules["stablehlo.case"] = {run_case};

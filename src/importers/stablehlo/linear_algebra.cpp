@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "importers/stablehlo/ragged_dot.h"
 #include "importers/stablehlo/translator.h"
 #include "ir/builder.h"
 #include "shardwise/loops.h"
@@ -40,6 +41,7 @@ Tensors contract(const OpContext& ctx, const Ints& lhs_batch, const Ints& rhs_ba
 }
 
 Tensors dot_general(const OpContext& ctx) {
+  if (const std::optional<Tensor> ragged = dot_general_as_ragged_dot(ctx)) return {*ragged};
   const Fields numbers = ctx.fields("dot_dimension_numbers");
   const int lhs = ctx.x(0).ndim();
   const int rhs = ctx.x(1).ndim();
@@ -96,6 +98,7 @@ Tensors cholesky(const OpContext& ctx) {
 }  // namespace
 
 void add_linear_algebra_rules(Rules& rules) {
+  rules["chlo.ragged_dot"] = {ragged_dot};
   rules["stablehlo.cholesky"] = {cholesky};
   rules["stablehlo.dot"] = {dot};
   rules["stablehlo.dot_general"] = {dot_general};

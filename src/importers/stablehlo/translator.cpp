@@ -112,11 +112,14 @@ Tensors Translator::run(const Block& block, const Tensors& arguments, Frame& fra
   keep(block.arguments, arguments);
   ++depth_;
   const Position outer = position_;
+  const Block* outer_block = block_;
   for (const Operation& op : block.operations) {
     position_ = module.position_of(op, outer);
+    block_ = &block;
     keep(op.results, translate(op, frame));
   }
   position_ = outer;
+  block_ = outer_block;
   --depth_;
   Tensors results;
   for (Slot slot : block.results) {
@@ -124,6 +127,25 @@ Tensors Translator::run(const Block& block, const Tensors& arguments, Frame& fra
     results.push_back(lanes ? prim::broadcast(result, *lanes) : result);
   }
   return results;
+}
+
+// Slots are numbered in the order of the text, so this is a binary search. It steps back over ops
+// that have no result.
+const Operation* Translator::producer_of(Slot slot) const {
+  const Operation* low = block_->operations.data();
+  const Operation* high = low + block_->operations.size();
+  while (low < high) {
+    const Operation* middle = low + (high - low) / 2;
+    const Operation* op = middle;
+    while (op > low && op->results.empty()) --op;
+    if (contains(op->results, slot)) return op;
+    if (op->results.empty() || op->results.back() < slot) {
+      low = middle + 1;
+    } else {
+      high = op;
+    }
+  }
+  return nullptr;
 }
 
 Tensors Translator::translate(const Operation& op, Frame& frame) {

@@ -34,6 +34,9 @@ class Translator {
   Tensors call(const Operation& function, const Tensors& arguments);
   Tensors run(const Block& block, const Tensors& arguments, Frame& frame);
 
+  // The op that gave a value, if it is one of the running block.
+  const Operation* producer_of(Slot slot) const;
+
   const Module& module;
   Meshes& meshes;
 
@@ -51,6 +54,7 @@ class Translator {
   Source source() const;
 
   Position position_;
+  const Block* block_ = nullptr;
   int depth_ = 0;
   int64_t op_count_ = 0;
 };
