@@ -13,6 +13,7 @@ import shardwise as sw
 from harness import ROUNDS, Draw, check_gradients, check_values
 from probes import COLUMNS, ROWS, close, cost_of, same, uploaded
 from random_programs import random_program
+from routed_rows import arrays, check_routings, crossing_rows, mixture, routings
 from shardwise._demo.gpt import GPT
 
 INDEX, COUNT = sw.process_index(), sw.process_count()
@@ -425,6 +426,26 @@ def unread_work_is_flushed_by_bytes():
                 sw.sync(other + 1)
         assert first.state == "ready"
         same(total, np.full(1024, 1024 * count, np.float32))
+
+
+@check
+def rows_reach_their_experts_under_any_routing():
+    check_routings(line(), "x", ("x", None, None), 1201, 40)
+    grid = sw.Mesh({"x": COUNT, "y": 2})
+    check_routings(grid, "x", ("x", "y", None), 601, 7)
+    check_routings(grid, ("x", "y"), ("y", None, None), 601, 7)
+
+
+@check
+def only_the_rows_in_use_travel():
+    mesh, step, others = line(1), sw.jit(mixture), set()
+    x, *weights = arrays(1200, 64)
+    values = [uploaded(x, mesh, ROWS), *(uploaded(w, mesh, ("x", None, None)) for w in weights)]
+    for chosen in routings(1200).values():
+        choices = uploaded(chosen, mesh, ROWS)
+        moved = cost_of(lambda choices=choices: step(*values, choices))["bytes_exchanged"]
+        others.add(sum(of_all_processes(moved)) - 2 * crossing_rows(chosen, COUNT) * 64 * 4)
+    assert len(others) == 1 and 0 < others.pop() < 2048
 
 
 @check

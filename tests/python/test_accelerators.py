@@ -241,6 +241,22 @@ def test_the_plan_counts_the_padded_copy_of_an_uneven_collective():
     assert program.plan.peak_bytes == pytest.approx(program.vendor_peak_bytes(), rel=0.1)
 
 
+def test_a_grouped_product_copies_no_matrices_and_multiplies_a_tile_at_a_time():
+    def products(rows, matrices, sizes):
+        attrs = {"part_starts": [0, 16], "dtype": sw.bfloat16}
+        attrs |= {"expected_rows": 4096.0, "busiest_rows": 4096.0}
+        (y,) = sw._core.record("grouped_dot", [rows, matrices.mT, sizes], **attrs)
+        return sw._core.record("grouped_outer", [y, rows, sizes], **attrs)
+
+    shapes = (
+        ((1, 1, 5120, 2048), sw.bfloat16),
+        ((16, 768, 2048), sw.bfloat16),
+        ((1, 1, 16), sw.int64),
+    )
+    program = sw.jit(products).compile(*(sw.placeholder(*each, h100s(x=1), ()) for each in shapes))
+    assert program.plan.peak_bytes == pytest.approx(program.vendor_peak_bytes(), rel=0.1)
+
+
 @pytest.mark.parametrize("rows, length", [(1024, 50257), (4096, 50257), (1024, 50304)])
 def test_and_that_of_a_product_whose_long_sums_do_not_divide(rows, length):
     x, w = (sw.placeholder(s, sw.bfloat16, h100s(x=1), ()) for s in [(rows, length), (length, 768)])

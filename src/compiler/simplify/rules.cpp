@@ -4,6 +4,7 @@
 #include <array>
 
 #include "compiler/simplify/counting_indices.h"
+#include "ir/grouped.h"
 #include "ir/reshape_groups.h"
 #include "program/program.h"
 
@@ -213,6 +214,18 @@ Result fold_transposed_result(const Candidate& node) {
                                dot.attrs.with("result", permuted(dot.attrs.ints("result"), order)));
 }
 
+// The gradient by matrices that are stored transposed is computed that way round.
+Result fold_transposed_outer_products(const Candidate& node) {
+  if (&node.op != &ops::transpose || node.attrs.ints("permutation") != Ints{0, 2, 1}) {
+    return std::nullopt;
+  }
+  const Node& outer = node.operands[0].producer();
+  if (!outer.is(ops::grouped_outer) || node.is_shared(node.operands[0])) return std::nullopt;
+  Vals operands = node.builder.wrap(outer.operands);
+  std::swap(operands[0], operands[1]);
+  return node.builder.emit_all(ops::grouped_outer, operands, outer.attrs);
+}
+
 // The smallest box round each piece of an update_slice.
 std::vector<Box> piece_bounds(Val value) {
   const Node& node = value.producer();
@@ -270,6 +283,7 @@ constexpr std::array kRules = {
     compute_before_broadcast,
     fold_transposed_operand,
     fold_transposed_result,
+    fold_transposed_outer_products,
     merge_disjoint_updates,
     share_counted_dimension,
 };
