@@ -30,6 +30,9 @@ struct Instruction {
     // The two halves of an `exchange` node; both list its operand and result. From the start, other
     // devices may read the operand. The wait ends when the result is whole and nobody reads this
     // device's operand or result any more.
+    //
+    // A `ragged_exchange` has the same halves, and its `rows` are dense. Only its start reads its
+    // base, whose very memory the result may be. exchange_of gives the all-to-all that plans count.
     ExchangeStart,
     ExchangeWait,
     // A `repeat` node: runs `body` as many times as the node says. Operands are dense, and are the
