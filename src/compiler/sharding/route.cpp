@@ -84,7 +84,7 @@ class Router {
     const int64_t others = std::ssize(parts.parts()) - 1;
     const int64_t own_rows =
         wanted.largest_box() / std::max<int64_t>(wanted.dims.back().largest_part(), 1);
-    if (graph.shape(table)[0] <= own_rows * (others + 1) ||
+    if (graph.shape(table)[0] < own_rows * (others + 1) ||
         wanted.largest_box() * size_of(graph.dtype(rows)) * others < kLeastSaving) {
       return {};
     }
