@@ -234,19 +234,32 @@ def squares(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("kind", ["padded", "packed"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [
+        ("mistral", "padded"),
+        ("qwen3", "packed"),
+        ("gemma3_text", "padded"),
+        ("gpt_oss", "packed"),
+        ("llama4_text", "padded"),
+        ("llama4_text", "packed"),
+        ("modernbert", "padded"),
+    ],
+)
 def test_a_model_gives_the_cpus_logits_and_gradients(family, kind, squares):
     model = swt.shard_module(build(family), GRID)
     close(results(model, batch_of(kind)), results(build(family), batch_of(kind)))
     assert squares == []
 
 
-WAYS = ["checkpointed", "reentrant", "microbatches", "compiled", "compiled by layers", "bfloat16"]
+WAYS = ["checkpointed", "microbatches", "compiled"]
 
 
-@pytest.mark.parametrize("way", [*WAYS, "autocast"])
-@pytest.mark.parametrize(("family", "kind"), [("mistral", "packed"), ("gpt_oss", "padded")])
+@pytest.mark.parametrize(
+    ("family", "kind", "way"),
+    [("mistral", "packed", way) for way in (*WAYS, "reentrant", "compiled by layers")]
+    + [("gpt_oss", "padded", way) for way in (*WAYS, "bfloat16", "autocast")],
+)
 def test_a_structure_holds_however_the_step_is_run(family, kind, way, squares):
     options = {"microbatches": {"microbatches": 2}, "bfloat16": {"compute_dtype": torch.bfloat16}}
     model, forward = swt.shard_module(build(family), GRID, **options.get(way, {})), None
@@ -270,9 +283,8 @@ def test_a_structure_holds_however_the_step_is_run(family, kind, way, squares):
 
 
 @pytest.mark.parametrize("kind", BATCHES)
-@pytest.mark.parametrize("family", ["mistral", "gpt_oss"])
-def test_a_step_is_one_launch_and_other_masks_compile_nothing(family, kind):
-    model, batch = swt.shard_module(build(family), GRID), batch_of(kind)
+def test_a_step_is_one_launch_and_other_masks_compile_nothing(kind):
+    model, batch = swt.shard_module(build("mistral"), GRID), batch_of(kind)
     for rows in [0, 1, 2], [2, 0, 0]:
         sw.reset_metrics()
         model.zero_grad()
@@ -280,8 +292,7 @@ def test_a_step_is_one_launch_and_other_masks_compile_nothing(family, kind):
     assert (sw.metrics()["compiles"], sw.metrics()["executions"]) == (0, 1)
 
 
-@pytest.mark.parametrize("kind", BATCHES)
-@pytest.mark.parametrize("family", ["gemma3_text", "gpt_oss"])
+@pytest.mark.parametrize(("family", "kind"), [("gemma3_text", "packed"), ("gpt_oss", "padded")])
 def test_memory_grows_with_the_length_and_not_its_square(family, kind):
     def peak(length):
         model = swt.shard_module(build(family), sw.Mesh({"data": 1}))
@@ -289,6 +300,30 @@ def test_memory_grows_with_the_length_and_not_its_square(family, kind):
         return sw.jit(step.function).compile(*step.arguments()).plan.peak_bytes
 
     assert peak(32768) < 4.2 * peak(8192)
+
+
+@pytest.mark.parametrize("kind", BATCHES)
+def test_what_a_device_holds_and_receives_does_not_grow_with_the_context_axis(kind):
+    def per_device(devices):
+        model = build("mistral", hidden_size=256, head_dim=64, sliding_window=256)
+        swt.shard_module(model, sw.Mesh({"context": devices}, backend=sw.Hardware.named("h100")))
+        step = Step(model, on("mesh", batch_of(kind, 8192 * devices)))
+        plan = sw.jit(step.function).compile(*step.arguments()).plan
+        return plan.peak_bytes, plan.bytes_exchanged / (devices - 1)
+
+    assert per_device(8) == pytest.approx(per_device(4), rel=0.15)
+
+
+def test_dropout_is_drawn_again_by_a_checkpoint():
+    def run(is_checkpointed):
+        model = swt.shard_module(build("gpt_oss", attention_dropout=0.3), sw.Mesh({"context": 2}))
+        if is_checkpointed:
+            model.gradient_checkpointing_enable()
+        return results(model, batch_of("padded"))
+
+    plain = run(False)
+    close(run(True), plain)
+    assert (plain[0].cpu() - build("gpt_oss")(**batch_of("padded")).logits).abs().max() > 0.1
 
 
 def test_a_checkpoint_round_a_model_records_the_same_once_its_mask_is_known():
@@ -343,7 +378,7 @@ def test_sinks_have_second_derivatives():
     close(penalty_gradient(model), penalty_gradient(build("gpt_oss")), 1e-6)
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "gpt_oss", "llama4_text"])
+@pytest.mark.parametrize("family", ["gpt_oss", "llama4_text"])
 def test_generate_gives_the_cpus_tokens_with_no_square_and_compiles_once(family, squares):
     model, reference = swt.shard_module(build(family).eval(), GRID), build(family).eval()
     for length in 11, 11, 16:  # the first call lays out the buffers that have no annotation

@@ -107,8 +107,10 @@ def padded_examples(side, labels_padding=False):
     ]
 
 
-@pytest.mark.parametrize("data", [examples(), padded_examples("right")], ids=["full", "padded"])
-def test_a_step_reads_nothing_and_is_one_program(data, tmp_path):
+@pytest.mark.parametrize("side", [None, "right", "left"])
+def test_a_step_reads_nothing_and_is_one_program(side, tmp_path):
+    data = padded_examples(side) if side else examples()
+
     class Count(hf.TrainerCallback):
         def on_step_begin(self, *_, **__):
             launches.append(sw.metrics()["executions"])
