@@ -178,12 +178,17 @@ def test_only_positions_that_count_up_need_no_look():
 MIXED = ["sliding_attention", "full_attention"]
 EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1, "experts_implementation": "batched_mm"}
 FAMILIES = {
-    "mistral": {"sliding_window": 4, "num_hidden_layers": 1},
+    "mistral": {"sliding_window": 4},
     "qwen3": {"sliding_window": 4, "use_sliding_window": True, "layer_types": MIXED},
     "gemma3_text": {"sliding_window": 4, "layer_types": MIXED},
-    "gpt_oss": {"sliding_window": 4, "layer_types": MIXED, **EXPERTS},
+    "gpt_oss": {"sliding_window": 4, **EXPERTS},
     "llama4_text": {"attention_chunk_size": 5, "moe_layers": [], "intermediate_size_mlp": 24},
-    "modernbert": {"local_attention": 6, "cls_token_id": 1, "sep_token_id": 2},
+    "modernbert": {
+        "local_attention": 6,
+        "cls_token_id": 1,
+        "sep_token_id": 2,
+        "layer_types": MIXED,
+    },
 }
 BATCHES = {
     "padded": lambda length: {"attention_mask": padding(length)},
@@ -194,9 +199,10 @@ BATCHES = {
 
 def build(family, **options):
     torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 24, "head_dim": 4, "num_hidden_layers": 2}
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "head_dim": 4}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": WORDS}
     sizes |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.2}
+    sizes["num_hidden_layers"] = 2 if "layer_types" in FAMILIES[family] else 1
     config = hf.AutoConfig.for_model(family, **sizes | FAMILIES[family] | options)
     kind = hf.AutoModelForMaskedLM if family == "modernbert" else hf.AutoModelForCausalLM
     return kind.from_config(config)
