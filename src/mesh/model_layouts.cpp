@@ -85,7 +85,7 @@ Spec tensor_parallel_spec(const ModelParameter& parameter, const Names& axis) {
 Split split_of_hidden_units(const ModelParameter& parameter, const Mesh& mesh, const Names& axis) {
   const int64_t length = parameter.shape.at(*parameter.experts->hidden_dim);
   const int64_t entries = parameter.experts->entries_per_unit;
-  const Split even{.axes = axis};
+  Split even{.axes = axis};
   if (axis.empty() || length % entries != 0) return even;
   Ints sizes = Sharding(mesh, {even}, {length / entries}).sizes(0);
   for (int64_t& size : sizes) size *= entries;

@@ -29,6 +29,7 @@ CASES = {
     "attention": (attention, *heads(6, 6)),
     "attention causal": (lambda *x: attention(*x, is_causal=True, scale=0.3), *heads(6, 6)),
     "attention causal, longer keys": (lambda *x: attention(*x, is_causal=True), *heads(3, 6)),
+    "attention causal, fewer keys": (lambda *x: attention(*x, is_causal=True), *heads(6, 3)),
     "attention shared heads": (lambda *x: attention(*x, enable_gqa=True), *heads(6, 7, 2)),
     "attention masked": (attention, *heads(6, 7), normal(5, 1, 6, 7) > 0.8),
     "attention of matrices": (lambda x: attention(x, x, x), normal(5, 8)),
