@@ -86,7 +86,9 @@ def test_a_mixture_trains_and_generates_as_on_the_cpu(name, axes, monkeypatch):
     assert_alike(gradients(model, tokens), gradients(plain, tokens))
 
     options = {"max_new_tokens": 5, "do_sample": False}
-    ours, theirs = (m.eval().generate(tokens[:2, :7].to(m.device), **options) for m in (model, plain))
+    ours, theirs = (
+        m.eval().generate(tokens[:2, :7].to(m.device), **options) for m in (model, plain)
+    )
     assert ours.tolist() == theirs.tolist()
 
 
@@ -105,7 +107,10 @@ def test_how_a_mixture_is_run_does_not_change_it(how):
 def experts_and_arguments(name="gpt-oss"):
     experts = built(name).model.layers[1].mlp.experts
     arguments = torch.randn(9, 16), torch.randint(4, (9, 2)), torch.rand(9, 2)
-    return (experts, *arguments), (copy.deepcopy(experts).to("mesh"), *(a.to("mesh") for a in arguments))
+    return (experts, *arguments), (
+        copy.deepcopy(experts).to("mesh"),
+        *(a.to("mesh") for a in arguments),
+    )
 
 
 def test_a_gate_has_the_gradient_of_pytorch_at_its_limit():
@@ -155,5 +160,9 @@ def test_the_gradient_does_not_run_the_experts_again(checkpoints, passes):
 
     shapes = {(8192, 2880): sw.float32, (8192, 4): sw.int64}
     x, chosen = (sw.placeholder(*each, mesh, ("expert", None)) for each in shapes.items())
-    plan = sw.jit(step).compile(x, chosen, sw.placeholder((8192, 4), sw.float32, mesh, ("expert", None))).plan
+    plan = (
+        sw.jit(step)
+        .compile(x, chosen, sw.placeholder((8192, 4), sw.float32, mesh, ("expert", None)))
+        .plan
+    )
     np.testing.assert_allclose(plan.flops, passes * 8192 * 4 * 6 * 2880**2, rtol=0.02)

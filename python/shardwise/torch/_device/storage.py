@@ -127,7 +127,7 @@ class MarkedView:
         window = slices_for(self.geometry, view) if view.dtype == self.geometry.dtype else None
         if window is None and view != self.geometry:
             return self.root.read(view, shape, recomputation)
-        has_lost_mark = self.fitting is not None and self._value.state == "resident"
+        has_lost_mark = self.fitting is not None and self._value.state == "ready"
         if has_lost_mark or self._made_for != (self.root.version, recomputation):
             self._refresh(recomputation)
         if window is None or view == self.geometry:

@@ -22,18 +22,19 @@ class Experts(NamedTuple):
         product = sw.tensordot(rows, weight, ([1], [0 if self.is_transposed else 1]))
         return product if bias is None else product + bias
 
-    def __call__(self, params: list[Any], rows: sw.Tensor) -> sw.Tensor:
+    def run(self, params: list[Any], rows: sw.Tensor) -> sw.Tensor:
         hidden = self.layer(rows, *params[:2])
         with torch.no_grad(), torch.autocast(DEVICE_TYPE, enabled=False):
             active = read(self.activation(tensor_of(hidden)))
         return self.layer(cast(active, hidden.dtype), *params[2:])
 
 
-def _mixture(experts: Experts, chosen: sw.Tensor, x: Any, weights: Any, params: Any) -> sw.Tensor:
-    return cast(sw.nn.experts(experts, params, cast(x, params[0].dtype), chosen, weights), x.dtype)
+def _mixture(experts: Experts, chosen: Any, x: Any, weights: Any, params: Any) -> sw.Tensor:
+    mixed = sw.nn.experts(experts.run, params, cast(x, params[0].dtype), chosen, weights)
+    return cast(mixed, x.dtype)
 
 
-def _forward(x: Any, weights: Any, *rest: Any) -> tuple[torch.Tensor, ...]:
+def _forward(x: Any, weights: Any, *rest: Any) -> tuple[Any, ...]:
     """It keeps the very values that it has read, which under a checkpoint lie behind barriers.
 
     The compiler then sees that the gradient is of this forward pass, and does not repeat it.

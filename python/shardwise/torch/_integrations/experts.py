@@ -40,7 +40,8 @@ def _is_standard(module: Any, identity: int) -> bool:
 @whole_in_graphs
 def _mixed(identity: int, x: torch.Tensor, chosen: Any, weights: Any, *params: Any) -> torch.Tensor:
     if not isinstance(x, MeshTensor):  # a fake, which only has to depend on all that it does
-        return x + sum(t.sum() for t in (weights, *params) if t is not None).to(x.dtype)
+        sums = [t.sum().to(x.dtype) for t in (weights, *params) if t is not None]
+        return sum(sums, x)
     module = _modules[identity]
     activation = module._apply_gate if module.has_gate else module.act_fn
     return mix(Experts(activation, module.is_transposed), x, chosen, weights, list(params))
