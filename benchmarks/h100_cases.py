@@ -18,9 +18,12 @@ class Llama:
 
 @dataclass(frozen=True)
 class Case:
-    """One AdamW step with float32 weights and bfloat16 work, on `data` x `model` H100s."""
+    """One AdamW step with float32 weights and bfloat16 work, on `data` x `model` H100s.
 
-    kind: str  # llama, torch-llama, fitted-llama, torch-gpt2 or torch-resnet
+    A long-llama has one row, and splits its sequence over the devices of `data`.
+    """
+
+    kind: str  # llama, torch-llama, fitted-llama, long-llama, torch-gpt2 or torch-resnet
     layers: int
     data: int = 8
     model: int = 1
@@ -57,6 +60,7 @@ CASES = {
         Case("torch-llama", 4),
         Case("torch-llama", 4, **TENSOR_PARALLEL),
         Case("fitted-llama", 32, rows=2),
+        Case("long-llama", 4, data=64, length=2**20),
         Case("torch-gpt2", 12, rows=8, length=1024),
         Case("torch-resnet", 50, rows=64, length=224),
     ),

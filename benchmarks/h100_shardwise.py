@@ -19,7 +19,8 @@ RESNET_DEPTHS = {14: [1, 1, 1, 1], 50: [3, 4, 6, 3], 101: [3, 4, 23, 3]}
 
 
 def mesh_of(case, hardware="h100"):
-    return sw.Mesh({"data": case.data, "model": case.model}, backend=sw.Hardware.named(hardware))
+    axis = "context" if case.kind == "long-llama" else "data"
+    return sw.Mesh({axis: case.data, "model": case.model}, backend=sw.Hardware.named(hardware))
 
 
 def staged_llama(case, mesh):
@@ -33,7 +34,7 @@ def torch_model(case):
     import torch
     import transformers as hf
 
-    if case.kind in ("torch-llama", "fitted-llama"):
+    if case.kind.endswith("llama"):
         architecture = hf.LlamaForCausalLM
         config = hf.LlamaConfig(
             num_hidden_layers=case.layers,
@@ -42,6 +43,7 @@ def torch_model(case):
             num_attention_heads=case.llama.width // HEAD_WIDTH,
             num_key_value_heads=case.llama.kv_heads,
             vocab_size=case.llama.words,
+            max_position_embeddings=case.length,
         )
     elif case.kind == "torch-gpt2":
         architecture = hf.GPT2LMHeadModel
@@ -58,8 +60,8 @@ def torch_model(case):
 
 
 def staged_torch(case, mesh):
-    """The step that `shardwise plan --autocast` traces, less its clipping. A fitted one has mixed
-    precision instead, and is given nothing but the memory of the GPU."""
+    """The step that `shardwise plan --autocast` traces, less its clipping. A fitted or long one has
+    mixed precision instead, and is given nothing but the memory of the GPU."""
     import torch
 
     import shardwise.torch as swt
@@ -76,10 +78,11 @@ def staged_torch(case, mesh):
             "forward(labels)": (rows,),
         }
     autocast, options = torch.bfloat16, {}
-    if case.kind == "fitted-llama":
+    if case.kind in ("fitted-llama", "long-llama"):
         autocast, options = None, {"memory_limit": mesh.backend.memory, "compute_dtype": autocast}
+    layout, rows = ("axes", 1) if case.kind == "long-llama" else (layout, case.rows * case.data)
     swt.shard_module(model, mesh, layout, **options)
-    batch = pretrained.example_batch(model, case.rows * case.data, case.length, trains=True)
+    batch = pretrained.example_batch(model, rows, case.length, trains=True)
     step = Step(model, sw.tree_map(on_device, batch), autocast=autocast)
     return lambda: sw.jit(step.function, donate=step.donated).compile(*step.arguments())
 

@@ -34,6 +34,11 @@ class Size:
         return 4 * self.positions
 
     @property
+    def longest(self):
+        """The tokens of the long-sequence workload, whose window is `positions`."""
+        return 16 * self.positions
+
+    @property
     def forward_flops(self):
         """Of the matrix products. A training step has three times as many."""
         block = 12 * self.width**2 + 2 * self.length * self.width

@@ -149,7 +149,7 @@ def main():
             groups = groups_that_fit(contenders, 0.9 * free_gib)
             results = run_warm(groups, workload.work or name, flags.size, rounds, announce)
         announce("")
-        title = workload.title.format(n=size.matrix, tokens=size.long_context)
+        title = workload.title.format(n=size.matrix, tokens=size.long_context, longest=size.longest)
         console.print(table_of(title, contenders, results))
         for contender, result in results.items():
             if remark := result.failure or result.note:

@@ -259,6 +259,17 @@ def attention_job(workload, size):
     return Job(lambda: sw.sync(f(qkv)), note=lambda: note)
 
 
+def long_sequence_job(variant, size):
+    """Four query heads on two key heads. One key head leaves none to exchange for rows."""
+    mesh, rng = sw.Mesh({"x": DEVICES}), np.random.default_rng(0)
+    spec = (None, "x", None, None) if variant == "heads" else (None, None, "x", None)
+    window, kv_heads = size.positions if variant == "window" else None, 1 + (variant != "zigzag")
+    shapes = [(1, n, size.longest, size.width // size.heads) for n in (4, kv_heads, kv_heads)]
+    qkv = [resident(rng.standard_normal(shape, np.float32), mesh, spec) for shape in shapes]
+    f = sw.jit(sw.grad(lambda qkv: sw.sum(sw.nn.attention(*qkv, causal=True, window=window) ** 2)))
+    return Job(lambda: sw.sync(f(qkv)))
+
+
 def reductions_job():
     mesh = sw.Mesh({"x": DEVICES})
 
@@ -321,6 +332,8 @@ def prepare(workload, variant, size, rank, scratch):
         return decoding_job(variant, size)
     if workload.startswith("attention"):
         return attention_job(workload, size)
+    if workload == "long-sequence":
+        return long_sequence_job(variant, size)
     if workload == "reduce-inside":
         return reductions_job()
     if workload == "call":

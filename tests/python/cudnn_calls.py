@@ -48,7 +48,7 @@ def calls_in(module):
     return calls
 
 
-def calls_of_jax(q, k, v, bias, scale, causal):
+def calls_of_jax(q, k, v, bias, scale, causal, window=None):
     """Forward and backward, for operands of (batch, sequence, heads, width).
 
     JAX's public function first asks the machine for cuDNN, so this goes to its primitives.
@@ -60,7 +60,7 @@ def calls_of_jax(q, k, v, bias, scale, causal):
         "variadic_args": (bias is not None, False),
         "mask_type": cudnn.MaskType.CAUSAL if causal else cudnn.MaskType.NO_MASK,
         "layout": cudnn.AttentionLayout.BTNH.value,
-        "sliding_window_length": None,
+        "sliding_window_length": window,
     }
 
     def both(q, k, v, bias):
@@ -92,6 +92,9 @@ def meaning_of(call):
             scores += rest[2 if is_backward else 0]
         if config["mask_type"] == "CAUSAL":
             scores = jnp.where(jnp.tri(*scores.shape[2:], dtype=bool), scores, -jnp.inf)
+        if window := config["sliding_window_length"]:
+            assert config["mask_type"] == "CAUSAL" and scores.shape[2] == scores.shape[3]
+            scores = jnp.where(jnp.tri(*scores.shape[2:], -window, dtype=bool), -jnp.inf, scores)
         workspace = jnp.zeros(0, jnp.uint8)
         if not is_backward:
             out = jnp.einsum("bnts,bsnh->bnth", jax.nn.softmax(scores), v)

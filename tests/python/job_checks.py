@@ -9,6 +9,7 @@ import threading
 import numpy as np
 import pytest
 
+import long_attention
 import shardwise as sw
 from harness import ROUNDS, Draw, check_gradients, check_values
 from probes import COLUMNS, ROWS, close, cost_of, same, uploaded
@@ -116,6 +117,15 @@ def processes_together_move_what_the_plan_says():
     step = sw.jit(lambda x, w: sw.shard(x @ w, line(), ()) + sw.shard(x, line(), ROWS)[:, :300])
     moved = cost_of(lambda: step(x, w))["bytes_exchanged"]
     assert sum(of_all_processes(moved)) == step.compile(x, w).plan.bytes_exchanged > 0
+
+
+@check
+def attention_crosses_processes_in_every_way():
+    axes, case = {"x": 2 * COUNT}, long_attention.Case
+    ways = case(axes, 701, heads=2, kv_heads=2, segments="packed").check()
+    ways |= case(axes, 401, window=120, mask="padding").check()
+    ways |= case(axes, 203, heads=1, width=64, causal=False, is_leanest=True).check()
+    assert ways >= {"heads", "balance", "gathers", "halo", "ring"}
 
 
 @check

@@ -25,6 +25,7 @@ def test_every_workload_runs(tmp_path):
         "mpi-bare",
         "layout-tp",
         "floor-threads",
+        "shardwise-window",
         "--chart",
         tmp_path / "chart.svg",
     ]
@@ -32,6 +33,7 @@ def test_every_workload_runs(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     assert len(re.findall(r"Shardwise, tensor-parallel +\d", result.stdout)) == 16
     assert len(re.findall(r"bare threads +\d", result.stdout)) == 3
+    assert re.search(r"with a window +\d", result.stdout)
     assert re.search(r"bfloat16 +\d", result.stdout)
     assert len(re.findall(r"(on MPI, tensor-parallel|MPI_Allreduce) +\d", result.stdout)) == 3
     assert re.search(r"on the CPU plugin +\d", result.stdout)

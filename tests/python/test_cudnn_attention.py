@@ -6,6 +6,7 @@ import ctypes
 import jax
 import pytest
 
+import long_attention
 import shardwise as sw
 from attention_cases import CASES, check_native, check_torch
 from cudnn_calls import calls_in, calls_of_jax, with_stand_ins
@@ -15,13 +16,13 @@ from test_torch_models import build
 from torch_probes import torch
 
 
-def module_for(hardware, dtype, width=64, causal=False, bias=None, kv_heads=4, keys=128):
+def module_for(hardware, dtype, width=64, causal=False, bias=None, kv_heads=4, keys=128, window=None):
     mesh = sw.Mesh({"x": 1}, backend=sw.Hardware.named(hardware))
     shapes = (2, 4, 128, width), (2, kv_heads, keys, width), (2, kv_heads, keys, width)
     qkv = [sw.placeholder(shape, dtype, mesh, ()) for shape in shapes]
 
     def loss(qkv, mask):
-        return sw.sum(sw.nn.attention(*qkv, causal=causal, mask=mask, scale=0.3) ** 2)
+        return sw.sum(sw.nn.attention(*qkv, causal=causal, mask=mask, scale=0.3, window=window) ** 2)
 
     mask = bias and sw.placeholder(bias, dtype, mesh, ())
     return sw.jit(sw.grad(loss)).compile(qkv, mask).to_stablehlo()
@@ -29,19 +30,20 @@ def module_for(hardware, dtype, width=64, causal=False, bias=None, kv_heads=4, k
 
 @pytest.mark.parametrize("dtype", [sw.bfloat16, sw.float16], ids=str)
 @pytest.mark.parametrize(
-    "causal, bias, kv_heads, keys",
+    "causal, bias, kv_heads, keys, window",
     [
-        (False, None, 4, 96),
-        (True, None, 2, 128),
-        (False, (1, 4, 128, 96), 1, 96),
-        (True, (2, 1, 128, 128), 2, 128),
+        (False, None, 4, 96, None),
+        (True, None, 2, 128, None),
+        (True, None, 2, 128, 40),
+        (False, (1, 4, 128, 96), 1, 96, None),
+        (True, (2, 1, 128, 128), 2, 128, None),
     ],
 )
-def test_every_field_is_that_of_jax(dtype, causal, bias, kv_heads, keys):
-    ours = calls_in(module_for("h100", dtype, 64, causal, bias, kv_heads, keys))
+def test_every_field_is_that_of_jax(dtype, causal, bias, kv_heads, keys, window):
+    ours = calls_in(module_for("h100", dtype, 64, causal, bias, kv_heads, keys, window))
     q = jax.ShapeDtypeStruct((2, 128, 4, 64), dtype)
     k = jax.ShapeDtypeStruct((2, keys, kv_heads, 64), dtype)
-    theirs = calls_of_jax(q, k, k, bias and jax.ShapeDtypeStruct(bias, dtype), 0.3, causal)
+    theirs = calls_of_jax(q, k, k, bias and jax.ShapeDtypeStruct(bias, dtype), 0.3, causal, window)
     for call in theirs:  # JAX spells out the defaults of this one message
         shape = call.config["cudnn_fmha_backend_config"]["intermediate_tensor_shape"]
         assert shape.pop("tuple_shapes") == []
@@ -114,6 +116,21 @@ def test_in_float16(name, mesh):
 )
 def test_from_pytorch(name, mesh):
     check_torch(CASES[name], mesh)
+
+
+# The last three have so many scores that a bias is made for one tile of them at a time.
+LONG = {
+    "a halo": long_attention.Case({"x": 3}, 200, window=20),
+    "a split cache": long_attention.Case({"x": 3}, 200, 2, spec=(), key_spec=long_attention.ROWS),
+    "a zigzag": long_attention.Case({"x": 2}, 8301, heads=1),
+    "documents": long_attention.Case({"x": 1}, 3001, batch=2, heads=1, segments="packed", mask="padding"),
+    "a bias for each key": long_attention.Case({"x": 1}, 4201, heads=1, mask="by key"),
+}
+
+
+@pytest.mark.parametrize("name", LONG)
+def test_long_sequences(name, mesh):
+    LONG[name].check(mesh.backend, sw.bfloat16)
 
 
 def test_a_llama_under_autocast(mesh):

@@ -59,6 +59,11 @@ class Reference {
                  kTolerance);
     bench_.check(ir::ops::attention_grad, attrs.with("per_query_head", int64_t{1}), backward,
                  {by_query(dq_), by_key(dk_, rows[1]), by_key(dv_, rows[1])}, kTolerance);
+    if (rows[1].begin % s_.group != 0 || rows[1].end % s_.group != 0) return;
+    const Array dk = summed_over_groups(dk_);
+    const Array dv = summed_over_groups(dv_);
+    bench_.check(ir::ops::attention_grad, attrs.with("per_query_head", int64_t{0}), backward,
+                 {by_query(dq_), by_key(dk, kv_heads), by_key(dv, kv_heads)}, kTolerance);
   }
 
   void check_all() { check(whole_box(logsumexp_.shape)); }
@@ -67,6 +72,14 @@ class Reference {
  private:
   Shape shape(int64_t rows, int64_t columns) const {
     return {s_.batch, s_.kv_heads * s_.group, rows, columns};
+  }
+
+  Array summed_over_groups(Array terms) const {
+    Array sums(DType::Float32, {s_.batch, s_.kv_heads, s_.keys, terms.shape[3]});
+    for_each_index(whole_box(terms.shape), [&](const Ints& index) {
+      sums[{index[0], index[1] / s_.group, index[2], index[3]}] += terms[index];
+    });
+    return sums;
   }
 
   Array random(const Shape& shape) {

@@ -59,7 +59,7 @@ const Entry* find_entry(const ir::Node& node) {
 bool has_long_rows(const ir::Graph& graph, const ir::Node& node) {
   if (contains(kFusedComposites, node.op)) return false;
   const auto width = [&](size_t operand) { return graph.shape(node.operands[operand]).back(); };
-  if (node.is(ops::attention) || node.is(ops::attention_grad)) {
+  if (ir::is_attention(node)) {
     return std::max(width(0), width(2)) > 1024;
   }
   const bool sums_columns = node.is(ops::layer_norm_grad) || node.is(ops::rms_norm_grad);
@@ -82,8 +82,6 @@ Support support(const ir::Graph& graph, const ir::Node& node) {
   const TensorType& first = graph.type(node.operands.front());
   if (is_half(first.dtype)) return Support::Widened;
   if (node.op->decompose == nullptr) return Support::Native;
-  // The kernels have no dropout.
-  if (ir::is_attention(node) && ir::AttentionOperands(graph, node).key) return Support::Decomposed;
   const bool is_softmax = node.is(ops::softmax) || node.is(ops::softmax_grad);
   const bool has_kernel = is_softmax
                               ? node.attrs.integer("axis") == first.rank() - 1

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "ir/attention.h"
+#include "backends/pjrt/module/cudnn_call.h"
 
 namespace shardwise::pjrt {
 namespace {
@@ -177,14 +177,14 @@ Vals write_attention(const Step& step) {
     return results;
   }
   const Attention attention(step);
-  return fits_cudnn(step.platform, step.graph, step.node) ? write_cudnn_attention(attention)
-                                                          : write_blockwise_attention(attention);
+  return cudnn_takes(step.platform, step.graph, step.node) ? write_cudnn_attention(attention)
+                                                           : write_blockwise_attention(attention);
 }
 
 int64_t attention_scratch_bytes(const Platform& platform, const ir::Graph& graph,
                                 const ir::Node& node) {
-  return fits_cudnn(platform, graph, node) ? cudnn_scratch_bytes(graph, node)
-                                           : blockwise_scratch_bytes(platform, graph, node);
+  return cudnn_takes(platform, graph, node) ? cudnn_scratch_bytes(graph, node)
+                                            : blockwise_scratch_bytes(platform, graph, node);
 }
 
 }  // namespace shardwise::pjrt

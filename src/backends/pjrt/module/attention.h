@@ -62,8 +62,7 @@ bool is_causal(const ir::Graph& graph, const ir::Node& node);
 // Whether some device has fewer keys than another.
 bool has_padded_keys(const ir::Graph& graph, const ir::Node& node);
 
-// cudnn_attention.cpp
-bool fits_cudnn(const Platform& platform, const ir::Graph& graph, const ir::Node& node);
+// cudnn_attention.cpp, for what `cudnn_takes`
 Vals write_cudnn_attention(const Attention& attention);
 int64_t cudnn_scratch_bytes(const ir::Graph& graph, const ir::Node& node);
 

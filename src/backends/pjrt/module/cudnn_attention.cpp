@@ -14,13 +14,16 @@ namespace {
 // A bias has at most this many elements, or 4 times as many where there are kManyKeys.
 constexpr int64_t kLargestBias = int64_t{1} << 24;
 constexpr int64_t kManyKeys = int64_t{1} << 18;
+
+// The sides of a tile. A few queries, as in decoding, take one call whatever the keys.
+constexpr int64_t kFewQueries = 16;
 constexpr int64_t kShortestSide = 1024;
 constexpr int64_t kLongestSide = 8192;
 
 // How a node is made of calls.
 class Form {
  public:
-  enum class Kind : uint8_t { None, Plain, WithBias, Tiles };
+  enum class Kind : uint8_t { Plain, WithBias, Tiles };
 
   Form(const ir::Graph& graph, const ir::Node& node)
       : graph_(graph),
@@ -40,14 +43,18 @@ class Form {
     bias[kRows] = queries_.dims[kRows].largest_part();
     bias[kColumns] = keys_.dims[kRows].largest_part();
     const int64_t largest = kLargestBias * (bias[kColumns] >= kManyKeys ? 4 : 1);
-    if (is_stored || bias[kBatch] * bias[kHeads] * bias[kRows] <=
-                         largest / std::max<int64_t>(bias[kColumns], 1)) {
+    const bool is_small =
+        bias[kRows] <= kFewQueries || std::max(bias[kRows], bias[kColumns]) <= kShortestSide;
+    if (is_stored || is_small ||
+        bias[kBatch] * bias[kHeads] * bias[kRows] <=
+            largest / std::max<int64_t>(bias[kColumns], 1)) {
       kind = Kind::WithBias;
       return;
     }
-    kind = ir::has_additive_mask(graph, node) ? Kind::None : Kind::Tiles;
+    kind = Kind::Tiles;
+    takes_all_keys_ = ir::has_additive_mask(graph, node);
     const auto is_too_long = [&] {
-      return bias[kBatch] * bias[kHeads] * side_ * side_ > largest ||
+      return bias[kBatch] * bias[kHeads] * side_ * key_blocks().size > largest ||
              (visibility_.window > 0 && 2 * side_ > visibility_.window);
     };
     while (side_ > kShortestSide && is_too_long()) side_ /= 2;
@@ -56,7 +63,10 @@ class Form {
   }
 
   Blocks query_blocks() const { return pjrt::query_blocks(graph_, node_, side_); }
-  Blocks key_blocks() const { return {keys_.dims[kRows].largest_part(), side_}; }
+  Blocks key_blocks() const {
+    const int64_t keys = keys_.dims[kRows].largest_part();
+    return {keys, takes_all_keys_ ? keys : side_};
+  }
 
   Kind kind = Kind::Plain;
   Shape bias;
@@ -88,6 +98,7 @@ class Form {
   const Layout& queries_;
   const Layout& keys_;
   int64_t side_ = kLongestSide;
+  bool takes_all_keys_ = false;  // in one tile, where log-sums could not be merged
 };
 
 CudnnCall whole_call(const Attention& attention) {
@@ -136,7 +147,16 @@ Vals write_plain(const Attention& attention, const Form& form) {
 
 Vals write_with_bias(const Attention& attention, const Form& form) {
   CudnnCall call = whole_call(attention);
-  call.mask = attention.sight.applied_to(bias_of(attention.step.writer, attention.mask, form.bias));
+  Writer& writer = attention.step.writer;
+  Sight sight = attention.sight;
+  if (attention.visibility.is_partial) {
+    // XLA would make the biases of all turns of a ring once, and keep them for every other ring.
+    const Vals tied = {sight.keys, call.k};
+    const Vals passed = writer.emit_all("stablehlo.optimization_barrier", tied, types_of(tied));
+    sight.keys = passed[0];
+    call.k = passed[1];
+  }
+  call.mask = sight.applied_to(bias_of(writer, attention.mask, form.bias));
   call.is_causal = form.square == attention.queries() &&
                    std::ranges::all_of(form.leads, [](int64_t lead) { return lead <= 0; });
   return call.write();
@@ -238,10 +258,6 @@ class TiledCalls {
 };
 
 }  // namespace
-
-bool fits_cudnn(const Platform& platform, const ir::Graph& graph, const ir::Node& node) {
-  return cudnn_takes(platform, graph, node) && Form(graph, node).kind != Form::Kind::None;
-}
 
 Vals write_cudnn_attention(const Attention& attention) {
   const Form form(attention.step.graph, attention.step.node);

@@ -236,8 +236,13 @@ class BackwardKernel final : public Kernel {
     const Scorer::Tiles tiles = {space.k, nth(space.q_t, i), space.mask, space.scores};
     if (!products.scorer.run(problem_, head, queries, keys, tiles, scratch)) return;
     products.dscores.run(space.v, nth(space.dout_t, i), space.dscores, scratch);
+    if (problem_.dropout) {
+      math_.draw(space.mask, head.draws_for(queries, keys), *problem_.dropout);
+      math_.multiply(space.dscores, space.mask.data);
+    }
     math_.differentiate(space.scores, space.dscores.data, nth(space.logsumexp, i).data,
                         nth(space.dots, i).data, problem_.scale);
+    if (problem_.dropout) math_.multiply(space.scores, space.mask.data);
     products.dv.run(space.scores, nth(space.dout, i), space.dv, scratch);
     products.dk.run(space.dscores, nth(space.q, i), space.dk, scratch);
     products.dq.run(space.k_t, space.dscores, nth(space.dq_t, i), scratch);

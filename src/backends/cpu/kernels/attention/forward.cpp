@@ -104,6 +104,10 @@ class ForwardKernel final : public Kernel {
         }
         math_.absorb(space.scores, nth(space.largest, i).data, nth(space.total, i).data,
                      nth(space.sums, i));
+        if (problem_.dropout) {
+          math_.draw(space.mask, head.draws_for(band[i], keys), *problem_.dropout);
+          math_.multiply(space.scores, space.mask.data);
+        }
         products.weigh.run(space.v, space.scores, nth(space.sums, i), space.arena.rest());
       }
     }

@@ -24,21 +24,24 @@ Problem::Problem(const Binding& binding)
       q(binding, 0),
       k(binding, 1),
       v(binding, 2),
-      scale(static_cast<float>(binding.node().attrs.real("scale"))) {
-  const ir::AttentionOperands at(binding.graph, binding.node());
-  if (at.mask) {
-    mask.emplace(binding, *at.mask);
-    first_mask_column_ = binding.operands[*at.mask].box[3].begin;
+      scale(static_cast<float>(binding.node().attrs.real("scale"))),
+      at_(binding.graph, binding.node()) {
+  if (at_.key) dropout = binding.node().attrs.real("dropout");
+  if (at_.row_numbers) row_number_stride_ = binding.operands[*at_.row_numbers].strides[0];
+  if (at_.mask) {
+    mask.emplace(binding, *at_.mask);
+    first_mask_column_ = binding.operands[*at_.mask].box[3].begin;
   }
-  if (at.segments) {
-    segments_ = at.segments;
-    query_segment_strides_ = binding.operands[*at.segments].strides;
-    key_segment_strides_ = binding.operands[*at.segments + 1].strides;
+  if (at_.segments) {
+    query_segment_strides_ = binding.operands[*at_.segments].strides;
+    key_segment_strides_ = binding.operands[*at_.segments + 1].strides;
   }
   const LocalView& queries = binding.operands[0];
   const LocalView& keys = binding.operands[1];
   batch_ = queries.box[0].size();
+  first_row_ = queries.box[0].begin;
   heads_ = queries.box[1].size();
+  all_heads_ = queries.shape[1];
   kv_heads_ = keys.box[1].size();
   first_head_ = queries.box[1].begin;
   first_kv_head_ = keys.box[1].begin;
@@ -59,12 +62,21 @@ Head Problem::head(const Call& call, int64_t number) const {
             k.at(call, batch, kv_index),
             v.at(call, batch, kv_index),
             mask ? mask->at(call, batch, index) : nullptr};
-  if (segments_) {
+  if (at_.segments) {
     const auto row_of = [&](size_t operand, const Ints& strides) {
       return Segments{call.operand<int64_t>(operand) + batch * strides[0], strides[1]};
     };
-    head.query_segments = row_of(*segments_, query_segment_strides_);
-    head.key_segments = row_of(*segments_ + 1, key_segment_strides_);
+    head.query_segments = row_of(*at_.segments, query_segment_strides_);
+    head.key_segments = row_of(*at_.segments + 1, key_segment_strides_);
+  }
+  if (at_.key) {
+    const uint64_t row = at_.row_numbers
+                             ? call.operand<int64_t>(*at_.row_numbers)[batch * row_number_stride_]
+                             : first_row_ + batch;
+    const uint64_t keys = visibility.keys.original_length();
+    const uint64_t matrix = row * all_heads_ + first_head_ + index;
+    head.draws = {*call.operand<uint64_t>(*at_.key),
+                  matrix * visibility.queries.original_length() * keys, keys};
   }
   return head;
 }
@@ -77,7 +89,8 @@ KernelPtr bind_attention(const Binding& binding) {
   constexpr int64_t kMostKeys = 1 << 20;  // the row-by-row kernel keeps a score for each in scratch
   const ir::Visibility visibility(binding.node().attrs, binding.operands[0].shape,
                                   binding.operands[1].shape);
-  const bool goes_by_rows = visibility.queries.is_original() && visibility.keys.is_original() &&
+  const bool goes_by_rows = !ir::AttentionOperands(binding.graph, binding.node()).key &&
+                            visibility.queries.is_original() && visibility.keys.is_original() &&
                             binding.operands[0].box[2].size() <= kFewQueries &&
                             binding.operands[1].box[2].size() <= kMostKeys;
   return goes_by_rows ? attention::bind_row_by_row(binding) : attention::bind_forward(binding);

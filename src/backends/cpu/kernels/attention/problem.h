@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "backends/cpu/kernels/attention/scores.h"
 #include "backends/cpu/kernels/kernel.h"
 #include "backends/cpu/kernels/linalg/matrix.h"
 #include "ir/attention.h"
@@ -46,6 +47,12 @@ struct Head {
   const float* mask = nullptr;
   Segments query_segments;
   Segments key_segments;
+  Draws draws;  // of all its original queries and keys
+
+  Draws draws_for(const Block& queries, const Block& keys) const {
+    return {draws.key, draws.first + keys.indices.begin + queries.indices.begin * draws.stride,
+            draws.stride};
+  }
 };
 
 // One device's part of an attention or of its gradient. Heads and rows count from the start of
@@ -78,6 +85,7 @@ class Problem {
   PerHead v;
   std::optional<PerHead> mask;
   float scale;
+  std::optional<double> dropout;
 
  private:
   int64_t batch_;
@@ -87,7 +95,10 @@ class Problem {
   int64_t first_kv_head_;
   int64_t group_;  // query heads per kv head
   int64_t first_mask_column_ = 0;
-  std::optional<size_t> segments_;  // the operand with those of the queries
+  int64_t first_row_;  // of the batch
+  int64_t all_heads_;
+  ir::AttentionOperands at_;
+  int64_t row_number_stride_ = 0;
   Ints query_segment_strides_;
   Ints key_segment_strides_;
 };

@@ -4,6 +4,8 @@
 #include <cmath>
 
 #include "backends/cpu/kernels/simd/targets.h"
+#include "backends/cpu/kernels/simd/threefry.h"
+#include "ir/attention.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/kernels/attention/scores.cpp"
@@ -37,6 +39,26 @@ void ScaleTile(Tile tile, float factor) {
 void AddTile(Tile tile, const float* other) {
   for (int64_t i = 0; i < tile.size(); i += kLanes) {
     hn::Store(hn::Add(hn::Load(d, tile.data + i), hn::Load(d, other + i)), d, tile.data + i);
+  }
+}
+
+void MultiplyTile(Tile tile, const float* other) {
+  for (int64_t i = 0; i < tile.size(); i += kLanes) {
+    hn::Store(hn::Mul(hn::Load(d, tile.data + i), hn::Load(d, other + i)), d, tile.data + i);
+  }
+}
+
+void Draw(Tile factors, attention::Draws draws, double rate) {
+  const float threshold = std::ldexp(static_cast<float>(rate), ir::kUniformBits);
+  const auto kept = static_cast<float>(ir::dropout_scale(rate));
+  for (int64_t row = 0; row < factors.rows; ++row) {
+    float* x = factors.data + row * factors.columns;
+    uint64_t counter = draws.first + row;
+    for (int64_t column = 0; column < factors.columns; ++column, counter += draws.stride) {
+      const auto top =
+          static_cast<int32_t>(Threefry()(draws.key, counter) >> (64 - ir::kUniformBits));
+      x[column] = static_cast<float>(top) < threshold ? 0 : kept;
+    }
   }
 }
 
@@ -148,7 +170,9 @@ const attention::ScoreMath* ScoreMathTable() {
   static constexpr attention::ScoreMath kTable = {
       .scale = ScaleTile,
       .add = AddTile,
+      .multiply = MultiplyTile,
       .is_all_hidden = IsAllHidden,
+      .draw = Draw,
       .hide = Hide,
       .absorb = Absorb,
       .finish = Finish,

@@ -19,10 +19,21 @@ struct Tile {
   int64_t size() const { return rows * columns; }
 };
 
+// The random numbers of a tile: that of row r and column c has the counter first + r + c * stride.
+struct Draws {
+  uint64_t key = 0;
+  uint64_t first = 0;
+  uint64_t stride = 0;
+};
+
 struct ScoreMath {
   void (*scale)(Tile tile, float factor);
   void (*add)(Tile tile, const float* other);
+  void (*multiply)(Tile tile, const float* other);
   bool (*is_all_hidden)(Tile mask);
+
+  // Writes what dropout multiplies each weight by.
+  void (*draw)(Tile factors, Draws draws, double rate);
 
   // Applies the causal mask: in column c, the rows from min(horizon + c, rows) on become -inf.
   void (*hide)(Tile scores, int64_t horizon, int64_t rows);
