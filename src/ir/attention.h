@@ -32,7 +32,9 @@
 // be there. `query_order` and `key_order` say that the rows are some of the original ones, in
 // another order: each holds the original length, and then the begin and end of each run of rows.
 // The mask's rows go with the queries, but its columns stay the original keys. `partial` says that
-// the queries see other keys too, which a gradient's logsumexp includes.
+// the queries see other keys too, which a gradient's logsumexp includes. A forward node may then
+// have a third result, shaped like the logsumexp: the sum of e^(score - logsumexp). That is 1,
+// unless rounding has lost the sum from the logsumexp, or the row sees no key.
 namespace shardwise::ir {
 
 // Where the optional operands are.

@@ -103,7 +103,9 @@ class Case:
         specs = self.spec, *[self.key_spec or self.spec] * 2, self.spec
         tensors = [sw.shard(x, mesh, spec) for x, spec in zip(arrays, specs, strict=True)]
         arguments = tensors, *hiders
-        limit = leanest_plan(outcome, *arguments).peak_bytes if self.is_leanest else self.memory_limit
+        limit = (
+            leanest_plan(outcome, *arguments).peak_bytes if self.is_leanest else self.memory_limit
+        )
         step = sw.jit(outcome, memory_limit=limit)
         if of_queries[2] * self.keys <= MOST_DENSE_SCORES:
             reference = dense_attention(*arrays, self.bias(*hiders))

@@ -16,13 +16,17 @@ from test_torch_models import build
 from torch_probes import torch
 
 
-def module_for(hardware, dtype, width=64, causal=False, bias=None, kv_heads=4, keys=128, window=None):
+def module_for(
+    hardware, dtype, width=64, causal=False, bias=None, kv_heads=4, keys=128, window=None
+):
     mesh = sw.Mesh({"x": 1}, backend=sw.Hardware.named(hardware))
     shapes = (2, 4, 128, width), (2, kv_heads, keys, width), (2, kv_heads, keys, width)
     qkv = [sw.placeholder(shape, dtype, mesh, ()) for shape in shapes]
 
     def loss(qkv, mask):
-        return sw.sum(sw.nn.attention(*qkv, causal=causal, mask=mask, scale=0.3, window=window) ** 2)
+        return sw.sum(
+            sw.nn.attention(*qkv, causal=causal, mask=mask, scale=0.3, window=window) ** 2
+        )
 
     mask = bias and sw.placeholder(bias, dtype, mesh, ())
     return sw.jit(sw.grad(loss)).compile(qkv, mask).to_stablehlo()
@@ -123,7 +127,9 @@ LONG = {
     "a halo": long_attention.Case({"x": 3}, 200, window=20),
     "a split cache": long_attention.Case({"x": 3}, 200, 2, spec=(), key_spec=long_attention.ROWS),
     "a zigzag": long_attention.Case({"x": 2}, 8301, heads=1),
-    "documents": long_attention.Case({"x": 1}, 3001, batch=2, heads=1, segments="packed", mask="padding"),
+    "documents": long_attention.Case(
+        {"x": 1}, 3001, batch=2, heads=1, segments="packed", mask="padding"
+    ),
     "a bias for each key": long_attention.Case({"x": 1}, 4201, heads=1, mask="by key"),
 }
 

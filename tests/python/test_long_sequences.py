@@ -41,6 +41,17 @@ def test_a_ring_on_a_plugin():
     assert "ring" in case.check(plugin())
 
 
+@pytest.mark.parametrize("queries, on_plugin", [(2, False), (20, False), (2, True)])
+def test_unequal_parts_of_the_keys_are_merged_at_large_scores(queries, on_plugin):
+    mesh = mesh_of(x=2) if on_plugin else sw.Mesh({"x": 2})
+    spec = None, None, sw.Split("x", sizes=[10, 30]), None
+    q, k = (np.full((1, 1, length, 1), 1e4, np.float32) for length in (queries, 40))
+    v = sw.shard(np.arange(40, dtype=np.float32).reshape(k.shape), mesh, spec)
+    out, pullback = sw.vjp(lambda v: sw.nn.attention(q, sw.shard(k, mesh, spec), v), v)
+    close(out, np.full(q.shape, 19.5))
+    close(pullback(sw.ones_like(out))[0], np.full(k.shape, queries / 40))
+
+
 @pytest.mark.parametrize("seed", range(6 * ROUNDS))
 def test_random_cases(seed):
     for case in range(10):

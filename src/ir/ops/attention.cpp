@@ -82,7 +82,8 @@ FactorRule attention_factors(const Graph& graph, const Node& node) {
   const TensorRule logsumexp = dims_of({kBatch, kHead, kQuery});
   rule.operands = inputs;
   if (node.is(attention)) {
-    rule.results = {out, logsumexp};
+    rule.results = {out};
+    rule.results.resize(node.results.size(), logsumexp);
   } else {
     rule.operands.insert(rule.operands.end(), {out, logsumexp, out});
     rule.results = inputs;

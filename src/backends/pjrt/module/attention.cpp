@@ -177,8 +177,12 @@ Vals write_attention(const Step& step) {
     return results;
   }
   const Attention attention(step);
-  return cudnn_takes(step.platform, step.graph, step.node) ? write_cudnn_attention(attention)
-                                                           : write_blockwise_attention(attention);
+  if (!cudnn_takes(step.platform, step.graph, step.node))
+    return write_blockwise_attention(attention);
+  Vals results = write_cudnn_attention(attention);
+  // cuDNN tells nothing of what its logsumexp has lost.
+  if (results.size() < step.node.results.size()) results.push_back(full_like(results[1], 1));
+  return results;
 }
 
 int64_t attention_scratch_bytes(const Platform& platform, const ir::Graph& graph,

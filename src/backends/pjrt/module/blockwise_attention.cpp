@@ -82,16 +82,18 @@ class Loops {
 
   Vals forward() const {
     const Step& step = attention_.step;
-    const Vals results = tiles_.over_queries({grouped(full(writer_, step.result_type(0), 0)),
-                                              grouped(full(writer_, step.result_type(1), 0))},
-                                             [&](const Block& rows, const Vals& all) {
-                                               const Vals own =
-                                                   attend(rows, rows.of(all[0], kQueries).shape());
-                                               return Vals{rows.written(all[0], own[0], kQueries),
-                                                           rows.written(all[1], own[1], kQueries)};
-                                             });
-    return {reshape(results[0], step.result_type(0).shape),
-            reshape(results[1], step.result_type(1).shape)};
+    Vals results;
+    for (size_t i = 0; i < step.node.results.size(); ++i) {
+      results.push_back(grouped(full(writer_, step.result_type(i), 0)));
+    }
+    results = tiles_.over_queries(results, [&](const Block& rows, Vals all) {
+      const Vals own = attend(rows, rows.of(all[0], kQueries).shape());
+      for (size_t i = 0; i < all.size(); ++i) all[i] = rows.written(all[i], own[i], kQueries);
+      return all;
+    });
+    for (size_t i = 0; i < results.size(); ++i)
+      results[i] = reshape(results[i], step.result_type(i).shape);
+    return results;
   }
 
   Vals backward() const {
@@ -162,7 +164,7 @@ class Loops {
                   full_like(tile, 0), tile * full_like(tile, ir::dropout_scale(rate)));
   }
 
-  // Gives (out, logsumexp) for these queries. `shape` is that of out.
+  // Gives (out, logsumexp, total) for these queries. `shape` is that of out.
   Vals attend(const Block& rows, const Shape& shape) const {
     const Val zeros = wide_zeros({shape.begin(), shape.end() - 1});
     const Vals last = tiles_.over_keys(
@@ -181,8 +183,9 @@ class Loops {
                       so_far[2] * along_rows(fading, mixed) + mixed};
         });
     const Val total = nonzero(last[1]);
-    return {convert(last[2] / along_rows(total, last[2]), q_.dtype()),
-            last[0] + apply("log", total)};
+    const Val logsumexp = last[0] + apply("log", total);
+    return {convert(last[2] / along_rows(total, last[2]), q_.dtype()), logsumexp,
+            last[1] * apply("exponential", last[0] - finite(logsumexp))};
   }
 
   // Gives dq for these queries, and adds their share to dk and dv.

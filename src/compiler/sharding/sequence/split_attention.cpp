@@ -108,8 +108,8 @@ class Writer {
 
   size_t results_by_query() const { return is_gradient_ ? 1 : 2; }
 
-  // The op itself, on what each device holds.
-  Values attend(Values operands, const Attrs& attrs) {
+  // The operands, with the mask broadcast to the scores again.
+  Values with_full_mask(Values operands) {
     const ValueId q = operands[0];
     if (at_.mask) {
       ValueId& mask = operands[*at_.mask];
@@ -122,6 +122,12 @@ class Writer {
             mover_.emit(ops::broadcast, {mask}, {{"shape", shape}, {"dims", sequence(4)}}, layout);
       }
     }
+    return operands;
+  }
+
+  // The op itself, on what each device holds.
+  Values attend(const Values& operands, const Attrs& attrs) {
+    const ValueId q = operands[0];
     Types types = node_.types;
     std::vector<Layout> layouts;
     for (size_t i = 0; i < types.size(); ++i) {
@@ -133,7 +139,7 @@ class Writer {
       layout.dims.pop_back();
       if (shape.size() == 4) layout.dims.push_back(Cuts::whole(shape[3]));
     }
-    return mover_.emit(*node_.op, operands, attrs, types, layouts);
+    return mover_.emit(*node_.op, with_full_mask(operands), attrs, types, layouts);
   }
 
   // ---- Log-sums
@@ -171,20 +177,41 @@ class Writer {
     return {mover_.apply(ops::add, {share(a), share(b)}), logsumexp};
   }
 
-  // Each device attends to its own keys, as suits a few queries and a split cache.
+  // The (out, logsumexp, total) over each device's own keys, also for a gradient.
+  Values forward_with_totals() {
+    Values operands = with_full_mask(operands_);
+    operands.erase(operands.begin() + 3, operands.begin() + static_cast<int64_t>(at_.required));
+    Types types = is_gradient_ ? graph_.types({operands_[3], operands_[4]}) : node_.types;
+    std::vector<Layout> layouts = node_.layouts;
+    if (is_gradient_) layouts = {mover_.layout(operands_[3]), mover_.layout(operands_[4])};
+    return mover_.emit(ops::attention, operands, attrs_, joined(types, {types[1]}),
+                       joined(layouts, {layouts[1]}));
+  }
+
+  // Each device attends to its own keys, as suits a few queries and a split cache. At large scores
+  // a log-sum has lost its sum, so the gradient counts that again, and divides dout by it.
   Values where_the_keys_are() {
     mover_.explain("attention's keys are split, so devices merge what their own gave");
-    const auto reduced = [&](ValueId x, Reducer reducer) {
+    const auto reduced = [&](ValueId x, Reducer reducer = Reducer::Sum) {
       return mover_.moved(x, mover_.layout(x), rows_of(1).axis_set(), reducer);
     };
-    const Values own = attend(operands_, attrs_.with("partial", int64_t{1}));
-    if (is_gradient_) return {reduced(mover_.widened(own[0]), Reducer::Sum), own[1], own[2]};
-    const ValueId shift = finite(reduced(own[1], Reducer::Max));
-    const ValueId weights = exp_of_difference(own[1], shift);
-    const ValueId total = reduced(weights, Reducer::Sum);
-    const ValueId shares = mover_.apply(ops::divide, {weights, with_replaced(total, 0, 1)});
-    return {reduced(weighted(own[0], shares), Reducer::Sum),
-            mover_.apply(ops::add, {shift, mover_.apply(ops::log, {total})})};
+    attrs_ = attrs_.with("partial", int64_t{1});
+    const Values own = forward_with_totals();
+    const ValueId shift = finite(is_gradient_ ? operands_[4] : reduced(own[1], Reducer::Max));
+    const ValueId weights = mover_.apply(ops::multiply, {exp_of_difference(own[1], shift), own[2]});
+    const ValueId total = reduced(weights);
+    const auto over_total = [&](ValueId x) {
+      return mover_.apply(ops::divide, {x, with_replaced(total, 0, 1)});
+    };
+    if (!is_gradient_) {
+      return {reduced(weighted(own[0], over_total(weights))),
+              mover_.apply(ops::add, {shift, mover_.apply(ops::log, {total})})};
+    }
+    ValueId& dout = operands_[5];
+    dout = mover_.converted(weighted(dout, over_total(mover_.full_like(total, 1))),
+                            graph_.dtype(dout));
+    const Values gradients = attend(operands_, attrs_);
+    return {reduced(mover_.widened(gradients[0])), gradients[1], gradients[2]};
   }
 
   // ---- Heads for rows

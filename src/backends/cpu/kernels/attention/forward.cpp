@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <utility>
 
@@ -115,9 +116,17 @@ class ForwardKernel final : public Kernel {
     float* out = call.result<float>(0) + number * problem_.queries() * problem_.value_width();
     float* logsumexp = call.result<float>(1) + number * problem_.queries();
     for (int64_t i = 0; i < std::ssize(band); ++i) {
+      const Range rows = band[i].rows;
+      float* largest = space.scores.data;
+      std::copy_n(nth(space.largest, i).data, rows.size(), largest);
       math_.finish(nth(space.sums, i), nth(space.largest, i).data, nth(space.total, i).data);
-      store_from_columns(nth(space.sums, i), out, problem_.value_width(), band[i].rows);
-      store_from_columns(nth(space.largest, i), logsumexp, 1, band[i].rows);
+      store_from_columns(nth(space.sums, i), out, problem_.value_width(), rows);
+      store_from_columns(nth(space.largest, i), logsumexp, 1, rows);
+      for (int64_t j = 0; problem_.gives_totals && j < rows.size(); ++j) {
+        const float total = nth(space.total, i).data[j];
+        call.result<float>(2)[number * problem_.queries() + rows.begin + j] =
+            total == 0 ? 0 : total * std::exp(largest[j] - logsumexp[rows.begin + j]);
+      }
     }
   }
 

@@ -26,6 +26,7 @@ Problem::Problem(const Binding& binding)
       v(binding, 2),
       scale(static_cast<float>(binding.node().attrs.real("scale"))),
       at_(binding.graph, binding.node()) {
+  gives_totals = binding.node().is(ir::ops::attention) && binding.results.size() == 3;
   if (at_.key) dropout = binding.node().attrs.real("dropout");
   if (at_.row_numbers) row_number_stride_ = binding.operands[*at_.row_numbers].strides[0];
   if (at_.mask) {

@@ -86,6 +86,7 @@ class Problem {
   std::optional<PerHead> mask;
   float scale;
   std::optional<double> dropout;
+  bool gives_totals = false;  // the third result of a forward node
 
  private:
   int64_t batch_;

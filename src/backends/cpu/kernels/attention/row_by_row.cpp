@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 #include "backends/cpu/kernels/attention/problem.h"
@@ -37,14 +38,16 @@ class RowByRowKernel final : public Kernel {
     const Range share = fair_share({0, problem_.head_count() * queries}, call.thread, threads_);
     for (int64_t row = share.begin; row < share.end; ++row) {
       float* out = call.result<float>(0) + row * problem_.value_width();
+      float* total = problem_.gives_totals ? call.result<float>(2) + row : nullptr;
       call.result<float>(1)[row] =
-          attend(problem_.head(call, row / queries), row % queries, out, call.scratch);
+          attend(problem_.head(call, row / queries), row % queries, out, total, call.scratch);
     }
   }
 
  private:
-  // Returns the logsumexp.
-  float attend(const Head& head, int64_t query, float* out, std::byte* scratch) const {
+  // Returns the logsumexp. `total` may be null.
+  float attend(const Head& head, int64_t query, float* out, float* total,
+               std::byte* scratch) const {
     const int64_t first_key = problem_.key_runs.empty() ? 0 : problem_.key_runs[0].indices.begin;
     const auto mask_at = [&](int64_t key) {
       return head.mask[problem_.mask_offset(query, first_key + key)];
@@ -78,7 +81,12 @@ class RowByRowKernel final : public Kernel {
     for (int64_t i = 0; head.key_segments.first != nullptr && i < keys.size(); ++i) {
       if (is_foreign(keys.begin + i)) scores.data[i] = kHidden;
     }
+    const float* best = total != nullptr && !keys.empty()
+                            ? std::max_element(scores.data, scores.data + keys.size())
+                            : &kHidden;
+    const float largest = *best;
     const float logsumexp = math_.softmax(scores);
+    if (total != nullptr) *total = largest == kHidden ? 0 : std::exp(largest - logsumexp) / *best;
     weigh_gemm_.run(weigh_.resized(1, keys.size(), weigh_.n()), scores.data,
                     head.v + problem_.v.matrix.offset(keys.begin, 0), out, scratch + score_bytes_);
     return logsumexp;
