@@ -20,10 +20,11 @@ class Llama:
 class Case:
     """One AdamW step with float32 weights and bfloat16 work, on `data` x `model` H100s.
 
-    A long-llama has one row, and splits its sequence over the devices of `data`.
+    A long-llama has one row, and splits its sequence over the devices of `data`. A qwen-moe is
+    Qwen3-30B-A3B, whose experts are split over them.
     """
 
-    kind: str  # llama, torch-llama, fitted-llama, long-llama, torch-gpt2 or torch-resnet
+    kind: str  # llama, torch-llama, fitted-llama, long-llama, qwen-moe, torch-gpt2 or torch-resnet
     layers: int
     data: int = 8
     model: int = 1
@@ -61,6 +62,7 @@ CASES = {
         Case("torch-llama", 4, **TENSOR_PARALLEL),
         Case("fitted-llama", 32, rows=2),
         Case("long-llama", 4, data=64, length=2**20),
+        Case("qwen-moe", 4, length=4096),
         Case("torch-gpt2", 12, rows=8, length=1024),
         Case("torch-resnet", 50, rows=64, length=224),
     ),

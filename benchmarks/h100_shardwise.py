@@ -19,7 +19,7 @@ RESNET_DEPTHS = {14: [1, 1, 1, 1], 50: [3, 4, 6, 3], 101: [3, 4, 23, 3]}
 
 
 def mesh_of(case, hardware="h100"):
-    axis = "context" if case.kind == "long-llama" else "data"
+    axis = {"long-llama": "context", "qwen-moe": "expert"}.get(case.kind, "data")
     return sw.Mesh({axis: case.data, "model": case.model}, backend=sw.Hardware.named(hardware))
 
 
@@ -45,6 +45,9 @@ def torch_model(case):
             vocab_size=case.llama.words,
             max_position_embeddings=case.length,
         )
+    elif case.kind == "qwen-moe":
+        architecture = hf.Qwen3MoeForCausalLM
+        config = hf.Qwen3MoeConfig(num_hidden_layers=case.layers, head_dim=HEAD_WIDTH)
     elif case.kind == "torch-gpt2":
         architecture = hf.GPT2LMHeadModel
         config = hf.GPT2Config(n_layer=case.layers, n_positions=case.length)
@@ -60,8 +63,8 @@ def torch_model(case):
 
 
 def staged_torch(case, mesh):
-    """The step that `shardwise plan --autocast` traces, less its clipping. A fitted or long one has
-    mixed precision instead, and is given nothing but the memory of the GPU."""
+    """The step that `shardwise plan --autocast` traces, less its clipping. A fitted, long or sparse
+    one has mixed precision instead, and is given nothing but the memory of the GPU."""
     import torch
 
     import shardwise.torch as swt
@@ -78,9 +81,11 @@ def staged_torch(case, mesh):
             "forward(labels)": (rows,),
         }
     autocast, options = torch.bfloat16, {}
-    if case.kind in ("fitted-llama", "long-llama"):
+    if case.kind in ("fitted-llama", "long-llama", "qwen-moe"):
         autocast, options = None, {"memory_limit": mesh.backend.memory, "compute_dtype": autocast}
-    layout, rows = ("axes", 1) if case.kind == "long-llama" else (layout, case.rows * case.data)
+    if case.kind in ("long-llama", "qwen-moe"):
+        layout = "axes"
+    rows = 1 if case.kind == "long-llama" else case.rows * case.data
     swt.shard_module(model, mesh, layout, **options)
     batch = pretrained.example_batch(model, rows, case.length, trains=True)
     step = Step(model, sw.tree_map(on_device, batch), autocast=autocast)
