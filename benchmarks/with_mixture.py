@@ -28,7 +28,11 @@ def built(size, variant):
         num_experts_per_tok=CHOSEN,
         experts_implementation=variant if variant in ("eager", "grouped_mm") else None,
     )
-    return hf.MixtralForCausalLM(config)
+    model = hf.MixtralForCausalLM(config)
+    # With larger embeddings each token's own decides its experts, so the routing is about as even
+    # as a trained router's. Otherwise deep layers of a random model see nearly one vector.
+    torch.nn.init.normal_(model.model.embed_tokens.weight)
+    return model
 
 
 def to_the_first_device(_, arguments):
