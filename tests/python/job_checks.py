@@ -122,7 +122,8 @@ def processes_together_move_what_the_plan_says():
 @check
 def attention_crosses_processes_in_every_way():
     axes, case = {"x": 2 * COUNT}, long_attention.Case
-    ways = case(axes, 701, heads=2, kv_heads=2, segments="packed").check()
+    ways = case(axes, 201, heads=2 * COUNT, kv_heads=2 * COUNT, width=32).check()
+    ways |= case(axes, 951, segments="packed").check()
     ways |= case(axes, 401, window=120, mask="padding").check()
     ways |= case(axes, 203, heads=1, width=64, causal=False, is_leanest=True).check()
     assert ways >= {"heads", "balance", "gathers", "halo", "ring"}
