@@ -301,8 +301,9 @@ class Propagator {
         const Layout& layout = graph_.layout(loop.operands[i]);
         if (graph_.shape(loop.operands[i]) != graph_.shape(y) || layout.mesh != wish.mesh) continue;
         const Cuts& cuts = layout.dims[dim];
-        if (cuts.is_split() && covers({wish.mesh, {cuts}}, {wish.mesh, {*wanted}}))
-          wish.cuts = cuts;
+        const Layout held{wish.mesh, {cuts}};
+        const Layout asked{wish.mesh, {*wanted}};
+        if (cuts.is_split() && covers(held, asked)) wish.cuts = cuts;
       }
     }
   }
