@@ -136,10 +136,9 @@ extern const Op layer_norm_grad;  // (x, weight, dy) {eps} -> (dx, dweight, dbia
 extern const Op rms_norm;         // (x, weight) {eps}
 extern const Op rms_norm_grad;    // (x, weight, dy) {eps} -> (dx, dweight)
 
-// (q, k, v[, mask][, key]) {scale, causal, dropout} -> (out, logsumexp): see attention.h.
+// (q, k, v, optional operands...) {scale, causal, ...} -> (out, logsumexp): see attention.h.
 extern const Op attention;
-// (q, k, v, out, logsumexp, dout[, mask][, key]) {scale, causal, dropout, per_query_head} ->
-// (dq, dk, dv).
+// (q, k, v, out, logsumexp, dout, optional operands...) {the same, per_query_head} -> (dq, dk, dv).
 extern const Op attention_grad;
 
 // ---- Ops that hold regions (ops/repeat.cpp, ops/scan.cpp, ops/call.cpp)
