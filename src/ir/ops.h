@@ -71,6 +71,7 @@ extern const Op update_slice;
 //
 // `bounds` says what an index outside [0, length) does: "fail" (reported when the result is read;
 // otherwise as "drop"), "clamp", or "drop" (gives zero). So does an index outside a device's box.
+// lookups.h has an optional attribute for tables in parts.
 extern const Op gather;
 
 // (table, updates, indices...) {table_dims, index_dims, bounds, combiner}: the inverse of gather,
@@ -143,7 +144,7 @@ extern const Op attention_grad;
 
 // ---- Ops that hold regions (ops/repeat.cpp, ops/scan.cpp, ops/call.cpp)
 //
-// The others are in call.h, cond.h, while_loop.h and custom_gradient.h.
+// The others are in call.h, cond.h, while_loop.h, custom_gradient.h and experts.h.
 
 // (carries..., invariants...) {body, trips} -> the carries after `trips` runs of `body`, a region
 // whose inputs are the operands and whose outputs are the next carries.
