@@ -126,19 +126,49 @@ def test_a_gradient_of_a_gradient():
     found = []
     for experts, x, chosen, weights in experts_and_arguments("mixtral"):
         y = experts(x.requires_grad_(), chosen, weights)
-        (by_rows,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
-        found.append(torch.autograd.grad(by_rows.square().sum(), list(experts.parameters())))
+        (first,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+        found.append(torch.autograd.grad(first.square().sum(), list(experts.parameters())))
     assert_alike(found[1], found[0])
 
 
-def test_an_activation_with_a_gradient_rule_of_its_own_keeps_it():
+def by_rows(experts, x, chosen, weights):
+    return [torch.func.grad(lambda x: experts(x, chosen, weights).square().sum())(x)]
+
+
+def by_params(experts, *arguments):
+    def loss(params):
+        return torch.func.functional_call(experts, params, arguments).square().sum()
+
+    return list(torch.func.grad(loss)(dict(experts.named_parameters())).values())
+
+
+def traced_through(experts, *arguments):
+    with torch.no_grad():
+        is_plain = arguments[0].is_cpu
+        return [(experts if is_plain else torch.compile(experts, backend="aot_eager"))(*arguments)]
+
+
+def with_a_hook(experts, *arguments):
+    seen = []
+    experts.act_fn.register_forward_hook(lambda _, x, y: seen.append(y.max().item()))
+    return [experts(*arguments), torch.tensor(max(seen))]
+
+
+@pytest.mark.parametrize("run", [by_rows, by_params, traced_through, with_a_hook])
+def test_transforms_and_hooks_see_the_experts(run):
+    theirs, ours = (run(*each) for each in experts_and_arguments("mixtral"))
+    assert_alike(ours, theirs)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_an_activation_with_a_gradient_rule_of_its_own_keeps_it(is_nested):
     class Straight(torch.nn.Module):
         def forward(self, x):
             return x + (x.round() - x).detach()
 
     found = []
     for experts, x, chosen, weights in experts_and_arguments("mixtral"):
-        experts.act_fn = Straight()
+        experts.act_fn = torch.nn.Sequential(Straight()) if is_nested else Straight()
         found.append(torch.autograd.grad(experts(x, chosen, weights).sum(), experts.gate_up_proj))
     assert_alike(found[1], found[0])
 

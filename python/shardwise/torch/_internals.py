@@ -277,13 +277,13 @@ def is_in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+def is_in_torch_func() -> bool:
+    return _C._are_functorch_transforms_active()
+
+
 def is_under_transform() -> bool:
     """Whether forward mode, one of `torch.func`'s transforms or a mode would see each op."""
-    return bool(
-        is_in_forward_mode()
-        or _C._are_functorch_transforms_active()
-        or _C._len_torch_dispatch_stack()
-    )
+    return bool(is_in_forward_mode() or is_in_torch_func() or _C._len_torch_dispatch_stack())
 
 
 def has_saved_tensor_hooks() -> bool:

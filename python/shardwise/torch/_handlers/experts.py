@@ -7,7 +7,7 @@ import torch
 
 import shardwise as sw
 from shardwise.torch._device.geometry import Geometry
-from shardwise.torch._device.tensor import DEVICE_TYPE, read, tensor_of
+from shardwise.torch._device.tensor import DEVICE_TYPE, MeshTensor, read, tensor_of
 from shardwise.torch._handlers.composites import Composite, shaped_like, unmerged, whole
 from shardwise.torch._lowerings.operands import cast
 
@@ -63,7 +63,7 @@ _MIXTURE = Composite(_forward, _backward)
 
 
 def _on_every_token(x: Any, weights: Any, *rest: Any) -> torch.Tensor:
-    """The same from PyTorch's own ops, for forward-mode and second derivatives."""
+    """The same from PyTorch's own ops, for forward mode, second derivatives, and tracers."""
     up, up_bias, down, down_bias, chosen, experts = rest
 
     def layer(rows: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
@@ -89,4 +89,7 @@ def mix(
     if torch.is_autocast_enabled(DEVICE_TYPE):
         dtype = torch.get_autocast_dtype(DEVICE_TYPE)
         params = [p if p is None or p.dtype == torch.float64 else p.to(dtype) for p in params]
-    return whole(_MIXTURE, _on_every_token, x, weights, *params, chosen, experts)
+    tensors = x, weights, *params, chosen
+    if not all(t is None or isinstance(t, MeshTensor) for t in tensors):  # a tracer's
+        return _on_every_token(*tensors, experts)
+    return whole(_MIXTURE, _on_every_token, *tensors, experts)

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from shardwise.torch._device.tensor import DEVICE_TYPE, MeshTensor
+from shardwise.torch._device.tensor import DEVICE_TYPE
 from shardwise.torch._handlers.experts import Experts, mix
-from shardwise.torch._integrations.patching import around, when_imported
-from shardwise.torch._internals import constant_in_graphs, whole_in_graphs
+from shardwise.torch._integrations.patching import around, has_foreign_hooks, when_imported
+from shardwise.torch._internals import constant_in_graphs, is_in_torch_func, whole_in_graphs
 
 # These all compute the same. A name that the user has registered may stand for anything.
 _STANDARD = (None, "eager", "auto", "batched_mm", "grouped_mm", "deepgemm", "sonicmoe")
@@ -20,8 +20,12 @@ _modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def _is_plain(function: Any) -> bool:
-    """Whether it is a library's own formula, with no weights and no gradient rule of its own."""
-    if isinstance(function, torch.nn.Module) and next(function.parameters(), None) is not None:
+    """Whether it is a library's own formula, with no weights, hooks or gradient rule of its own."""
+    if isinstance(function, torch.nn.Module) and (
+        next(function.parameters(), None) is not None
+        or has_foreign_hooks([function])
+        or not all(map(_is_plain, function.children()))
+    ):
         return False
     return str(getattr(function, "__module__", "")).startswith(("transformers.", "torch."))
 
@@ -39,9 +43,6 @@ def _is_standard(module: Any, identity: int) -> bool:
 
 @whole_in_graphs
 def _mixed(identity: int, x: torch.Tensor, chosen: Any, weights: Any, *params: Any) -> torch.Tensor:
-    if not isinstance(x, MeshTensor):  # a fake, which only has to depend on all that it does
-        sums = [t.sum().to(x.dtype) for t in (weights, *params) if t is not None]
-        return sum(sums, x)
     module = _modules[identity]
     activation = module._apply_gate if module.has_gate else module.act_fn
     return mix(Experts(activation, module.is_transposed), x, chosen, weights, list(params))
@@ -53,7 +54,7 @@ def _forward(own: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) ->
     is_here = len(given) == 3 and all(
         isinstance(t, torch.Tensor) and t.device.type == DEVICE_TYPE for t in given
     )
-    if not is_here or not _is_standard(module, id(module)):
+    if not is_here or is_in_torch_func() or not _is_standard(module, id(module)):
         return own(module, *args, **kwargs)
     x, chosen, weights = given
     is_in_order = x.ndim == 2 and not chosen.is_floating_point() and len(args) > 0
