@@ -8,6 +8,7 @@
 #include "compiler/splitting/microbatches.h"
 #include "ir/batch.h"
 #include "program/cost.h"
+#include "program/traffic.h"
 
 namespace shardwise::compiler {
 namespace {
@@ -33,6 +34,10 @@ struct Candidate {
   int64_t peak = 0;
   double seconds = 0;
 };
+
+int64_t bytes_exchanged_by(const Program& program) {
+  return traffic_of(program, complete_names(program, {})).bytes;
+}
 
 class Chooser {
  public:
@@ -122,7 +127,8 @@ class Chooser {
     return {std::move(program), peak, seconds};
   }
 
-  // Weights are gathered once for all parts if the limit leaves room.
+  // Weights are gathered once for all parts if the limit leaves room, unless that moves more, as it
+  // does for a large table whose rows would otherwise be routed.
   Candidate compiled(int64_t count, bool may_recompute) {
     if (count == 1) return judged(request_, 1, may_recompute);
     Candidate each = judged(batcher().split(count, false), count, may_recompute);
@@ -131,7 +137,9 @@ class Chooser {
     // A limit is spent on overlap too, so the peak says only roughly what is left.
     if (bytes == 0 || bytes > limit_ - each.peak / 2) return each;
     Candidate once = judged(batcher().split(count, true), count, false);
-    return std::move(fits(once) ? once : each);
+    const bool pays =
+        fits(once) && bytes_exchanged_by(once.program) <= bytes_exchanged_by(each.program);
+    return std::move(pays ? once : each);
   }
 
   const Request& request_;

@@ -258,6 +258,40 @@ def test_experts_that_are_cut_unevenly_stay_where_they_are():
     assert large_plan(line(3, backend=H100), specs, 8, 96).bytes_exchanged < 2048 * 4096
 
 
+def held_on(mesh, spec, *shape, dtype=sw.bfloat16):
+    return sw.placeholder(shape, dtype, mesh, (*spec, *[None] * (len(shape) - len(spec))))
+
+
+def linear_loss(matrices, batch):
+    return sw.sum(sw.sin(sw.nn.experts(lambda w, rows: rows @ w, matrices, *batch)))
+
+
+def batch_on(mesh, *tokens):
+    widths = (2048, sw.bfloat16), (2, sw.int32), (2, sw.bfloat16)
+    return [held_on(mesh, [tuple(mesh.shape)], *tokens, n, dtype=dtype) for n, dtype in widths]
+
+
+def test_microbatches_with_room_to_spare_gather_no_experts():
+    def loss(params, batch):
+        return linear_loss(params[0], [batch[0] @ params[1], *batch[1:]])
+
+    mesh = line(4, backend=H100)
+    params = held_on(mesh, ["x"], 8, 2048, 2048), held_on(mesh, ["x"], 2048, 2048)
+    whole, parts = (
+        sw.jit(sw.grad(loss), **options).compile(params, batch_on(mesh, 4096)).plan
+        for options in ({}, {"microbatches": 4, "memory_limit": "70GiB"})
+    )
+    assert parts.bytes_exchanged < 1.3 * whole.bytes_exchanged  # the other weight is gathered once
+
+
+def test_microbatches_with_room_to_spare_gather_no_large_table():
+    mesh = line(4, backend=H100)
+    table, ids = held_on(mesh, ["x"], 10**6, 256), held_on(mesh, ["x"], 2**16, dtype=sw.int32)
+    gradient = sw.grad(lambda table, ids: sw.sum(sw.sin(table[ids])))
+    plan = sw.jit(gradient, microbatches=2, memory_limit="70GiB").compile(table, ids).plan
+    assert plan.bytes_exchanged < table.nbytes
+
+
 def test_the_search_sends_tokens_to_large_experts():
     mesh = line(8, backend=H100)
     plan = large_plan(mesh, None, 64, 8192, auto=mesh)

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <iterator>
+#include <ranges>
 #include <utility>
 
 #include "base/dtype.h"
 #include "base/lists.h"
 #include "compiler/value_kinds.h"
+#include "ir/experts.h"
 
 namespace shardwise::compiler {
 namespace {
@@ -25,6 +27,39 @@ Layout without_axes(Layout layout, const Shape& shape, AxisSet axes) {
   return layout;
 }
 
+// By value, the axes over which it stays split even if weights are gathered once. Tokens travel to
+// a mixture's params along the axes of their experts. Each part reduces its gradient by them
+// anyway, since that is a sum over rounds.
+std::vector<AxisSet> axes_kept_by_mixtures(const Graph& graph) {
+  std::vector<AxisSet> kept(graph.value_count());
+  const auto passes_on = [](const Node& node) {
+    return node.op->has(kElementwise) || node.op->has(kView) || node.op->has(kMarker) ||
+           node.is(ops::constrain) || node.is(ops::constrain_value);
+  };
+  for (const Node& node : graph.nodes() | std::views::reverse) {
+    if (is_mixture(*node.op)) {
+      for (int64_t i = kFirstParam; has_experts(node.attrs, i); ++i) {
+        kept[node.operands[i]] |= graph.layout(node.operands[i]).dims[0].axis_set();
+      }
+    } else if (passes_on(node)) {
+      for (ValueId x : node.operands) kept[x] |= kept[node.results[0]];
+    }
+  }
+  std::vector<bool> is_gradient(graph.value_count());
+  for (const Node& node : graph.nodes()) {
+    for (size_t i = 0; i < node.results.size(); ++i) {
+      const ValueId y = node.results[i];
+      is_gradient[y] = is_mixture(*node.op)
+                           ? has_experts(node.attrs, operand_like(*node.op, node.attrs, i))
+                           : passes_on(node) && std::ranges::any_of(node.operands, [&](ValueId x) {
+                               return is_gradient[x];
+                             });
+      if (is_gradient[y]) kept[y] = graph.layout(y).axis_set();
+    }
+  }
+  return kept;
+}
+
 class TimeSplitter {
  public:
   TimeSplitter(const Graph& graph, const LoopPlan& plan, const TimeSplitOptions& options)
@@ -32,6 +67,7 @@ class TimeSplitter {
         plan_(plan),
         options_(options),
         runs_(PartRun::of(options.mesh, options.cuts, options.parts)),
+        kept_(axes_kept_by_mixtures(graph)),
         builder_(result_),
         now_(graph.value_count(), kNoValue) {
     for (const ValueKind kind : value_kinds(graph)) {
@@ -111,9 +147,9 @@ class TimeSplitter {
         layouts_.rows.emplace(value, layout);
       } else if (!options_.gathers_once) {
         if (!layouts_.is_activation[value]) local &= ~layout.axis_set();
-      } else if ((layout.axis_set() & local) != 0) {
+      } else if (const AxisSet axes = local & ~kept_[value]; (layout.axis_set() & axes) != 0) {
         builder_.set_source(graph_.producer(value).source);
-        const Sharding gathered(without_axes(layout, graph_.shape(value), local));
+        const Sharding gathered(without_axes(layout, graph_.shape(value), axes));
         // The first constraint has a cast made before the gather, and not after it.
         inputs[i] = builder_.emit(
             ops::constrain,
@@ -126,7 +162,8 @@ class TimeSplitter {
       if (share.is_rows()) {
         layouts_.rows.emplace(value, layout);
       } else if (options_.lays_out_sums) {
-        layouts_.sums.emplace(value, without_axes(layout, graph_.shape(value), local));
+        layouts_.sums.emplace(value,
+                              without_axes(layout, graph_.shape(value), local & ~kept_[value]));
       }
     }
     const Vals results = emit_loops(builder_, graph_, loop, runs_, layouts_, inputs);
@@ -146,6 +183,7 @@ class TimeSplitter {
   const LoopPlan& plan_;
   const TimeSplitOptions& options_;
   const std::vector<PartRun> runs_;
+  const std::vector<AxisSet> kept_;
   LoopLayouts layouts_;
   Graph result_;
   Builder builder_;
@@ -159,6 +197,7 @@ Graph split_over_time(const Graph& graph, const LoopPlan& plan, const TimeSplitO
 }
 
 int64_t bytes_of_gathering_once(const Graph& graph, const LoopPlan& plan, const Cuts& cuts) {
+  const std::vector<AxisSet> kept = axes_kept_by_mixtures(graph);
   int64_t bytes = 0;
   for (const PartLoop& loop : plan.loops) {
     int64_t weights = 0;
@@ -167,7 +206,7 @@ int64_t bytes_of_gathering_once(const Graph& graph, const LoopPlan& plan, const 
       if (share.is_rows()) continue;
       const Layout& layout = graph.layout(value);
       const int64_t gathered =
-          without_axes(layout, graph.shape(value), cuts.axis_set()).largest_box();
+          without_axes(layout, graph.shape(value), cuts.axis_set() & ~kept[value]).largest_box();
       const DType dtype = share.is_term() ? accumulator_of(graph.dtype(value)) : graph.dtype(value);
       (share.is_term() ? sums : weights) += (gathered - layout.largest_box()) * size_of(dtype);
     }
