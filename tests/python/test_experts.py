@@ -292,6 +292,29 @@ def test_microbatches_with_room_to_spare_gather_no_large_table():
     assert plan.bytes_exchanged < table.nbytes
 
 
+def test_a_low_rank_update_is_made_where_its_experts_are():
+    def loss(factors, matrices, batch):
+        return linear_loss(matrices + 2 * (factors[0] @ factors[1]), batch)
+
+    mesh = line(4, backend=H100)
+    factors = held_on(mesh, [None, "x"], 8, 2048, 4), held_on(mesh, ["x"], 8, 4, 2048)
+    matrices = held_on(mesh, ["x"], 8, 2048, 2048)
+    plan = sw.jit(sw.grad(loss)).compile(factors, matrices, batch_on(mesh, 64)).plan
+    assert plan.bytes_exchanged < matrices.nbytes / 10
+
+
+def test_an_axis_that_looks_tensor_parallel_keeps_the_batch():
+    def forward(up, matrices, down, batch):
+        rows = sw.nn.experts(lambda w, rows: rows @ w, matrices, batch[0] @ up, *batch[1:])
+        return rows @ down
+
+    mesh = line(8, backend=H100)
+    up, down = (held_on(mesh, spec, 2048, 2048) for spec in ([None, "x"], ["x"]))
+    matrices, batch = held_on(mesh, [None, "x"], 4, 2048, 2048), batch_on(mesh, 64, 4096)
+    plan = sw.jit(forward).compile(up, matrices, down, batch).plan
+    assert plan.bytes_exchanged <= 8 * (up.nbytes + matrices.nbytes + down.nbytes)
+
+
 def test_the_search_sends_tokens_to_large_experts():
     mesh = line(8, backend=H100)
     plan = large_plan(mesh, None, 64, 8192, auto=mesh)

@@ -10,6 +10,8 @@
 #include "compiler/sharding/sequence/split_keys.h"
 #include "compiler/sharding/unreduced.h"
 #include "compiler/simplify/simplify.h"
+#include "ir/experts.h"
+#include "ir/grouped.h"
 #include "ir/ops.h"
 
 namespace shardwise::compiler {
@@ -57,6 +59,55 @@ std::vector<CarryUse> carry_uses(const Graph& body) {
   return carries;
 }
 
+bool is_light(const Node& node) {
+  return node.op->has(kElementwise) || node.op->has(kView) || node.op->has(kMarker);
+}
+
+// By value, whether only light ops lie between it and a mixture's params, routed or not.
+std::vector<bool> sources_of_experts(const Graph& graph) {
+  std::vector<bool> is_source(graph.value_count());
+  for (NodeId id = graph.node_count(); id-- > 0;) {
+    const Node& node = graph.node(id);
+    if (is_mixture(*node.op)) {
+      for (int64_t i = kFirstParam; has_experts(node.attrs, i); ++i) {
+        is_source[node.operands[i]] = true;
+      }
+    } else if (node.is(ops::grouped_dot)) {
+      is_source[node.operands[1]] = true;
+    } else if (node.is(ops::repeat) && has_mixture(*node.attrs.get<Region>("body"))) {
+      const Graph& body = *node.attrs.get<Region>("body");
+      const std::vector<bool> inside = sources_of_experts(body);
+      for (size_t i = 0; i < node.operands.size(); ++i) {
+        if (inside[body.inputs()[i]]) is_source[node.operands[i]] = true;
+      }
+    } else if (is_light(node) && is_source[node.results[0]]) {
+      for (ValueId x : node.operands) is_source[x] = true;
+    }
+  }
+  return is_source;
+}
+
+// By value, whether it is a product that is added to a mixture's stored params, as a LoRA's is.
+// Tokens go where the sum lies, so it takes its cuts from the params, and not from its factors.
+std::vector<bool> updates_of_experts(const Graph& graph, const Precedence& precedence) {
+  const std::vector<bool> is_source = sources_of_experts(graph);
+  const auto is_weight = [&](ValueId x) {
+    return !precedence.is_activation(x) && !graph.producer(x).op->has(kFree);
+  };
+  std::vector<bool> is_added(graph.value_count());
+  std::vector<bool> is_update(graph.value_count());
+  for (NodeId id = graph.node_count(); id-- > 0;) {
+    const Node& node = graph.node(id);
+    const ValueId y = node.results[0];
+    if (!is_source[y]) continue;
+    is_update[y] = node.is(ops::dot) && is_added[y];
+    const bool adds = node.is(ops::add) && std::ranges::any_of(node.operands, is_weight);
+    if (!adds && !(is_added[y] && is_light(node))) continue;
+    for (ValueId x : node.operands) is_added[x] = true;
+  }
+  return is_update;
+}
+
 using KnownBodies = std::unordered_map<Digest, BodyLayouts, DigestHash>;
 
 // The outermost BodyCache on this thread owns this table.
@@ -79,6 +130,7 @@ class Propagator {
       : graph_(graph),
         precedence_(graph),
         uses_(use_counts(graph)),
+        is_update_(updates_of_experts(graph, precedence_)),
         weak_(graph.value_count()),
         closed_(graph.value_count()),
         is_annotated_(graph.value_count()) {
@@ -185,6 +237,7 @@ class Propagator {
     for (NodeId id = 0; id < graph_.node_count(); ++id) {
       const Node& node = graph_.node(id);
       if (only_weights && precedence_.is_activation(node.results[0])) continue;
+      if (is_update_[node.results[0]]) continue;
       if (node.is(ops::shard_like)) {
         take_layout(node.results[0], node.operands[1]);
         closed_[node.results[0]] = kAllDims;
@@ -407,6 +460,7 @@ class Propagator {
   Graph& graph_;
   Precedence precedence_;
   const std::vector<int> uses_;
+  const std::vector<bool> is_update_;
   Balance balance_;
   KnownBodies& known_bodies_ = known_bodies.value();
   std::vector<FactorRule> rules_;  // by node; all the rest is by value

@@ -119,8 +119,10 @@ class Router {
                            ? params.dims[0]
                            : Cuts::whole(graph_.shape(largest)[0]);
     const AxisSet inner = is_alike ? params.axis_set() & ~params.dims[0].axis_set() : 0;
+    // As for a matmul, tensor parallelism takes an axis from the sequence, but not from the batch.
+    const AxisSet of_batch = tokens.dims.size() > 2 ? tokens.dims[0].axis_set() : 0;
     const Stacks stacks(arranged(tokens, graph_.shape(node.operands[kTokens]), parts,
-                                 inner & precedence_.tensor_axes(), inner));
+                                 inner & precedence_.tensor_axes() & ~of_batch, inner));
 
     // A gradient by weights is kept as leanly as they are, or as its users want it.
     std::vector<Layout> layouts;

@@ -48,6 +48,8 @@ AxisSet tensor_parallel_axes(const Graph& graph, const std::vector<ValueKind>& k
     const int64_t size = element_count(graph.shape(weight));
     for (size_t dim = 0; dim < labels.size(); ++dim) {
       const bool is_output = contains(node.attrs.ints("result"), labels[dim]);
+      // What both operands and the result have, such as the experts of a stack, is no output.
+      if (is_output && contains(node.attrs.ints(side == 0 ? "rhs" : "lhs"), labels[dim])) continue;
       for (int axis : graph.layout(weight).dims[dim].axes()) {
         const AxisSet bit = set_of({axis});
         const auto opener = openers.find(axis);
