@@ -278,7 +278,7 @@ def is_in_forward_mode() -> bool:
 
 
 def is_in_torch_func() -> bool:
-    return _C._are_functorch_transforms_active()
+    return bool(_C._are_functorch_transforms_active())
 
 
 def is_under_transform() -> bool:

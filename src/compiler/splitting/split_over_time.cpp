@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <iterator>
-#include <ranges>
 #include <utility>
 
 #include "base/dtype.h"
@@ -36,7 +35,8 @@ std::vector<AxisSet> axes_kept_by_mixtures(const Graph& graph) {
     return node.op->has(kElementwise) || node.op->has(kView) || node.op->has(kMarker) ||
            node.is(ops::constrain) || node.is(ops::constrain_value);
   };
-  for (const Node& node : graph.nodes() | std::views::reverse) {
+  for (NodeId id = graph.node_count(); id-- > 0;) {
+    const Node& node = graph.node(id);
     if (is_mixture(*node.op)) {
       for (int64_t i = kFirstParam; has_experts(node.attrs, i); ++i) {
         kept[node.operands[i]] |= graph.layout(node.operands[i]).dims[0].axis_set();
