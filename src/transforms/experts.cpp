@@ -45,13 +45,15 @@ void check_arguments(const Tensors& params, const Tensor& x, const Tensor& chose
   }
 }
 
+bool counts_rows(const Shape& shape, int64_t rows) {
+  return std::ranges::any_of(shape, [&](int64_t n) { return n > 0 && n % rows == 0; });
+}
+
 // How many rows `f` is traced with: a prime that divides no length of its arguments, so that the
 // rows can be told from all else.
 int64_t telltale_rows(const Tensors& arguments) {
   const auto divides_a_length = [&](int64_t rows) {
-    return std::ranges::any_of(arguments, [&](const Tensor& x) {
-      return std::ranges::any_of(x.shape(), [&](int64_t n) { return n > 0 && n % rows == 0; });
-    });
+    return std::ranges::any_of(arguments, [&](const Tensor& x) { return counts_rows(x.shape(), rows); });
   };
   const auto is_prime = [](int64_t n) {
     int64_t divisor = 2;
@@ -63,9 +65,22 @@ int64_t telltale_rows(const Tensors& arguments) {
   return rows;
 }
 
+// Whether `f` computes with the number of its rows, or with its reciprocal.
+bool uses_row_count(const ir::Graph& graph, int64_t rows) {
+  return std::ranges::any_of(graph.nodes(), [&](const ir::Node& node) {
+    if (!node.is(ir::ops::constant)) return false;
+    const DType dtype = node.attrs.get<DType>("dtype");
+    if (size_of(dtype) < 4) return false;  // it cannot tell that number from its neighbours
+    const auto count = static_cast<double>(rows);
+    const int64_t bits = node.attrs.integer("bits");
+    return bits == element_bits(dtype, count) ||
+           (is_float(dtype) && bits == element_bits(dtype, 1 / count));
+  });
+}
+
 ir::Region row_function(const ir::Graph& traced, int64_t rows) {
   const TensorType& result = traced.type(traced.outputs()[0]);
-  if (result.rank() != 2 || result.shape[0] != rows || result.shape[1] % rows == 0) {
+  if (result.rank() != 2 || result.shape[0] != rows || counts_rows({result.shape[1]}, rows)) {
     refuse<ShapeError>(
         "f returned shape {} for {} rows. Return one row for each, and treat each row alone.",
         to_string(result.shape), rows);
@@ -80,12 +95,13 @@ ir::Region row_function(const ir::Graph& traced, int64_t rows) {
         "so work along their width only.",
         node->op->name, node->source.is_known() ? " at " + node->source.to_string() : "");
   }
-  const auto counts_rows = [&](ir::ValueId input) {
-    return std::ranges::any_of(traced.shape(input),
-                               [&](int64_t n) { return n > 0 && n % rows == 0; });
-  };
-  const bool closes_over_rows =
-      std::any_of(traced.inputs().begin() + 1, traced.inputs().end(), counts_rows);
+  if (uses_row_count(simple, rows)) {
+    refuse<ShapeError>(
+        "f computes with the number of its rows, which depends on the mesh and the routing. Treat "
+        "each row alone.");
+  }
+  const bool closes_over_rows = std::any_of(traced.inputs().begin() + 1, traced.inputs().end(),
+      [&](ir::ValueId input) { return counts_rows(traced.shape(input), rows); });
   ir::Region body = closes_over_rows ? nullptr : ir::for_one_row(traced, rows);
   if (!body) {
     refuse<ShapeError>(

@@ -350,6 +350,7 @@ def test_an_expert_that_does_not_exist_is_a_bad_index(number):
         ),
         (lambda p, rows: sw.nn.dropout(rows, 0.5, seed=1), "where a row lies"),
         (lambda p, rows: rows * np.arange(rows.shape[0])[:, None], "where a row lies"),
+        (lambda p, rows: rows / len(rows), "the number of its rows"),
         (lambda p, rows: rows[1:], "Return one row for each"),
         (lambda p, rows: rows > 0, "Return floats"),
         (lambda p, rows: (rows, rows), "Return one tensor"),

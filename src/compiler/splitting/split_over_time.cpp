@@ -32,8 +32,7 @@ Layout without_axes(Layout layout, const Shape& shape, AxisSet axes) {
 std::vector<AxisSet> axes_kept_by_mixtures(const Graph& graph) {
   std::vector<AxisSet> kept(graph.value_count());
   const auto passes_on = [](const Node& node) {
-    return node.op->has(kElementwise) || node.op->has(kView) || node.op->has(kMarker) ||
-           node.is(ops::constrain) || node.is(ops::constrain_value);
+    return node.op->has(kElementwise) || node.op->has(kView) || node.op->has(kMarker);
   };
   for (NodeId id = graph.node_count(); id-- > 0;) {
     const Node& node = graph.node(id);
