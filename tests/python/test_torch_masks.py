@@ -157,6 +157,19 @@ def test_other_masks_stay_squares(overlay):
     close(*(attended(mask, device) for device, mask in masks.items()))
 
 
+@pytest.mark.parametrize("given", [padding(), torch.ones(ROWS, LENGTH)])
+def test_gemmas_masks_for_images_name_their_arguments(given):
+    from transformers.models.gemma3.modeling_gemma3 import create_masks_for_vision_model
+
+    def masks(device):
+        config = hf.PreTrainedConfig(sliding_window=4)
+        config._attn_implementation = "sdpa"
+        inputs = torch.zeros(ROWS, LENGTH, 1), given, None, None, *OVERLAYS["images"].values()
+        return create_masks_for_vision_model(config, *on(device, inputs))
+
+    torch.testing.assert_close(on("cpu", masks("mesh")), masks("cpu"))
+
+
 def test_only_positions_that_count_up_need_no_look():
     places = torch.arange(LENGTH, device="mesh")
     sw.reset_metrics()

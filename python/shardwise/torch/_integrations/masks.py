@@ -5,6 +5,7 @@ on a square. Here that function is taken apart again. One with any other part ke
 """
 
 import functools
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
@@ -234,10 +235,10 @@ def _patch_masks(module: Any) -> None:
         found = original(*args, **kwargs)
         if torch.compiler.is_compiling() or found[0] or not isinstance(found[1], MeshTensor):
             return found
-        given, cache = args[2:4]
-        if getattr(cache, "is_compileable", False) or not _hides_nothing(
-            given, found[4] + found[6]
-        ):
+        named = inspect.signature(original).bind(*args, **kwargs).arguments
+        given, cache = list(named.values())[2:4]
+        is_fixed = getattr(cache, "is_compileable", False)
+        if is_fixed or not _hides_nothing(given, found[4] + found[6]):
             return found
         return found[0], None, *found[2:]
 
