@@ -387,6 +387,17 @@ def test_a_users_own_square_is_followed(family):
     close(results(swt.shard_module(build(family), GRID), batch), results(build(family), batch))
 
 
+def test_vmap_over_the_sinks_alone():
+    def mapped(model):
+        layer, states = model.model.layers[0].self_attn, torch.arange(80.0).view(1, 5, 16).sin()
+        states, places, sinks = on(model.device, (states, torch.arange(5)[None], torch.eye(2, 4)))
+        inputs = states, model.model.rotary_emb(states, places), None
+        call = torch.func.functional_call
+        return torch.vmap(lambda own: call(layer, {"sinks": own}, inputs)[0])(sinks)
+
+    close(mapped(swt.shard_module(build("gpt_oss"), GRID)), mapped(build("gpt_oss")))
+
+
 def test_sinks_have_second_derivatives():
     def penalty_gradient(model):
         sinks = model.model.layers[0].self_attn.sinks

@@ -18,7 +18,12 @@ from shardwise.torch._device.tensor import DEVICE_TYPE, MeshTensor, peek, read
 from shardwise.torch._handlers.attention import attention_with_sinks
 from shardwise.torch._integrations.patching import around, has_foreign_hooks, when_imported
 from shardwise.torch._integrations.run_ahead import is_causal_batch
-from shardwise.torch._internals import has_saved_tensor_hooks, untraced, whole_in_graphs
+from shardwise.torch._internals import (
+    has_saved_tensor_hooks,
+    is_in_torch_func,
+    untraced,
+    whole_in_graphs,
+)
 
 Terms = dict[str, Any]  # what the parts of a function close over, by transformers' names
 
@@ -269,7 +274,8 @@ def _patch_sinks(module: Any) -> None:
             inputs = [x.to(torch.get_autocast_dtype(DEVICE_TYPE)) for x in inputs]
         (q, k, v), rate = inputs, kwargs.get("dropout", 0.0) if layer.training else 0.0
         is_plain = (
-            (torch.compiler.is_compiling() or isinstance(q, MeshTensor))  # not one of torch.func's
+            (torch.compiler.is_compiling() or isinstance(q, MeshTensor))  # not a tracer's
+            and not is_in_torch_func()
             and not kwargs.get("output_attentions", layer.config.output_attentions)
             and not has_foreign_hooks([layer])
             and q.dtype == k.dtype == v.dtype
