@@ -27,7 +27,7 @@ SEQUENCE = 2  # the dimension of queries, keys and values that counts tokens
 
 class _Dropout(NamedTuple):
     rate: float
-    seed: tuple[Any, ...]
+    seed: Any  # None under a tracer
 
 
 class _Call(NamedTuple):
@@ -128,7 +128,9 @@ def _in_parts(*args: Any) -> Any:
     if call.sinks is not None:
         scores = torch.cat([scores, call.sinks[:, None, None].expand(*scores.shape[:3], 1)], -1)
     weights = aten._safe_softmax(scores, -1)[..., : k.shape[SEQUENCE]].to(q.dtype)
-    if (dropout := call.dropout) is not None:  # PyTorch's own dropout would draw again
+    if (dropout := call.dropout) is not None and dropout.seed is None:
+        weights = torch.nn.functional.dropout(weights, dropout.rate)
+    elif dropout is not None:  # PyTorch's own dropout would draw again
         kept = tensor_of(sw.random.uniform(dropout.seed, tuple(weights.shape)) >= dropout.rate)
         weights = weights * kept / (1 - dropout.rate)
     return weights @ v
@@ -254,8 +256,9 @@ def attention_with_sinks(
 
     A sink takes all the weight of a row whose keys are hidden by the lowest float.
     """
-    if not isinstance(q, MeshTensor):  # one of Dynamo's fakes
-        return _in_parts(q, k, v, sinks, mask, scale, None).contiguous()
+    if not isinstance(q, MeshTensor):  # a tracer's, which draws its own numbers
+        unseeded = _Dropout(rate=dropout, seed=None) if dropout else None
+        return _in_parts(q, k, v, sinks, mask, scale, unseeded).contiguous()
     return _attend([q, k, v], sinks, mask, scale, dropout, _structure_for(mask, q, k))
 
 
