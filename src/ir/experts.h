@@ -8,15 +8,19 @@ namespace shardwise::ir {
 
 namespace ops {
 
-// (x, chosen, weights, params..., shared...) {body, params} -> for each token, the sum over j of
-// weights[j] * body(x, the params of expert chosen[j], shared), in the dtype of `weights`.
+// (x, chosen, weights, params..., shared...) {body, params, entries} -> for each token, the sum
+// over j of weights[j] * body(x, the params of expert chosen[j], shared), in the dtype of
+// `weights`.
 //
 // x is (tokens..., width), and the next two are (tokens..., k). `chosen` is int64, and in range.
 // There are `params` params, with the experts on dimension 0. `body` takes one row, of shape
 // (1, width), and returns one.
+//
+// `entries` is 0, or the length of x's dimension 0 if each index of that has experts of its own, as
+// under vmap. Those are equal blocks of the params, and `chosen` counts from its block's start.
 extern const Op experts;
 
-// (the same..., dy) {body, params, wanted} -> the gradients by the operands that `wanted` lists.
+// (the same..., dy) {the same, wanted} -> the gradients by the operands that `wanted` lists.
 // It runs the experts again, but the compiler merges that with a forward pass of the same operands.
 extern const Op experts_grad;
 

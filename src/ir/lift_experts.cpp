@@ -20,46 +20,44 @@ Stack lift_experts(const LocalNode& node) {
   const Stacking& stacking = node.stacking;
   const auto count = std::ssize(node.operands);
   const auto is_per_token = [&](int64_t i) { return has_tokens(node.op, node.attrs, i); };
-  bool has_own = stacking.active.has_value();
+  const int64_t inner_entries = node.attrs.integer("entries");
+  bool has_own = stacking.active || inner_entries > 0;
   for (int64_t i = 0; i < count; ++i) has_own |= !is_per_token(i) && node.operands[i].axes != 0;
   for (size_t i = 0; i < node.types.size(); ++i) {
     has_own |= !is_per_token(operand_like(node.op, node.attrs, i));
   }
 
+  Vals operands;
+  if (!has_own) {
+    for (int64_t i = 0; i < count; ++i) {
+      const Stacked& x = node.operands[i];
+      operands.push_back(is_per_token(i) ? vary(stacking, x, node.axes).value : x.value);
+    }
+    return with_axes(node.builder.emit_all(node.op, operands, node.attrs), node.axes);
+  }
+
   const int64_t experts = node.operands[kFirstParam].local_shape()[0];
   const std::vector<int> axes = axes_in(node.axes);
   const int64_t depth = std::ssize(axes);
-  Vals operands;
+  // The entries are folded into a dimension that counts experts, or entries that there already are.
+  const auto lacks_that = [&](int64_t i) {
+    return is_per_token(i) ? inner_entries == 0 : !has_experts(node.attrs, i);
+  };
   for (int64_t i = 0; i < count; ++i) {
-    Stacked x = node.operands[i];
-    if (is_per_token(i)) {
-      x = vary(stacking, x, node.axes);
-    } else if (has_own) {
-      x = vary(stacking, x, node.axes);
-      if (!has_experts(node.attrs, i)) {
-        Shape shape = x.value.shape();
-        shape.insert(shape.begin() + depth, experts);
-        x.value = unreduce(x.value, shape, {depth});
-      }
-      x = fold(stacking, x, spread_along(x, 0, axes));
+    Stacked x = vary(stacking, node.operands[i], node.axes);
+    if (lacks_that(i)) {
+      Shape shape = x.value.shape();
+      shape.insert(shape.begin() + depth, is_per_token(i) ? 1 : experts);
+      x.value = is_per_token(i) ? reshape(x.value, shape) : unreduce(x.value, shape, {depth});
     }
-    operands.push_back(x.value);
+    operands.push_back(fold(stacking, x, spread_along(x, 0, axes)).value);
   }
-  if (!has_own) return with_axes(node.builder.emit_all(node.op, operands, node.attrs), node.axes);
-
-  const Val entries = reshape(node.builder.indices({stacking.count(axes)}, 0),
-                              stacked_shape(stacking, node.axes, {}));
-  Val& chosen = operands[kChosen];
-  chosen =
-      chosen + broadcast(entries * static_cast<double>(experts), chosen.shape(), sequence(depth));
+  const Attrs attrs = without_shared(node.attrs).with("entries", operands[kTokens].shape()[0]);
   Stack results;
-  for (const Val& y : node.builder.emit_all(node.op, operands, without_shared(node.attrs))) {
+  for (const Val& y : node.builder.emit_all(node.op, operands, attrs)) {
     const int64_t like = operand_like(node.op, node.attrs, results.size());
-    Stacked result{y, node.axes};
-    if (!is_per_token(like)) {
-      result = unfold(stacking, {y}, spread_along({y}, 0, axes));
-      if (!has_experts(node.attrs, like)) result.value = reduce(result.value, {depth});
-    }
+    Stacked result = unfold(stacking, {y}, spread_along({y}, 0, axes));
+    if (lacks_that(like)) result.value = reduce(result.value, {depth});
     results.push_back(result);
   }
   return results;

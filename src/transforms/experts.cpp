@@ -53,7 +53,8 @@ bool counts_rows(const Shape& shape, int64_t rows) {
 // rows can be told from all else.
 int64_t telltale_rows(const Tensors& arguments) {
   const auto divides_a_length = [&](int64_t rows) {
-    return std::ranges::any_of(arguments, [&](const Tensor& x) { return counts_rows(x.shape(), rows); });
+    return std::ranges::any_of(arguments,
+                               [&](const Tensor& x) { return counts_rows(x.shape(), rows); });
   };
   const auto is_prime = [](int64_t n) {
     int64_t divisor = 2;
@@ -100,8 +101,9 @@ ir::Region row_function(const ir::Graph& traced, int64_t rows) {
         "f computes with the number of its rows, which depends on the mesh and the routing. Treat "
         "each row alone.");
   }
-  const bool closes_over_rows = std::any_of(traced.inputs().begin() + 1, traced.inputs().end(),
-      [&](ir::ValueId input) { return counts_rows(traced.shape(input), rows); });
+  const bool closes_over_rows =
+      std::any_of(traced.inputs().begin() + 1, traced.inputs().end(),
+                  [&](ir::ValueId input) { return counts_rows(traced.shape(input), rows); });
   ir::Region body = closes_over_rows ? nullptr : ir::for_one_row(traced, rows);
   if (!body) {
     refuse<ShapeError>(
@@ -157,7 +159,7 @@ Tensor experts(const Expert& f, const Tensors& params, const Tensor& x, const Te
           lazy::value_of(x.ndim() > 1 ? each : prim::reshape(each, {1, each.size()})));
     }
     append(operands, joined(lazy::values_of(params), traced.captured));
-    const ir::Attrs attrs{{"body", body}, {"params", std::ssize(params)}};
+    const ir::Attrs attrs{{"body", body}, {"params", std::ssize(params)}, {"entries", int64_t{0}}};
     return prim::reshape(lazy::make_tensor({record_values(ir::ops::experts, operands, attrs)[0]}),
                          shape);
   });

@@ -134,6 +134,11 @@ def gradients_by_example(mixture, f, params, x, chosen, weights):
     return sw.vmap(one)(x, chosen, weights) / 100
 
 
+def mapped_twice(mixture, f, params, x, chosen, weights):
+    stacked = sw.tree_map(lambda w: sw.stack([w, w / 2]), params)
+    return sw.vmap(lambda p: gradients_by_example(mixture, f, p, x, chosen, weights))(stacked)
+
+
 def on_each_device(mixture, f, params, x, chosen, weights):
     rows = ("x", None, None)
     mapped = sw.shard_map(lambda *a: mixture(f, params, *a), line(3), [rows] * 3, [rows])
@@ -148,6 +153,7 @@ def on_each_device(mixture, f, params, x, chosen, weights):
         mapped_over_tokens,
         mapped_over_params,
         gradients_by_example,
+        mapped_twice,
         on_each_device,
     ],
 )

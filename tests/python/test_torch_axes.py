@@ -137,9 +137,8 @@ def test_without_a_plan_the_gradients_of_keys_and_values_are_scattered_over_the_
     tokens = token_rows(4, 64)
     step = Step(model, {"input_ids": tokens.to("mesh")})
     plan = sw.jit(step.function, donate=step.donated).compile(*step.arguments()).plan
-    assert [c.kind for c in plan.collectives if "attention_grad" in c.reason] == [
-        "reduce_scatter"
-    ] * 2
+    kinds = [c.kind for c in plan.collectives if c.reason.startswith("attention")]
+    assert kinds == ["all_gather"] * 4 + ["reduce_scatter"] * 2
     for each in model, reference:
         each(tokens).last_hidden_state[..., 0].sum().backward()
     name = "encoder.layer.0.attention.self.value.weight"

@@ -25,7 +25,7 @@ class Mixture {
         gates_(stacks.stack(operands[kWeights], 0, false)),
         weights_(operands.begin() + kFirstParam, operands.end() - (node.is(ops::experts) ? 0 : 1)),
         routing_(stacks, places_of(operands[kChosen]), stacks.longest_part(),
-                 std::min(stacks.parts() * stacks.tokens(), stacks.all_tokens()) * choices_,
+                 std::min(stacks.destinations() * stacks.tokens(), stacks.all_tokens()) * choices_,
                  static_cast<double>(stacks.longest_part()) /
                      static_cast<double>(stacks.part_starts().back())),
         senders_(stacks.pin(apply(ops::floor_divide, routing_.order(),
@@ -87,7 +87,7 @@ class Mixture {
 
  private:
   Val places_of(Val chosen) const {
-    const auto nowhere = static_cast<double>(stacks_.parts() * stacks_.longest_part());
+    const auto nowhere = static_cast<double>(stacks_.destinations() * stacks_.longest_part());
     return reshape(stacks_.stack(stacks_.place_of(chosen), nowhere, false),
                    {stacks_.copies(), stacks_.parts(), stacks_.tokens() * choices_});
   }

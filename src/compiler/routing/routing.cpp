@@ -117,7 +117,7 @@ Val running_sum(Val x) {
 }
 
 Round::Round(const Routing& routing, const Vals& tables, Val number) : routing_(routing) {
-  if (routing.stacks_.parts() == 1) {
+  if (routing.stacks_.destinations() == 1) {
     incoming_.assign(3, tables[kCounts]);
     return;
   }
@@ -147,15 +147,15 @@ Routing::Routing(const Stacks& stacks, Val places, int64_t buckets, int64_t most
                  double busiest_share)
     : stacks_(stacks), order_(places), capacity_(places.shape()[2]) {
   Builder& builder = places.builder();
-  const int64_t parts = stacks.parts();
-  const double busiest = static_cast<double>(most) * busiest_share;
+  const int64_t parts = stacks.destinations();
+  const double busiest = static_cast<double>(most) * (parts > 1 ? busiest_share : 1);
   load_ = {{"expected_rows", static_cast<double>(most) / static_cast<double>(parts)},
            {"busiest_rows", busiest}};
   places = stacks.pin(places);
   order_ = stacks.pin(
       builder.emit_all(ops::sort, {places}, {{"axis", int64_t{2}}, {"descending", int64_t{0}}})[1]);
   const Val counts = reshape(stacks.pin(add_rows(full_like(places, 1), places, parts * buckets)),
-                             {stacks.copies(), parts, parts, buckets});
+                             {stacks.copies(), stacks.parts(), parts, buckets});
   tables_ = {counts};
   if (parts == 1) return;
 

@@ -1,5 +1,6 @@
 #include "compiler/routing/stacks.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/lists.h"
@@ -45,8 +46,17 @@ Stacks::Stacks(Arrangement arrangement) : arrangement_(std::move(arrangement)), 
     }
   }
   copies_ = part_count(arrangement_.mesh, copy_axes_);
-  for (int64_t size : arrangement_.parts.sizes())
-    part_starts_.push_back(part_starts_.back() + size);
+  Ints sizes = arrangement_.parts.sizes();
+  if (arrangement_.entries) {
+    const int64_t entries = std::exchange(blocks_[0], 1);
+    if (arrangement_.own_parts) {
+      sizes = Ints(entries, sizes[0] / entries);
+    } else {
+      copies_ = entries;
+    }
+  }
+  for (int64_t size : sizes) part_starts_.push_back(part_starts_.back() + size);
+  longest_part_ = std::ranges::max(sizes);
 }
 
 // The forms on the way from tokens to stacks. With both of its sides constrained, no reshape moves
@@ -90,6 +100,7 @@ struct Stacks::Forms {
 
 Val Stacks::stack(Val x, double filler, bool cuts_width) const {
   const Shape shape = {copies_, parts(), tokens(), x.shape().back()};
+  if (arrangement_.entries) return pin(reshape(x, shape));
   const Forms forms(*this, shape.back(), cuts_width);
   if (forms.padded.shape != x.shape()) {
     Builder& builder = x.builder();
@@ -104,6 +115,7 @@ Val Stacks::stack(Val x, double filler, bool cuts_width) const {
 
 Val Stacks::unstack(Val stacked, bool cuts_width) const {
   const Shape shape = joined(arrangement_.tokens, {stacked.shape().back()});
+  if (arrangement_.entries) return reshape(pin(stacked), shape);
   const Forms forms(*this, shape.back(), cuts_width);
   Val x = reshape(cuts_width ? pin_rows(stacked) : pin(stacked), forms.by_axis.shape);
   x = transpose(constrained(x, forms.by_axis.layout), inverse_of(forms.order));
@@ -130,6 +142,7 @@ Layout Stacks::layout_of(const Shape& shape) const {
   Layout layout = Layout::replicated(mesh, shape);
   layout.dims[0] = cuts_over(mesh, copy_axes_, shape[0]);
   layout.dims[1] = cuts_over(mesh, arrangement_.parts.axes(), shape[1]);
+  if (arrangement_.entries) layout.dims[arrangement_.own_parts ? 1 : 0] = *arrangement_.entries;
   return layout;
 }
 

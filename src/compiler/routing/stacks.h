@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "ir/builder.h"
@@ -17,6 +18,11 @@ struct Arrangement {
 
   // Devices along these axes have the same tokens, and each sends its share of a row.
   std::vector<int> width_axes;
+
+  // If no token travels, each index of the tokens' dimension 0 may be a stack instead. These are
+  // then its cuts, and no other axis cuts tokens. With `own_parts` each has a part to itself.
+  std::optional<Cuts> entries;
+  bool own_parts = false;
 };
 
 // Views tensors of shape (tokens..., width) as the stacks of ir/grouped.h, one for each device:
@@ -29,12 +35,15 @@ class Stacks {
 
   int64_t copies() const { return copies_; }
   int64_t parts() const { return std::ssize(part_starts_) - 1; }
+  int64_t destinations() const {
+    return arrangement_.own_parts ? 1 : parts();
+  }                                                          // of a stack's items
   int64_t tokens() const { return element_count(blocks_); }  // of one stack, with padding
   int64_t all_tokens() const { return element_count(arrangement_.tokens); }
 
   // Where each part begins, and then where the last one ends.
   const Ints& part_starts() const { return part_starts_; }
-  int64_t longest_part() const { return arrangement_.parts.largest_part(); }
+  int64_t longest_part() const { return longest_part_; }
 
   // Devices with fewer tokens than others get rows of `filler`, which `unstack` drops. With
   // `cuts_width`, the stacks lie as `pin_rows` has them.
@@ -62,6 +71,7 @@ class Stacks {
   std::vector<int> copy_axes_;
   int64_t copies_;
   Ints part_starts_;
+  int64_t longest_part_;
   Shape blocks_;  // of the tokens, by dimension
 };
 

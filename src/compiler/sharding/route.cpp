@@ -43,6 +43,13 @@ bool is_worth_routing(const Cuts& parts) {
   return 2 * std::ranges::count_if(parts.parts(), &Range::empty) < std::ssize(parts.parts());
 }
 
+// Whether only the rows of a batch are cut, and so that equal blocks would move them.
+bool has_uneven_entries(const Layout& tokens, const Shape& shape) {
+  const Cuts& rows = tokens.dims[0];
+  return shape.size() > 2 && tokens.axis_set() == rows.axis_set() &&
+         rows != Cuts::even(tokens.mesh, rows.axes(), shape[0]);
+}
+
 class Router {
  public:
   explicit Router(const Graph& graph) : graph_(graph), precedence_(graph), builder_(result_) {}
@@ -97,7 +104,7 @@ class Router {
     const FactorRule rule = node.op->factors(graph_, node);
     const ValueId x = node.operands[kTokens];
     Placement placement(rule, graph_.layout(x).mesh);
-    for (const int64_t i : {kTokens, kChosen, kWeights}) {
+    for (const int64_t i : {kTokens, kChosen, kWeights, kFirstParam}) {
       const ValueId operand = node.operands[i];
       placement.follow(rule.operands[i], graph_.shape(operand), graph_.layout(operand),
                        Placement::Scope::Free);
@@ -105,8 +112,9 @@ class Router {
     return placement.layout_of(rule.operands[kTokens], graph_.shape(x));
   }
 
-  Vals mixture(const Node& node, const Vals& operands) {
+  Arrangement for_mixture(const Node& node) const {
     Layout tokens = token_layout(node);
+    const Shape& shape = graph_.shape(node.operands[kTokens]);
     ValueId largest = node.operands[kFirstParam];
     for (int64_t i = kFirstParam; has_experts(node.attrs, i); ++i) {
       const ValueId param = node.operands[i];
@@ -121,8 +129,20 @@ class Router {
     const AxisSet inner = is_alike ? params.axis_set() & ~params.dims[0].axis_set() : 0;
     // As for a matmul, tensor parallelism takes an axis from the sequence, but not from the batch.
     const AxisSet of_batch = tokens.dims.size() > 2 ? tokens.dims[0].axis_set() : 0;
-    const Stacks stacks(arranged(tokens, graph_.shape(node.operands[kTokens]), parts,
-                                 inner & precedence_.tensor_axes() & ~of_batch, inner));
+    const bool has_own = node.attrs.integer("entries") > 0;
+    if (has_own || (!parts.is_split() && has_uneven_entries(tokens, shape))) {
+      return {.mesh = tokens.mesh,
+              .tokens = {shape.begin(), shape.end() - 1},
+              .token_axes = std::vector<std::vector<int>>(shape.size() - 1),
+              .parts = Cuts::whole(graph_.shape(largest)[0]),
+              .entries = tokens.dims[0],
+              .own_parts = has_own};
+    }
+    return arranged(tokens, shape, parts, inner & precedence_.tensor_axes() & ~of_batch, inner);
+  }
+
+  Vals mixture(const Node& node, const Vals& operands) const {
+    const Stacks stacks(for_mixture(node));
 
     // A gradient by weights is kept as leanly as they are, or as its users want it.
     std::vector<Layout> layouts;

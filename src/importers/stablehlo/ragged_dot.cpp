@@ -42,7 +42,9 @@ ir::Attrs linear_experts(const TensorType& matrices, DType dtype) {
   const ir::Val row = builder.emit(
       ops::dot, inputs,
       {{"lhs", Ints{0, 1}}, {"rhs", Ints{1, 2}}, {"result", Ints{0, 2}}, {"dtype", dtype}});
-  return {{"body", ir::make_region(std::move(graph), {row})}, {"params", int64_t{1}}};
+  return {{"body", ir::make_region(std::move(graph), {row})},
+          {"params", int64_t{1}},
+          {"entries", int64_t{0}}};
 }
 
 // The *tokens* are the batch dimensions of the lhs, and then those among which the ragged one is.

@@ -143,6 +143,12 @@ FactorRule experts_factors(const Graph& graph, const Node& node) {
                                 ? tokens
                                 : TensorRule(graph.shape(node.operands[i]).size()));
   }
+  if (const int64_t entries = node.attrs.integer("entries")) {
+    const int64_t own = graph.shape(node.operands[kFirstParam])[0] / entries;
+    for (int64_t i = kFirstParam; has_experts(node.attrs, i); ++i) {
+      rule.operands[i][0] = {0, {.stride = own, .extent = own}};
+    }
+  }
   for (size_t i = 0; i < node.results.size(); ++i) {
     rule.results.push_back(rule.operands[operand_like(*node.op, node.attrs, i)]);
   }
@@ -191,7 +197,12 @@ Val dense_mixture(Builder& builder, const Vals& operands, const Attrs& attrs) {
   const Stacked all = lift(builder, stacking, *attrs.get<Region>("body"), inputs)[0];
   const Val table = vary(stacking, all, kByExpert | kByToken).value;
   const Shape choices = {tokens, operands[kChosen].shape().back()};
-  const Val picked = builder.emit(gather, {table, ir::reshape(operands[kChosen], choices)},
+  Val chosen = operands[kChosen];
+  if (const int64_t entries = attrs.integer("entries")) {
+    const int64_t own = stacking.lengths[0] / entries;
+    chosen = chosen + builder.indices(chosen.shape(), 0) * static_cast<double>(own);
+  }
+  const Val picked = builder.emit(gather, {table, ir::reshape(chosen, choices)},
                                   {{"table_dims", Ints{-1, 0, 2, 3}},
                                    {"index_dims", Ints{0, 1}},
                                    {"bounds", std::string("drop")}});
