@@ -145,7 +145,7 @@ Tensor experts(const Expert& f, const Tensors& params, const Tensor& x, const Te
   };
   const TracedBody traced = trace_body(kName, flat, stand_ins);
 
-  const Tensor mixed = named([&] {
+  Tensor mixed = named([&] {
     const ir::Region body = row_function(traced.graph, rows);
     const TensorType& row = body->type(body->outputs()[0]);
     const DType dtype = common_dtype(constant_scalar(0, row.dtype), weights);
