@@ -486,3 +486,9 @@ def test_an_output_never_replaces_an_input(plan, tmp_path):
 def test_a_tiny_limit_on_the_cpu_gives_the_steps_own_figures(figures):
     found = figures("--sequence 64 --hardware cpu --memory 100B")
     assert not found["fits"] and memory_parts(found["text"])["weights"] > 0
+
+
+def test_a_deep_mixture_fits_by_recomputing(figures):
+    """Its routings offer hundreds of savings that are free, and that leave the peak as it is."""
+    flags = "--mesh data=32,expert=64 --batch 4096 --sequence 4096 --microbatches 1"
+    assert figures(flags, {"model_type": "deepseek_v3"})["fits"]

@@ -25,6 +25,10 @@ constexpr int kMaxRunsPerSlot = 3;
 // A round ends rather than take a saving that is this much worse than one that must wait.
 constexpr double kMuchWorse = 1.25;
 
+// Savings that only move work cost nothing, so they beat all others. But long chains of them, as in
+// a routing, would use up the rounds. After this many idle ones, no round waits for such a saving.
+constexpr int kPatientRounds = 2;
+
 class LadderBuilder {
  public:
   LadderBuilder(const Operations& operations, const std::map<NodeId, const RematLadder*>& bodies)
@@ -41,8 +45,8 @@ class LadderBuilder {
       if (ladder_.rungs.empty() || peak < ladder_.rungs.back().bytes) {
         ladder_.rungs.push_back({static_cast<int>(ladder_.steps.size()), peak, seconds_});
         idle = 0;
-      } else {
-        ++idle;
+      } else if (++idle == kPatientRounds) {
+        waits_for_moves_ = false;
       }
       if (!lower(schedule, profile, peak - peak / kShareOfARound - 1)) break;
     }
@@ -138,7 +142,9 @@ class LadderBuilder {
           (is_counted_on[saving.evictions[0].value] ||
            std::ranges::any_of(saving.operands, [&](ValueId value) { return is_freed[value]; }));
       if (must_wait) {
-        best_waiting = std::max(best_waiting, saving.bytes_per_second());
+        if (saving.seconds > 0 || waits_for_moves_) {
+          best_waiting = std::max(best_waiting, saving.bytes_per_second());
+        }
       } else if (try_out(saving, profile, peak)) {
         if (!choice.loop) is_freed[saving.evictions[0].value] = true;
         for (ValueId value : saving.operands) is_counted_on[value] = true;
@@ -166,6 +172,7 @@ class LadderBuilder {
   std::map<NodeId, Loop> loops_;
   RematLadder ladder_;
   double seconds_ = 0;
+  bool waits_for_moves_ = true;
 };
 
 }  // namespace
