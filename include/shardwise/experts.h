@@ -14,8 +14,10 @@ using Expert = std::function<Tensor(const std::vector<Tensor>& params, const Ten
 // Each param has the experts on dimension 0, x is (..., width), and `chosen` and `weights` are
 // (..., k). `f` is traced once, and must treat each row alone. No token is dropped.
 //
-//   auto f = [](const auto& p, const Tensor& rows) { return matmul(gelu(matmul(rows, p[0])), p[1]);
-//   }; Tensor y = experts(f, {up, down}, x, chosen, weights);
+//   auto f = [](const auto& p, const Tensor& rows) {
+//     return matmul(gelu(matmul(rows, p[0])), p[1]);
+//   };
+//   Tensor y = experts(f, {up, down}, x, chosen, weights);
 Tensor experts(const Expert& f, const std::vector<Tensor>& params, const Tensor& x,
                const Tensor& chosen, const Tensor& weights);
 

@@ -164,13 +164,17 @@ bool fits_as_it_is(const Program& program, int64_t limit) {
 
 // Of two Programs for one step that fit, the one that adds fewer flops wins, so more memory never
 // adds more. Otherwise the leaner does.
-void keep_if_better(Program& best, Program other, int64_t limit, double least_flops) {
-  // A loop may happen to repeat less of the elementwise work that `recompute` adds for speed.
-  other.recomputed_flops = std::max(total_flops(other) - least_flops, 0.0);
+bool is_better(const Program& one, const Program& other, int64_t limit) {
   const auto rank = [&](const Program& program) {
     return std::pair(std::max(peak_bytes(program), limit), program.recomputed_flops);
   };
-  if (rank(other) < rank(best)) best = std::move(other);
+  return rank(one) < rank(other);
+}
+
+void keep_if_better(Program& best, Program other, int64_t limit, double least_flops) {
+  // A loop may happen to repeat less of the elementwise work that `recompute` adds for speed.
+  other.recomputed_flops = std::max(total_flops(other) - least_flops, 0.0);
+  if (is_better(other, best, limit)) best = std::move(other);
 }
 
 // Tries ever smaller parts of wide products, where `whole` has had to recompute or does not fit.
@@ -205,10 +209,7 @@ Program with_leaner_attention_if_better(Program best, const Graph& partitioned,
     if (bytes - fewer <= (fits ? limit / kWorthwhileSaving : 0)) continue;
     bytes = fewer;
     Program other = fitted(thrift);
-    const auto rank = [&](const Program& program) {
-      return std::pair(std::max(peak_bytes(program), limit), program.recomputed_flops);
-    };
-    if (rank(other) < rank(best)) best = std::move(other);
+    if (is_better(other, best, limit)) best = std::move(other);
   }
   return best;
 }

@@ -13,6 +13,10 @@ bool is_one_index(const Shape& indices) { return indices.empty() || indices == S
 
 }  // namespace
 
+bool is_light(const ir::Node& node) {
+  return node.op->has(ir::kElementwise) || node.op->has(ir::kView) || node.op->has(ir::kMarker);
+}
+
 std::vector<ValueKind> value_kinds(const ir::Graph& graph) {
   std::vector<ValueKind> kinds(graph.value_count());
   for (const ir::Node& node : graph.nodes()) {

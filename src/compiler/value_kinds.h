@@ -14,6 +14,9 @@ enum class ValueKind : uint8_t {
   Broadcast,   // made again in any layout that is wanted
 };
 
+// Whether the node is elementwise, a view or a marker.
+bool is_light(const ir::Node& node);
+
 // The kind of each value of the graph.
 std::vector<ValueKind> value_kinds(const ir::Graph& graph);
 

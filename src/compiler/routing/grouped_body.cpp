@@ -134,7 +134,7 @@ class GroupedBody {
     const Ints& of_params = dot.attrs.ints(param_list);
     const Ints& of_result = dot.attrs.ints("result");
     const Labels own(of_rows, of_params, of_result);
-    const Ints columns = Labels(of_params, of_rows, of_result).free;
+    const Ints columns = not_among(of_params, of_rows);
     const Shape& stacked = by_row_.lengths;
     const Shape outer = lengths_of(rows, of_rows, joined(own.free, own.batch));
     const Shape inner = lengths_of(params.stacked, of_params, columns);
@@ -144,11 +144,10 @@ class GroupedBody {
     const int64_t width = element_count(inner);
 
     const Shape lead = {stacked[0], stacked[1], stacked[2] * repeats};
-    const Val a =
-        reshape(reordered(rows.value, of_rows, joined(joined(own.free, own.batch), own.summed)),
-                joined(lead, {batch * depth}));
+    const Val a = reshape(reordered(rows.value, of_rows, joined(own.free, own.batch, own.summed)),
+                          joined(lead, {batch * depth}));
     const Val b =
-        reordered(params.stacked.value, of_params, joined(joined(own.batch, own.summed), columns));
+        reordered(params.stacked.value, of_params, joined(own.batch, own.summed, columns));
     const Shape matrices = {b.shape()[0], depth, width};
     const auto times = static_cast<double>(repeats);
     const Attrs attrs{{"part_starts", stacks_.part_starts()},
@@ -169,8 +168,8 @@ class GroupedBody {
                              {result, multiplied(reshape(left, joined(lead, {depth})), right)},
                              {{"starts", Ints{0, 0, 0, i * width}}, {"steps", Ints(4, 1)}});
     }
-    result = reshape(result, joined(joined(stacked, outer), inner));
-    return {reordered(result, joined(joined(own.free, own.batch), columns), of_result), kRowAxes};
+    result = reshape(result, joined(stacked, outer, inner));
+    return {reordered(result, joined(own.free, own.batch, columns), of_result), kRowAxes};
   }
 
   const Stacks& stacks_;

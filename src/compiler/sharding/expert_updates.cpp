@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "compiler/value_kinds.h"
 #include "ir/experts.h"
 #include "ir/grouped.h"
 
@@ -9,10 +10,6 @@ namespace shardwise::compiler {
 namespace {
 
 using namespace ir;
-
-bool is_light(const Node& node) {
-  return node.op->has(kElementwise) || node.op->has(kView) || node.op->has(kMarker);
-}
 
 // By value, whether only light ops lie between it and a mixture's params, routed or not.
 std::vector<bool> sources_of_experts(const Graph& graph) {

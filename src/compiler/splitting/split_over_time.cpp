@@ -31,16 +31,13 @@ Layout without_axes(Layout layout, const Shape& shape, AxisSet axes) {
 // anyway, since that is a sum over rounds.
 std::vector<AxisSet> axes_kept_by_mixtures(const Graph& graph) {
   std::vector<AxisSet> kept(graph.value_count());
-  const auto passes_on = [](const Node& node) {
-    return node.op->has(kElementwise) || node.op->has(kView) || node.op->has(kMarker);
-  };
   for (NodeId id = graph.node_count(); id-- > 0;) {
     const Node& node = graph.node(id);
     if (is_mixture(*node.op)) {
       for (int64_t i = kFirstParam; has_experts(node.attrs, i); ++i) {
         kept[node.operands[i]] |= graph.layout(node.operands[i]).dims[0].axis_set();
       }
-    } else if (passes_on(node)) {
+    } else if (is_light(node)) {
       for (ValueId x : node.operands) kept[x] |= kept[node.results[0]];
     }
   }
@@ -50,7 +47,7 @@ std::vector<AxisSet> axes_kept_by_mixtures(const Graph& graph) {
       const ValueId y = node.results[i];
       is_gradient[y] = is_mixture(*node.op)
                            ? has_experts(node.attrs, operand_like(*node.op, node.attrs, i))
-                           : passes_on(node) && std::ranges::any_of(node.operands, [&](ValueId x) {
+                           : is_light(node) && std::ranges::any_of(node.operands, [&](ValueId x) {
                                return is_gradient[x];
                              });
       if (is_gradient[y]) kept[y] = graph.layout(y).axis_set();
