@@ -88,6 +88,19 @@ class Mesh {
   const std::optional<Hardware>& backend() const;
   const std::optional<PjrtBackend>& plugin() const;
 
+  // The same mesh as a pipeline, whose *stages* lie along that axis. A tensor on it lives on one
+  // stage, which the compiler picks, and work runs where its weights are. Python's `stages`.
+  Mesh with_stages(const std::string& axis) const;
+
+  // The name of that axis, or an empty string.
+  const std::string& stages() const;
+
+  // For one stage of a pipeline: its index. A `submesh` of one stage is that stage.
+  std::optional<int> stage() const;
+
+  // The pipeline that this mesh is one stage of, or else the mesh itself.
+  const Mesh& all_stages() const;
+
   // The index of the axis of that name; ShardingError if there is none.
   int axis_index(const std::string& name) const;
 
@@ -97,10 +110,11 @@ class Mesh {
   // The same axes over fewer devices. Axes that are not named stay whole.
   Mesh submesh(const std::vector<AxisRange>& ranges) const;
 
-  // The same devices, in the same order, under other axes.
+  // The same devices, in the same order, under other axes, of which none has stages.
   Mesh reshape(std::vector<Axis> axes) const;
 
   // Whether one Program can span both meshes: the same devices of one backend, in the same order.
+  // A whole pipeline has the same devices as no other mesh.
   bool has_same_devices(const Mesh& other) const;
 
   uint64_t hash() const;

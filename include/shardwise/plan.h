@@ -58,6 +58,12 @@ class Plan {
   // In how many parts each device works through its rows of the batch.
   int64_t microbatches() const;
 
+  // For a pipeline: the name of its schedule, the peak of each stage, and the share of the devices'
+  // time that is spent waiting for another stage. Any other plan has no schedule, and one stage.
+  std::string schedule() const;
+  std::vector<int64_t> stage_peak_bytes() const;
+  double idle_share() const;
+
   // For the CPU, the first call in a process measures the machine, in about 0.1 s.
   double estimated_seconds() const;
 

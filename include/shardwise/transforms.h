@@ -118,6 +118,10 @@ struct JitOptions {
 
   // How many of the last arguments are the batch, with its rows on their dimension 0.
   int batch_arguments = 1;
+
+  // On a mesh with stages: "gpipe", "1f1b", "interleaved" or "zero-bubble". By default, the fastest
+  // that meets the memory limit.
+  std::optional<std::string> schedule;
 };
 
 // A function that is traced once per shapes, dtypes and shardings of its arguments, and then costs

@@ -29,6 +29,12 @@ std::optional<int64_t> to_memory_limit(nb::handle limit) {
   return ByteCount(std::string_view(text.c_str(), text.size())).bytes();
 }
 
+std::optional<Schedule> to_schedule(nb::handle name) {
+  if (name.is_none()) return std::nullopt;
+  const nb::bytes text(nb::str(name).attr("encode")("utf-8", "backslashreplace"));
+  return schedule_named(std::string_view(text.c_str(), text.size()));
+}
+
 std::optional<int64_t> to_microbatches(nb::handle count) {
   if (count.is_none()) return std::nullopt;
   int64_t number = 0;
@@ -119,16 +125,16 @@ void bind_trace_cache(nb::module_& module) {
       .def(
           "__init__",
           [](TraceCache* self, const std::string& name, nb::handle limit, nb::handle mesh,
-             nb::handle microbatches, bool inputs_only, bool may_recompute) {
-            new (self)
-                TraceCache(name,
-                           {{to_memory_limit(limit), to_microbatches(microbatches), may_recompute},
-                            to_auto(mesh),
-                            inputs_only},
-                           warn);
+             nb::handle microbatches, nb::handle schedule, bool inputs_only, bool may_recompute) {
+            new (self) TraceCache(name,
+                                  {{to_memory_limit(limit), to_microbatches(microbatches),
+                                    may_recompute, to_schedule(schedule)},
+                                   to_auto(mesh),
+                                   inputs_only},
+                                  warn);
           },
           "name"_a, "memory_limit"_a.none(), "auto"_a.none(), "microbatches"_a.none(),
-          "inputs_only"_a, "may_recompute"_a)
+          "schedule"_a.none(), "inputs_only"_a, "may_recompute"_a)
       .def("for_call", find_traced<&TraceCache::for_call>, "tensors"_a, "key"_a, "make_traced"_a,
            "What `make_traced()` returns, now or at an earlier call with an equal key and like\n"
            "tensors. It must have a `trace` and `arguments`. None if the call is to be inlined.")
@@ -143,7 +149,13 @@ void bind_jit(nb::module_& module) {
   module.def("memory_limit_of", to_memory_limit, "limit"_a.none(), "The limit in bytes, or None.");
   module.def("microbatches_of", to_microbatches, "count"_a.none(),
              R"(The count, 0 for "auto", or None.)");
-  module.def("mark_batch", mark_batch, "x"_a, "memory_limit"_a.none(), "microbatches"_a.none());
+  module.def(
+      "check_schedule", [](nb::handle name) { to_schedule(name); }, "name"_a.none());
+  module.def(
+      "mark_batch",
+      [](const Tensor& x, std::optional<int64_t> limit, std::optional<int64_t> count,
+         nb::handle schedule) { return mark_batch(x, limit, count, to_schedule(schedule)); },
+      "x"_a, "memory_limit"_a.none(), "microbatches"_a.none(), "schedule"_a.none() = nb::none());
   module.def("end_step", end_step, "beside"_a, "wait"_a, nb::call_guard<WithoutGil>());
   module.def("compute_alone", compute_alone, "x"_a, "beside"_a, nb::call_guard<WithoutGil>());
   nb::class_<Staged>(module, "Staged", "A trace, compiled for some arguments.")

@@ -83,6 +83,10 @@ nb::object backend_of(const Mesh& mesh) {
   return mesh.plugin() ? nb::cast(mesh.plugin(), kCopy) : nb::cast(mesh.backend(), kCopy);
 }
 
+std::optional<std::string> stages_of(const Mesh& mesh) {
+  return mesh.stages().empty() ? std::nullopt : std::optional(mesh.stages());
+}
+
 double to_rate(const char* name, nb::handle object) {
   double rate = 0;
   if (PyBool_Check(object.ptr()) || !nb::try_cast(object, rate)) {
@@ -240,17 +244,27 @@ void bind_hardware(nb::module_& module) {
 void bind_mesh(nb::module_& module) {
   nb::class_<Mesh> type(module, "Mesh",
                         "A grid of devices with ordered, named axes. It starts no thread and "
-                        "allocates nothing. `devices` are ids in row-major order.");
+                        "allocates nothing. `devices` are ids in row-major order. With `stages`, "
+                        "the name of an axis, it is a pipeline: each tensor lives on one stage.");
   bind_equality(type);
   type.def(
           "__init__",
-          [](Mesh* self, nb::handle shape, nb::handle devices, nb::handle backend) {
-            new (self) Mesh(make_mesh(shape, devices, backend));
+          [](Mesh* self, nb::handle shape, nb::handle devices, nb::handle backend,
+             nb::handle stages) {
+            const Mesh mesh = make_mesh(shape, devices, backend);
+            new (self) Mesh(stages.is_none() ? mesh : mesh.with_stages(to_name("Mesh", stages)));
           },
           nb::arg("shape"), nb::arg("devices") = nb::none(), nb::arg("backend") = nb::none(),
-          nb::sig("def __init__(self, shape: collections.abc.Mapping[str, int], "
-                  "devices: collections.abc.Iterable[int] | None = None, "
-                  "backend: Hardware | PjrtBackend | None = None) -> None"))
+          nb::arg("stages") = nb::none(),
+          nb::sig(
+              "def __init__(self, shape: collections.abc.Mapping[str, int], "
+              "devices: collections.abc.Iterable[int] | None = None, "
+              "backend: Hardware | PjrtBackend | None = None, stages: str | None = None) -> None"))
+      .def_prop_ro("stages", stages_of, "The axis along which a pipeline's stages lie, or None.")
+      .def_prop_ro("stage", &Mesh::stage, "For one stage of a pipeline, its index. Otherwise None.")
+      .def_prop_ro(
+          "all_stages", [](const Mesh& self) { return self.all_stages(); },
+          "The pipeline that this mesh is one stage of, or else the mesh itself.")
       .def_prop_ro("backend", backend_of,
                    nb::for_getter(nb::sig("def backend(self, /) -> Hardware | PjrtBackend | None")),
                    "The Hardware that it is planned for, the plugin that it runs on, or None.")
@@ -281,8 +295,15 @@ void bind_mesh(nb::module_& module) {
       .def("__hash__", [](const Mesh& self) { return static_cast<Py_hash_t>(self.hash()); })
       .def("__repr__", &Mesh::to_string)
       .def("__reduce__", [](const Mesh& self) -> nb::typed<nb::tuple, nb::any, nb::ellipsis> {
-        return nb::make_tuple(nb::type<Mesh>(),
-                              nb::make_tuple(shape_of(self), self.devices(), backend_of(self)));
+        if (const std::optional<int> stage = self.stage()) {
+          nb::dict range;
+          range[nb::cast(self.stages())] = nb::slice(*stage, *stage + 1);
+          const nb::object caller = nb::module_::import_("operator").attr("methodcaller");
+          return nb::make_tuple(caller("submesh", **range),
+                                nb::make_tuple(Mesh(self.all_stages())));
+        }
+        return nb::make_tuple(nb::type<Mesh>(), nb::make_tuple(shape_of(self), self.devices(),
+                                                               backend_of(self), stages_of(self)));
       });
 }
 

@@ -3,7 +3,6 @@
 #include <nanobind/stl/variant.h>
 
 #include "backends/pjrt/discovery.h"
-#include "backends/pjrt/module/module.h"
 #include "base/error.h"
 #include "bindings.h"
 #include "gil.h"
@@ -89,8 +88,7 @@ void bind_pjrt(nb::module_& module) {
                  nb::make_tuple(nb::bytes(path.data(), path.size()), self.impl()->options));
            });
   module.def(
-      "to_stablehlo",
-      [](const Staged& staged) { return pjrt::module_of(*staged.compiled->program).text; },
+      "to_stablehlo", [](const Staged& staged) { return staged.compiled->to_stablehlo(); },
       nb::arg("staged"), nb::call_guard<WithoutGil>());
   module.def(
       "vendor_peak_bytes",

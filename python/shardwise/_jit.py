@@ -51,6 +51,7 @@ class Jitted(Caching, Generic[R]):
         memory_limit: float | str | None,
         auto: Mesh | None,
         microbatches: int | str | None = None,
+        schedule: str | None = None,
         *,
         inputs_only: bool = False,
         may_recompute: bool = True,
@@ -60,7 +61,13 @@ class Jitted(Caching, Generic[R]):
         self._name: str = getattr(f, "__name__", type(f).__name__)
         self._donate = _donated_arguments(donate)
         self._cache = _core.TraceCache(
-            encodable(self._name), memory_limit, auto, microbatches, inputs_only, may_recompute
+            encodable(self._name),
+            memory_limit,
+            auto,
+            microbatches,
+            schedule,
+            inputs_only,
+            may_recompute,
         )
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., R]:
@@ -193,6 +200,7 @@ def jit(
     memory_limit: float | str | None = None,
     auto: Mesh | None = None,
     microbatches: int | str | None = None,
+    schedule: str | None = None,
 ) -> Jitted[R]: ...
 @overload
 def jit(
@@ -201,6 +209,7 @@ def jit(
     memory_limit: float | str | None = None,
     auto: Mesh | None = None,
     microbatches: int | str | None = None,
+    schedule: str | None = None,
 ) -> Callable[[Callable[..., R]], Jitted[R]]: ...
 def jit(
     f: Callable[..., Any] | None = None,
@@ -208,6 +217,7 @@ def jit(
     memory_limit: float | str | None = None,
     auto: Mesh | None = None,
     microbatches: int | str | None = None,
+    schedule: str | None = None,
 ) -> Any:
     """Traces `f` once per shapes, dtypes and shardings; each call is then one launch.
 
@@ -228,6 +238,9 @@ def jit(
     With `microbatches`, the last argument is the batch, and each device works through its rows in
     that many parts. The answer is still the whole batch's. "auto" takes the fastest count that
     meets the limit.
+
+    On a mesh with `stages`, the microbatches flow through them by a `schedule`: "gpipe", "1f1b",
+    "interleaved" or "zero-bubble". By default it is the fastest that meets the limit.
     """
     if f is None:
         return functools.partial(
@@ -236,6 +249,7 @@ def jit(
             memory_limit=memory_limit,
             auto=auto,
             microbatches=microbatches,
+            schedule=schedule,
         )
     check_callable("jit", f)
-    return Jitted(f, donate, memory_limit, auto, microbatches)
+    return Jitted(f, donate, memory_limit, auto, microbatches, schedule)

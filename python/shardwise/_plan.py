@@ -58,6 +58,21 @@ class Plan:
         return self._flat.microbatches()
 
     @property
+    def schedule(self) -> str | None:
+        """The name of a pipeline's schedule, if it has microbatches."""
+        return self._flat.schedule() or None
+
+    @property
+    def stage_peak_bytes(self) -> list[int]:
+        """`peak_bytes` for each stage of a pipeline. Any other mesh is one stage."""
+        return self._flat.stage_peak_bytes()
+
+    @property
+    def idle_share(self) -> float:
+        """The share of the devices' time that is spent waiting for another stage."""
+        return self._flat.idle_share()
+
+    @property
     def bytes_exchanged(self) -> int:
         """What all devices together receive from other devices. Loops count every trip."""
         return self._flat.bytes_exchanged()

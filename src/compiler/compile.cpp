@@ -273,7 +273,8 @@ Digest cache_key(const Request& request, const Target& target) {
   Hasher hasher;
   hasher.add(target.name).add(request.mesh.hash()).add(request.memory_limit.value_or(-1));
   hasher.add(request.is_automatic).add(request.searches_inputs_only).add(request.may_recompute);
-  hasher.add(request.microbatches);
+  hasher.add(request.microbatches).add(request.schedule ? name_of(*request.schedule) : "");
+  for (const std::optional<int>& stage : request.output_stages) hasher.add(stage.value_or(-1));
   request.graph.hash_into(hasher);
   for (const Input& input : request.inputs) {
     hasher.add(input.packed).add(input.is_batch).add(input.sharding ? input.sharding->hash() : 0);

@@ -2,7 +2,7 @@
 
 #include "base/hash.h"
 #include "compiler/request.h"
-#include "program/program.h"
+#include "program/pipeline/pipeline.h"
 #include "program/target.h"
 
 // The compiler's folders include each other in this order only: the shared files at the top,
@@ -12,6 +12,9 @@ namespace shardwise::compiler {
 
 // Compiling is pure: it touches no device, thread or tensor.
 Program compile(const Request& request, const Target& target);
+
+// The same for a mesh with stages.
+Pipeline compile_pipeline(const Request& request, const Target& target);
 
 // A digest of everything that changes what `compile` returns, apart from source locations.
 Digest cache_key(const Request& request, const Target& target);

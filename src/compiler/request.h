@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "ir/graph.h"
+#include "program/schedule.h"
 #include "shardwise/sharding.h"
 
 // What a caller asks of the compiler.
@@ -53,6 +54,11 @@ struct Request {
 
   // In how many parts each device works through its rows of the batch, or ir::kFastestCount.
   int64_t microbatches = 1;
+
+  // If `mesh` is a pipeline: its schedule, unless the fastest is wanted; and for each output, or
+  // for none, the stage on which it is wanted.
+  std::optional<Schedule> schedule;
+  std::vector<std::optional<int>> output_stages;
 };
 
 // Returns `layout` with the dimensions that `asked` fixes as the user spelled them: with any axes

@@ -12,6 +12,7 @@ namespace shardwise::execution {
 // its outputs. `call` nodes are inlined first. The last few such Computations are kept, so that a
 // step that comes again costs time for its calls, and not for the nodes inside them.
 std::shared_ptr<const Computation> computation_of(ir::Graph graph, const std::optional<Mesh>& mesh,
-                                                  const std::vector<bool>& is_spent);
+                                                  const std::vector<bool>& is_spent,
+                                                  std::vector<std::optional<int>> output_stages);
 
 }  // namespace shardwise::execution

@@ -4,6 +4,8 @@
 
 #include "ir/batch.h"
 #include "ir/call.h"
+#include "lazy/layouts.h"
+#include "mesh/stages.h"
 #include "runtime/spans.h"
 
 namespace shardwise::execution {
@@ -18,13 +20,13 @@ Mesh home_of_largest(const Values& inputs, const std::vector<Contents>& contents
     largest = bytes;
     home = contents[i].resident.get();
   }
-  return home != nullptr ? home->sharding.mesh() : Mesh();
+  return home != nullptr ? home->sharding.mesh().all_stages() : Mesh();
 }
 
 std::optional<Sharding> place_on(const Mesh& mesh, const Value& value, const Contents& contents) {
   if (!contents.resident) return value.upload_layout;
-  const Sharding& sharding = contents.resident->sharding;
-  return sharding.mesh().has_same_devices(mesh) ? std::optional(sharding) : std::nullopt;
+  const Sharding sharding = settled_layout(*contents.resident);
+  return can_meet(sharding.mesh(), mesh) ? std::optional(sharding) : std::nullopt;
 }
 
 // Of several models' markers, the smallest limit and the largest count hold, and "auto" before a
@@ -35,6 +37,9 @@ void add_markers(Fitting& fitting, const ir::Graph& graph) {
     if (!node.is(ir::ops::batch)) continue;
     if (const int64_t limit = node.attrs.integer("memory_limit"); limit > 0) {
       fitting.memory_limit = std::min(fitting.memory_limit.value_or(limit), limit);
+    }
+    if (const std::string& name = node.attrs.text("schedule"); !name.empty()) {
+      fitting.schedule = schedule_named(name);
     }
     if (const int64_t count = node.attrs.integer("microbatches"); count != 1) {
       fitting.microbatches = std::max(fitting.microbatches.value_or(count), count);
@@ -52,17 +57,19 @@ compiler::Request request_for(ir::Graph graph, std::vector<compiler::Input> wish
           .is_automatic = search.has_value(),
           .searches_inputs_only = search && search->is_of_inputs_only,
           .may_recompute = fitting.may_recompute,
-          .microbatches = fitting.microbatches.value_or(marked.microbatches.value_or(1))};
+          .microbatches = fitting.microbatches.value_or(marked.microbatches.value_or(1)),
+          .schedule = fitting.schedule ? fitting.schedule : marked.schedule,
+          .output_stages = std::move(fitting.output_stages)};
 }
 
 }  // namespace
 
-Computation::Computation(ir::Graph graph, std::optional<Mesh> mesh,
+Computation::Computation(ir::Graph graph, const std::optional<Mesh>& mesh,
                          std::vector<compiler::Input> wishes, Fitting fitting,
                          const std::optional<Search>& search)
     : request_(request_for(std::move(graph), std::move(wishes), fitting, search)),
       key_(compiler::cache_key(request_, backend_of(Mesh()).target())),
-      mesh_(std::move(mesh)),
+      mesh_(mesh ? std::optional(mesh->all_stages()) : std::nullopt),
       is_movable_(search ? search->is_movable : std::vector<bool>()) {}
 
 Computation::Placed Computation::place(const Values& inputs,
@@ -109,7 +116,7 @@ CompiledPtr Computation::program_for(const Values& inputs, const std::vector<Con
   if (!compiled) compiled = compile(placed);
   // A profile shows lines. The same request gives the same Program, which a job relies on.
   if (is_logging_spans() && compiled->sources != sources_of(request_.graph)) {
-    compiled = own_program_for({compiled->program->mesh, compiled->asked});
+    compiled = own_program_for({compiled->mesh(), compiled->asked});
   }
   if (compiled == previous) return compiled;
   const auto lock = lock_graph();

@@ -30,6 +30,8 @@ struct Fitting {
   std::optional<int64_t> memory_limit;
   std::optional<int64_t> microbatches;
   bool may_recompute = true;
+  std::optional<Schedule> schedule;
+  std::vector<std::optional<int>> output_stages;
 };
 
 // A graph that can be compiled for any values of its inputs' types, from any thread.
@@ -37,7 +39,7 @@ class Computation {
  public:
   // Without a mesh, it runs where its largest input lies, or else on one device. `wishes`, one per
   // input, name the outputs that donors go to, and any layout that an input must be brought to.
-  Computation(ir::Graph graph, std::optional<Mesh> mesh, std::vector<compiler::Input> wishes,
+  Computation(ir::Graph graph, const std::optional<Mesh>& mesh, std::vector<compiler::Input> wishes,
               Fitting fitting = {}, const std::optional<Search>& search = std::nullopt);
 
   // The cache key of its Programs. It leaves out the mesh and the inputs' layouts.

@@ -205,6 +205,21 @@ uint64_t hash_of(const Program& program) {
   return hasher.hash();
 }
 
+uint64_t hash_of(const Pipeline& pipeline) {
+  Hasher hasher;
+  hasher.add(pipeline.mesh.hash());
+  for (const Pipeline::Task& task : pipeline.tasks)
+    add_program(*task.program, hasher.add(task.stage));
+  for (const Pipeline::Transfer& transfer : pipeline.transfers) {
+    hasher.add(transfer.from_stage).add(transfer.to_stage);
+    for (const int buffer : transfer.reads) hasher.add(buffer);
+  }
+  for (const Pipeline::Step& step : pipeline.steps) {
+    hasher.add(static_cast<int>(step.kind)).add(step.index).add(step.microbatch);
+  }
+  return hasher.hash();
+}
+
 Values common_to_all(std::string_view what, const Values& values) {
   Words ids;
   for (const ValuePtr& value : values) {

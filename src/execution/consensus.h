@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "lazy/value.h"
-#include "program/program.h"
+#include "program/pipeline/pipeline.h"
 
 // How the processes of a job make sure that they do the same work on the same values. Before each
 // launch they hold a *round*: all send a hash of what they are about to do, and compare. A single
@@ -75,6 +75,7 @@ uint64_t new_content_id(size_t index);
 
 // A hash of all that decides which messages a run of `program` sends.
 uint64_t hash_of(const Program& program);
+uint64_t hash_of(const Pipeline& pipeline);
 
 // Those of `values` that every process has among its own.
 Values common_to_all(std::string_view what, const Values& values);

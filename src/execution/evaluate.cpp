@@ -23,10 +23,13 @@
 #include "lazy/pending.h"
 #include "lazy/placeholder.h"
 #include "mesh/hardware.h"
+#include "mesh/stages.h"
 
 namespace shardwise {
 namespace execution {
 namespace {
+
+using WantedStages = std::unordered_map<const Value*, int>;
 
 // Values that one Program computes.
 struct Group {
@@ -104,8 +107,14 @@ struct Work {
   }
 
   // Moves the graph into the result.
-  std::shared_ptr<const Computation> take_computation(const std::optional<Mesh>& mesh) {
-    return computation_of(std::move(graph), mesh, is_spent);
+  std::shared_ptr<const Computation> take_computation(const std::optional<Mesh>& mesh,
+                                                      const WantedStages& wanted = {}) {
+    std::vector<std::optional<int>> stages(wanted.empty() ? 0 : outputs.size());
+    for (size_t i = 0; i < stages.size(); ++i) {
+      const auto found = wanted.find(outputs[i].get());
+      if (found != wanted.end()) stages[i] = found->second;
+    }
+    return computation_of(std::move(graph), mesh, is_spent, std::move(stages));
   }
 };
 
@@ -145,7 +154,7 @@ Work extract(const Group& group, std::unique_lock<std::mutex>& lock) {
   }
 }
 
-void launch(std::string_view name, const Group& group) {
+void launch(std::string_view name, const Group& group, const WantedStages& wanted) {
   if (group.mesh) check_can_run(name, *group.mesh);
   const Turn turn;
   auto lock = lock_graph();
@@ -161,7 +170,7 @@ void launch(std::string_view name, const Group& group) {
   lock.unlock();
 
   const bool is_marked_step = !work.markers.empty() && is_a_step(work.graph);
-  const auto computation = work.take_computation(group.mesh);
+  const auto computation = work.take_computation(group.mesh, wanted);
   if (is_marked_step) {
     store(work.outputs,
           launch_marked(*computation, work.inputs, work.is_spent, std::move(work.markers)));
@@ -182,7 +191,9 @@ void rehearse(const Group& group, std::unordered_map<const Value*, Sharding>& la
   const CompiledPtr compiled =
       work.take_computation(group.mesh)->program_for(work.inputs, contents_of(work.inputs));
   for (size_t i = 0; i < work.outputs.size(); ++i) {
-    layouts.emplace(work.outputs[i].get(), compiled->outputs[i]);
+    const Sharding& layout = compiled->outputs[i];
+    layouts.emplace(work.outputs[i].get(),
+                    compiled->is_provisional() ? on_mesh(layout, compiled->mesh()) : layout);
   }
 }
 
@@ -198,11 +209,41 @@ void compare_uploads(const Values& values) {
   if (!uploads.empty()) agree_on("upload", upload_layouts.hash(), uploads);
 }
 
+void make_ready(const Values& values) {
+  if (std::ranges::none_of(values, awaits_its_stage)) return make_resident("sync", values);
+  compute("sync", values);
+  Values placed = values;
+  std::erase_if(placed, awaits_its_stage);
+  make_resident("sync", placed);
+}
+
+void compute_on(std::string_view name, const Values& values, const WantedStages& wanted) {
+  Values uncomputed;
+  {
+    const auto lock = lock_graph();
+    for (const ValuePtr& value : values) {
+      const ValuePtr& resolved = resolve(value);
+      check_has_value(name, *resolved);
+      if (resolved->contents.is_uncomputed()) uncomputed.push_back(resolved);
+    }
+  }
+  if (uncomputed.empty()) return;
+  for (const Group& group : group_by_devices(uncomputed)) launch(name, group, wanted);
+}
+
+void upload_now(const ValuePtr& value) {
+  const Contents contents = contents_of(value);
+  if (!contents.source) return;
+  const Layout layout = value->upload_layout ? value->upload_layout->layout()
+                                             : Layout::replicated(Mesh(), value->type->shape);
+  settle(value, contents, Sharding(layout));
+}
+
 // One value that cannot run must not hold up the others, so after a failure the halves are tried
 // apart. Returns the first error.
 std::exception_ptr launch_what_can_run(const Values& values) {
   try {
-    make_resident("sync", values);
+    make_ready(values);
     return nullptr;
   } catch (const StateError&) {
     throw;  // the whole process has failed, so no value would fare better
@@ -232,33 +273,31 @@ void check_has_value(std::string_view name, const Value& value) {
   if (value.lineage.is_placeholder) refuse_placeholder(name, *value.type);
 }
 
-void compute(std::string_view name, const Values& values) {
-  Values uncomputed;
-  {
-    const auto lock = lock_graph();
-    for (const ValuePtr& value : values) {
-      const ValuePtr& resolved = resolve(value);
-      check_has_value(name, *resolved);
-      if (resolved->contents.is_uncomputed()) uncomputed.push_back(resolved);
-    }
+void compute(std::string_view name, const Values& values) { compute_on(name, values, {}); }
+
+void compute_for(std::string_view name, const Values& values, const std::vector<Sharding>& wanted) {
+  WantedStages stages;
+  for (size_t i = 0; i < values.size(); ++i) {
+    const std::optional<int> stage = wanted[i].mesh().stage();
+    if (stage) stages.emplace(resolve(values[i]).get(), *stage);
   }
-  if (uncomputed.empty()) return;
-  for (const Group& group : group_by_devices(uncomputed)) launch(name, group);
+  compute_on(name, values, stages);
+}
+
+bool awaits_its_stage(const ValuePtr& value) {
+  const std::optional<Sharding>& layout = resolve(value)->upload_layout;
+  return layout && is_pipeline(layout->mesh()) && contents_of(value).source;
 }
 
 void upload(const ValuePtr& value) {
-  const Contents contents = contents_of(value);
-  if (!contents.source) return;
-  const Layout layout = value->upload_layout ? value->upload_layout->layout()
-                                             : Layout::replicated(Mesh(), value->type->shape);
-  settle(value, contents, Sharding(layout));
+  if (!awaits_its_stage(value)) upload_now(value);
 }
 
 void make_resident(std::string_view name, const Values& values) {
   try {
     compute(name, values);
     if (is_in_job()) compare_uploads(values);
-    for (const ValuePtr& value : values) upload(resolve(value));
+    for (const ValuePtr& value : values) upload_now(resolve(value));
   } catch (const Error&) {
     if (values.size() == 1) mark_refused(values.front());
     throw;
@@ -317,10 +356,10 @@ void flush_if_due() {
 
 void sync(const std::vector<Tensor>& tensors, bool wait) {
   const lazy::Values values = lazy::values_of(tensors);
-  execution::make_resident("sync", values);
+  execution::make_ready(values);
   for (const lazy::ValuePtr& value : values) {
-    const ArrayPtr array = lazy::contents_of(value).resident->array;
-    if (wait || array->has_failed()) array->wait();
+    const lazy::ResidentPtr resident = lazy::contents_of(value).resident;
+    if (resident && (wait || resident->array->has_failed())) resident->array->wait();
   }
 }
 

@@ -17,6 +17,14 @@ void check_has_value(std::string_view name, const Value& value);
 // stay virtual.
 void compute(std::string_view name, const Values& values);
 
+// The same, where each value is wanted in one of these layouts. Those on a pipeline are computed on
+// the stage that is wanted.
+void compute_for(std::string_view name, const Values& values, const std::vector<Sharding>& wanted);
+
+// Whether the value is virtual, and bound to a pipeline but to none of its stages. It is uploaded
+// when work first needs it, and not by `sync` or ahead of time.
+bool awaits_its_stage(const ValuePtr& value);
+
 // The same, but virtual values are uploaded: to their upload layout, or else to one device.
 void make_resident(std::string_view name, const Values& values);
 ResidentPtr resident_of(std::string_view name, const ValuePtr& value);

@@ -11,6 +11,7 @@
 #include "execution/save_pins.h"
 #include "lazy/layouts.h"
 #include "mesh/residence.h"
+#include "mesh/stages.h"
 #include "runtime/interrupt.h"
 
 namespace shardwise::execution {
@@ -25,16 +26,45 @@ bool lies_in(const Contents& contents, const Sharding& sharding) {
   return contents.resident && contents.resident->sharding == sharding;
 }
 
+void set_provisional(const Resident& resident, bool is_provisional) {
+  const auto lock = lock_graph();
+  resident.is_provisional = is_provisional;
+}
+
 // Clears `contents` if the value moves for good. Otherwise a model's first launch would hold all of
 // its weights twice.
-ArrayPtr array_to_read(const ValuePtr& value, Contents& contents, const Sharding& port) {
-  if (lies_in(contents, port)) return contents.resident->array;
+ArrayPtr array_to_read(const ValuePtr& value, Contents& contents, const Sharding& port,
+                       bool is_provisional) {
+  if (lies_in(contents, port)) {
+    if (port.mesh().stage() && !is_provisional) set_provisional(*contents.resident, false);
+    return contents.resident->array;
+  }
   const bool may_stay =
-      !value->lineage.mesh || (contents.source && satisfies(port, value->upload_layout.value()));
+      !value->lineage.mesh || satisfies(port, contents.source ? value->upload_layout.value()
+                                                              : settled_layout(*contents.resident));
   if (!may_stay) return copy_to(contents, port);
-  ArrayPtr array = settle(value, contents, port)->array;
+  const ResidentPtr resident = settle(value, contents, port);
+  if (is_provisional) set_provisional(*resident, true);
   contents = {};
-  return array;
+  return resident->array;
+}
+
+// Queues a run as Backend::launch does.
+std::vector<ArrayPtr> queue(const Compiled& compiled, std::vector<ArrayPtr> inputs,
+                            std::vector<std::byte> packed) {
+  if (compiled.pipeline) return compiled.runner()->launch(std::move(inputs), std::move(packed));
+  return backend_of(compiled.mesh())
+      .launch(compiled.executable(), std::move(inputs), std::move(packed));
+}
+
+void wait_for_turn(const Compiled& compiled) {
+  if (compiled.pipeline) return compiled.runner()->wait_for_turn();
+  backend_of(compiled.mesh()).wait_for_turn(*compiled.executable());
+}
+
+void agree_on_code(const Compiled& compiled) {
+  if (!compiled.pipeline) return pjrt::agree_on_code(*compiled.executable());
+  for (const auto& executable : compiled.runner()->executables()) pjrt::agree_on_code(*executable);
 }
 
 std::vector<Contents> contents_to_launch(const Values& inputs) {
@@ -49,21 +79,21 @@ std::vector<ResidentPtr> launch_as_agreed(const Compiled& compiled, const Values
                                           std::vector<Contents> contents,
                                           const std::vector<bool>& is_spent,
                                           const TakeDonors& take_donors) {
-  const Program& program = *compiled.program;
   std::vector<ArrayPtr> arrays(inputs.size());
-  std::vector<std::byte> packed(program.packed_bytes);
+  std::vector<std::byte> packed(compiled.packed_bytes());
   const auto bring_inputs = [&] {
     for (size_t i = 0; i < inputs.size(); ++i) {
       if (arrays[i]) continue;
-      const Program::Port& port = program.inputs[i];
+      const Program::Port& port = compiled.input_ports()[i];
       if (compiled.is_donor[i]) {
         if (is_overwritten(*inputs[i], contents[i], compiled.inputs[i], is_spent[i])) continue;
         arrays[i] = copy_to(contents[i], compiled.inputs[i]);
       } else if (!port.packed_offset) {
-        arrays[i] = array_to_read(inputs[i], contents[i], compiled.inputs[i]);
+        arrays[i] =
+            array_to_read(inputs[i], contents[i], compiled.inputs[i], compiled.is_provisional());
       } else if (contents[i].resident) {
         const Resident& held = *contents[i].resident;
-        const bool is_near = held.sharding.mesh().plugin() == program.mesh.plugin() &&
+        const bool is_near = held.sharding.mesh().plugin() == compiled.mesh().plugin() &&
                              is_whole_in_every_process(held.sharding.layout(), port.type.shape);
         arrays[i] =
             is_near ? contents[i].resident->array : copy_to(contents[i], compiled.inputs[i]);
@@ -80,27 +110,25 @@ std::vector<ResidentPtr> launch_as_agreed(const Compiled& compiled, const Values
       arrays[i] = is_free ? contents[i].resident->array : copy_to(contents[i], compiled.inputs[i]);
     }
   };
-  Backend& backend = backend_of(program.mesh);
   const auto launch = [&](bool may_try_again) {
     bring_inputs();
-    const std::shared_ptr<Executable> executable = compiled.executable();
     Handover handover;
     std::optional<InterruptPause> pause;
     if (take_donors) {
-      backend.wait_for_turn(*executable);
+      wait_for_turn(compiled);
       const std::vector<bool> is_still_spent = take_donors(handover);
       pause.emplace();
       bring_donors(is_still_spent);
     } else {
       bring_donors(is_spent);
     }
-    std::vector<ArrayPtr> results =
-        may_try_again ? backend.launch(executable, arrays, packed)
-                      : backend.launch(executable, std::move(arrays), std::move(packed));
+    std::vector<ArrayPtr> results = may_try_again
+                                        ? queue(compiled, arrays, packed)
+                                        : queue(compiled, std::move(arrays), std::move(packed));
     handover.confirm();
     return results;
   };
-  if (is_in_job() && program.mesh.plugin()) pjrt::agree_on_code(*compiled.executable());
+  if (is_in_job() && compiled.mesh().plugin()) agree_on_code(compiled);
   const auto launch_beside_save = [&]() -> std::optional<std::vector<ArrayPtr>> {
     try {
       return launch(true);
@@ -119,8 +147,8 @@ std::vector<ResidentPtr> launch_as_agreed(const Compiled& compiled, const Values
   std::vector<ResidentPtr> outputs;
   outputs.reserve(arrays.size());
   for (size_t i = 0; i < arrays.size(); ++i) {
-    outputs.push_back(std::make_shared<const Resident>(
-        Resident{std::move(arrays[i]), compiled.outputs[i], new_content_id(i)}));
+    outputs.push_back(std::make_shared<const Resident>(Resident{
+        std::move(arrays[i]), compiled.outputs[i], new_content_id(i), compiled.is_provisional()}));
   }
   return outputs;
 }
@@ -157,8 +185,10 @@ bool is_overwritten(const Value& donor, const Contents& contents, const Sharding
 }
 
 ResidentPtr resident_copy(const Contents& contents, const Sharding& sharding) {
+  const bool is_open = is_pipeline(sharding.mesh());
+  const Sharding placed = is_open ? on_mesh(sharding, stage_of(sharding.mesh(), 0)) : sharding;
   return std::make_shared<const Resident>(
-      Resident{copy_to(contents, sharding), sharding, content_id_of(contents)});
+      Resident{copy_to(contents, placed), placed, content_id_of(contents), is_open});
 }
 
 ResidentPtr settle(const ValuePtr& value, const Contents& contents, const Sharding& sharding) {

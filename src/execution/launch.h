@@ -38,7 +38,8 @@ std::optional<std::vector<ResidentPtr>> launch_if_common(uint64_t work, const Co
 bool is_overwritten(const Value& donor, const Contents& contents, const Sharding& port,
                     bool is_spent);
 
-// Copies a virtual or resident value to new memory in `sharding`.
+// Copies a virtual or resident value to new memory in `sharding`. If that leaves the stage open, it
+// is the first, provisionally.
 ResidentPtr resident_copy(const Contents& contents, const Sharding& sharding);
 
 // Puts `value`, which has these contents, in `sharding`, where it then stays.

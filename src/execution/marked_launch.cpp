@@ -37,14 +37,14 @@ HeldTensors held_beside(const std::vector<Contents>& inputs) {
 }
 
 // What a launch takes while it is queued: its uploads and, on a plugin, its results.
-int64_t early_bytes(const Program& program, const std::vector<Contents>& inputs) {
-  DeviceBytes bytes(program.mesh);
+int64_t early_bytes(const Compiled& compiled, const std::vector<Contents>& inputs) {
+  DeviceBytes bytes(compiled.mesh());
   for (size_t i = 0; i < inputs.size(); ++i) {
-    const Program::Port& port = program.inputs[i];
+    const Program::Port& port = compiled.input_ports()[i];
     if (inputs[i].source && !port.packed_offset) bytes.add(port.type.dtype, port.layout);
   }
-  for (const Program::Port& port : program.outputs) {
-    if (program.mesh.plugin() && !port.donor) bytes.add(port.type.dtype, port.layout);
+  for (const Program::Port& port : compiled.output_ports()) {
+    if (compiled.mesh().plugin() && !port.donor) bytes.add(port.type.dtype, port.layout);
   }
   return bytes.most();
 }
@@ -64,7 +64,7 @@ Admitted within_limit(const Computation& computation, const Values& inputs) {
     return {attempt.compiled,
             QueuedCall{*computation.memory_limit(),
                        attempt.compiled->peak_with(launch.held, attempt.vendor_peak),
-                       early_bytes(*attempt.compiled->program, contents)}};
+                       early_bytes(*attempt.compiled, contents)}};
   }
   throw launch.refusal("shard_module", attempt, "leanest schedule found needs",
                        "Split those over more devices, keep no outputs but the loss, use "
@@ -72,7 +72,9 @@ Admitted within_limit(const Computation& computation, const Values& inputs) {
 }
 
 ir::Attrs without_demands(const ir::Op& op, const ir::Attrs& attrs) {
-  if (&op == &ir::ops::batch) return {{"memory_limit", int64_t{0}}, {"microbatches", int64_t{1}}};
+  if (&op == &ir::ops::batch)
+    return {
+        {"memory_limit", int64_t{0}}, {"microbatches", int64_t{1}}, {"schedule", std::string()}};
   const ir::Graph& body = *attrs.get<ir::Region>("body");
   ir::Graph result;
   compiler::rewrite(body, result, [&](ir::Node node, const ir::Values& operands) {
@@ -108,7 +110,7 @@ std::vector<ResidentPtr> launch_marked(const Computation& computation, const Val
   }
   markers.clear();  // they refer to the inputs
   const auto& [compiled, memory] = admitted;
-  Backend& backend = backend_of(compiled->program->mesh);
+  Backend& backend = backend_of(compiled->mesh());
   if (memory) wait_for_earlier_calls(backend, memory->limit, memory->early);
   std::vector<ResidentPtr> results = launch_on(*compiled, inputs, is_spent);
   if (memory) note_queued(backend, *memory);

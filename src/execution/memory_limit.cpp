@@ -5,7 +5,6 @@
 #include "base/error.h"
 #include "base/job.h"
 #include "lazy/scopes.h"
-#include "program/plan.h"
 #include "runtime/processes/rendezvous.h"
 
 namespace shardwise::execution {
@@ -16,7 +15,7 @@ constexpr int kPluginRetries = 2;
 // The processes of a job must all refuse a launch or all accept it, but their figures may differ,
 // and a process with no device in the mesh has none.
 std::optional<int64_t> vendor_peak_of(const Compiled& compiled, bool agrees) {
-  if (!compiled.program->mesh.plugin()) return std::nullopt;
+  if (!compiled.mesh().plugin()) return std::nullopt;
   const std::optional<int64_t> own = compiled.compile_on_plugin();
   if (!agrees || !is_in_job()) return own;
   const std::string mine = std::to_string(own.value_or(-1));
@@ -34,7 +33,7 @@ CompiledPtr LimitedLaunch::with_headroom(CompiledPtr compiled) const {
   if (!limit || compiled->planned_peak > *limit || compiled->peak_with(held) <= *limit) {
     return compiled;
   }
-  const int64_t reserved = DeviceBytes(compiled->program->mesh, held).most();
+  const int64_t reserved = DeviceBytes(compiled->mesh(), held).most();
   return computation.own_program_for(inputs, contents, reserved);
 }
 
@@ -66,9 +65,8 @@ MemoryLimitError LimitedLaunch::refusal(std::string_view name, const Attempt& fa
           name, failed.vendor_peak ? "program that the plugin has compiled needs" : subject,
           bytes_to_string(peak), peak, bytes_to_string(limit), limit,
           failed.vendor_peak ? "the plan's own peak of " + bytes_to_string(planned) : "that peak",
-          describe_largest_tensors(*compiled->program, names, held), way_out),
-      std::make_shared<const Plan>(
-          make_plan(compiled->program, target_of(compiled->program->mesh), names, held)));
+          compiled->largest_tensors(names, held), way_out),
+      std::make_shared<const Plan>(compiled->plan(names, held)));
 }
 
 }  // namespace shardwise::execution

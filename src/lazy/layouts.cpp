@@ -4,6 +4,7 @@
 
 #include "ir/call.h"
 #include "ir/ops.h"
+#include "mesh/stages.h"
 
 namespace shardwise::lazy {
 
@@ -24,15 +25,22 @@ bool is_exact(const Sharding& sharding) {
                       [](const Split& split) { return split.any; });
 }
 
+Sharding settled_layout(const Resident& resident) {
+  const Sharding& sharding = resident.sharding;
+  if (!sharding.mesh().stage()) return sharding;
+  const auto lock = lock_graph();
+  return resident.is_provisional ? on_mesh(sharding, sharding.mesh().all_stages()) : sharding;
+}
+
 std::optional<Sharding> final_layout(const ValuePtr& value) {
   const Contents contents = contents_of(value);
-  if (contents.resident && value->lineage.mesh) return contents.resident->sharding;
+  if (contents.resident && value->lineage.mesh) return settled_layout(*contents.resident);
   const std::optional<Sharding> promised = promised_layout(*resolve(value), contents);
   return promised && is_exact(*promised) ? promised : std::nullopt;
 }
 
 bool satisfies(const Sharding& actual, const Sharding& wanted) {
-  if (actual.mesh() != wanted.mesh()) return false;
+  if (!lies_on(actual.mesh(), wanted.mesh())) return false;
   for (size_t dim = 0; dim < wanted.spec().size(); ++dim) {
     if (wanted.spec()[dim].any) continue;
     if (actual.layout().dims[dim] != wanted.layout().dims[dim]) return false;

@@ -13,6 +13,9 @@ std::optional<Sharding> promised_layout(const Value& value, const Contents& cont
 // Whether `sharding` leaves no dimension to the compiler.
 bool is_exact(const Sharding& sharding);
 
+// The layout of the memory. If it is only provisionally on its stage, that is left open.
+Sharding settled_layout(const Resident& resident);
+
 // The layout that `value` will keep, if that is known. A value on no mesh may yet move to the mesh
 // of the tensors that it is combined with.
 std::optional<Sharding> final_layout(const ValuePtr& value);

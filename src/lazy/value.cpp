@@ -9,6 +9,7 @@
 #include "lazy/pending.h"
 #include "lazy/placeholder.h"
 #include "lazy/scopes.h"
+#include "mesh/stages.h"
 
 namespace shardwise::lazy {
 namespace {
@@ -158,7 +159,7 @@ ValuePtr virtual_value(std::shared_ptr<const HostSource> source,
                                        Lineage{.is_placeholder = is_absent(*source)});
   value->contents.source = std::move(source);
   if (upload_layout) {
-    value->lineage.mesh = upload_layout->mesh();
+    value->lineage.mesh = upload_layout->mesh().all_stages();
     value->upload_layout = std::move(upload_layout);
     const auto lock = lock_graph();
     if (!value->lineage.is_placeholder)
@@ -169,6 +170,7 @@ ValuePtr virtual_value(std::shared_ptr<const HostSource> source,
 }
 
 ValuePtr resident_value(ResidentPtr resident, std::optional<Mesh> mesh) {
+  if (mesh && mesh->stage()) mesh = Mesh(mesh->all_stages());
   auto value = std::make_shared<Value>(
       std::make_shared<const TensorType>(resident->array->type()),
       Lineage{.mesh = std::move(mesh), .is_placeholder = is_absent(*resident->array)});
@@ -231,8 +233,8 @@ void join_meshes(std::string_view name, std::optional<Mesh>& mesh,
                  const std::optional<Mesh>& other) {
   if (!other) return;
   if (!mesh) {
-    mesh = other;
-  } else if (!mesh->has_same_devices(*other)) {
+    mesh = other->all_stages();
+  } else if (!can_meet(*mesh, *other)) {
     fail<ShardingError>(
         "{}: the tensors are on {} and on {}, whose devices differ. Move one to the other's mesh "
         "with shard.",

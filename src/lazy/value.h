@@ -44,7 +44,7 @@ struct TransformRun {
 
 // What a value inherits from its operands.
 struct Lineage {
-  std::optional<Mesh> mesh;             // that an annotation upstream binds it to
+  std::optional<Mesh> mesh;             // that an annotation upstream binds it to; never a stage
   std::shared_ptr<TransformRun> trace;  // the innermost jit or body on whose arguments it depends
   std::shared_ptr<TransformRun> tape;   // the outermost grad on whose arguments it depends
   bool is_tiny = true;                  // nothing on the way to it exceeds kMaxTinyBytes
@@ -60,6 +60,10 @@ struct Resident {
   ArrayPtr array;
   Sharding sharding;
   uint64_t content_id = 0;  // in a job: equal in all processes, if they hold the same value
+
+  // It lies on a stage of a pipeline, but was not put there by a model or by the user. The first
+  // model that reads it moves it, or else clears this, under the lock.
+  mutable bool is_provisional = false;
 };
 using ResidentPtr = std::shared_ptr<const Resident>;
 
@@ -144,6 +148,7 @@ std::vector<Contents> contents_of(const Values& values);
 void check_not_escaped(std::string_view name, const Value& value);
 
 // Sets `mesh` to the mesh of a value that depends on both. ShardingError if their devices differ.
+// A stage counts as its whole pipeline.
 void join_meshes(std::string_view name, std::optional<Mesh>& mesh,
                  const std::optional<Mesh>& other);
 

@@ -91,6 +91,10 @@ struct Mesh::Data {
   std::vector<Axis> axes;
   std::optional<Hardware> backend;
   std::optional<PjrtBackend> plugin;
+  std::string stages;
+  std::optional<int> stage;
+  std::optional<Mesh> pipeline;  // that it is a stage of
+  bool is_pipeline = false;
   uint64_t devices_hash = 0;
   uint64_t hash = 0;
 
@@ -125,8 +129,16 @@ Mesh::Mesh(Data data) {
   hasher.add(data.backend_name());
   // Each process has its own copy of the mesh with no axes, which is thus not process 0's device 0.
   if (is_in_job() && data.axes.empty() && data.devices.front() == 0) hasher.add("everywhere");
+  const auto add_axes = [&] {
+    for (const Axis& axis : data.axes) hasher.add(axis.name).add(axis.size);
+    if (!data.stages.empty()) hasher.add(data.stages);
+  };
+  data.is_pipeline = std::ranges::any_of(
+      data.axes, [&](const Axis& axis) { return axis.name == data.stages && axis.size > 1; });
+  if (data.is_pipeline) add_axes();
   data.devices_hash = hasher.hash();
-  for (const Axis& axis : data.axes) hasher.add(axis.name).add(axis.size);
+  add_axes();
+  if (data.pipeline) hasher.add(data.pipeline->hash());
   data.hash = hasher.hash();
   data_ = std::make_shared<const Data>(std::move(data));
 }
@@ -137,6 +149,19 @@ const std::vector<int>& Mesh::devices() const { return data_->devices; }
 const std::optional<Hardware>& Mesh::backend() const { return data_->backend; }
 const std::optional<PjrtBackend>& Mesh::plugin() const { return data_->plugin; }
 uint64_t Mesh::hash() const { return data_->hash; }
+const std::string& Mesh::stages() const { return data_->stages; }
+std::optional<int> Mesh::stage() const { return data_->stage; }
+const Mesh& Mesh::all_stages() const { return data_->pipeline ? *data_->pipeline : *this; }
+
+Mesh Mesh::with_stages(const std::string& axis) const {
+  if (std::ranges::count(shape(), axis, &Axis::name) == 0) {
+    fail<ShardingError>(
+        "Mesh: `stages` is \"{}\", but {} has no such axis. Name the axis that the stages lie "
+        "along.",
+        axis, describe(shape()));
+  }
+  return Mesh(Data{devices(), shape(), backend(), plugin(), axis});
+}
 
 int Mesh::axis_index(const std::string& name) const {
   for (size_t axis = 0; axis < shape().size(); ++axis) {
@@ -183,7 +208,16 @@ Mesh Mesh::submesh(const std::vector<AxisRange>& ranges) const {
     }
     chosen.push_back(devices()[position]);
   }
-  return Mesh(Data{std::move(chosen), std::move(axes), backend(), plugin()});
+  if (axes == shape()) return *this;
+  Data part{std::move(chosen), std::move(axes), backend(), plugin(), stages()};
+  if (data_->is_pipeline) {
+    const int axis = axis_index(stages());
+    if (part.axes[axis].size == 1 && std::ssize(part.devices) * shape()[axis].size == size()) {
+      part.stage = static_cast<int>(begins[axis]);
+      part.pipeline = *this;
+    }
+  }
+  return Mesh(std::move(part));
 }
 
 Mesh Mesh::reshape(std::vector<Axis> axes) const {
@@ -202,14 +236,20 @@ bool Mesh::has_same_devices(const Mesh& other) const {
 }
 
 bool Mesh::operator==(const Mesh& other) const {
-  return data_ == other.data_ || (shape() == other.shape() && has_same_devices(other));
+  return data_ == other.data_ ||
+         (hash() == other.hash() && shape() == other.shape() && has_same_devices(other));
 }
 
 std::string Mesh::to_string() const {
+  if (const std::optional<int> index = stage()) {
+    return fmt::format("{}.submesh({}=slice({}, {}))", all_stages().to_string(), stages(), *index,
+                       *index + 1);
+  }
   const bool is_default = devices() == default_devices(size(), backend().has_value());
-  return fmt::format("Mesh({}{}{})", describe(shape()),
+  return fmt::format("Mesh({}{}{}{})", describe(shape()),
                      is_default ? "" : fmt::format(", devices=[{}]", fmt::join(devices(), ", ")),
-                     backend() || plugin() ? ", backend=" + data_->backend_name() : "");
+                     backend() || plugin() ? ", backend=" + data_->backend_name() : "",
+                     stages().empty() ? "" : fmt::format(", stages=\"{}\"", stages()));
 }
 
 }  // namespace shardwise

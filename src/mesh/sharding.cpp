@@ -88,6 +88,11 @@ class Resolver {
     if (std::none_of(mesh_.shape().begin(), mesh_.shape().end(), has_name)) {
       refuse(fmt::format("names the axis \"{}\"", name), "Use the axes of " + mesh_.to_string());
     }
+    if (name == mesh_.stages()) {
+      refuse(fmt::format("names \"{}\", the axis of the stages", name),
+             "A tensor lives on one stage, so leave that axis out, or choose the stage with "
+             "mesh.submesh");
+    }
     const int axis = mesh_.axis_index(name);
     if (used_ & (AxisSet{1} << axis)) {
       refuse(fmt::format("uses the axis \"{}\" twice", name), "Let it split one dimension");

@@ -6,6 +6,8 @@
 
 #include "program/cost.h"
 #include "program/memory_use.h"
+#include "program/pipeline/memory.h"
+#include "program/pipeline/timeline.h"
 #include "program/report/report.h"
 #include "program/traffic.h"
 #include "program/work.h"
@@ -40,6 +42,7 @@ std::vector<Sharding> shardings_of(const std::vector<Program::Port>& ports) {
 
 struct Plan::Data {
   std::shared_ptr<const Program> program;
+  std::shared_ptr<const Pipeline> pipeline;
   Target target;
   PortNames given_names;
   HeldTensors held;
@@ -83,6 +86,34 @@ Plan make_plan(std::shared_ptr<const Program> program, const Target& target, Por
   return Plan(std::move(data));
 }
 
+Plan make_plan(std::shared_ptr<const Pipeline> pipeline, const Target& target, PortNames names,
+               HeldTensors held) {
+  auto data = std::make_shared<Plan::Data>();
+  data->program = pipeline->tasks.at(0).program;
+  data->pipeline = std::move(pipeline);
+  data->target = target;
+  data->given_names = std::move(names);
+  data->held = std::move(held);
+  return Plan(std::move(data));
+}
+
+std::string describe_largest_tensors(const Pipeline&, const PortNames&, const HeldTensors&) {
+  return "";
+}
+
+std::string Plan::schedule() const {
+  return data_->pipeline && data_->pipeline->schedule
+             ? std::string(name_of(*data_->pipeline->schedule))
+             : "";
+}
+std::vector<int64_t> Plan::stage_peak_bytes() const {
+  if (!data_->pipeline) return {shardwise::peak_bytes(*data_->program, data_->held)};
+  return shardwise::stage_peak_bytes(*data_->pipeline, memory_of(*data_->pipeline), data_->held);
+}
+double Plan::idle_share() const {
+  return data_->pipeline ? simulate(*data_->pipeline, data_->rates()).idle_share() : 0;
+}
+
 std::string describe_largest_tensors(const Program& program, const PortNames& names,
                                      const HeldTensors& held) {
   return report::largest_tensors(memory_use(program, complete_names(program, names), held));
@@ -90,12 +121,19 @@ std::string describe_largest_tensors(const Program& program, const PortNames& na
 
 Plan::Plan(std::shared_ptr<const Data> data) : data_(std::move(data)) {}
 
-int64_t Plan::peak_bytes() const { return shardwise::peak_bytes(*data_->program, data_->held); }
+int64_t Plan::peak_bytes() const { return std::ranges::max(stage_peak_bytes()); }
 double Plan::flops() const { return data_->flops(); }
-double Plan::recomputed_flops() const { return data_->program->recomputed_flops; }
-int64_t Plan::microbatches() const { return data_->program->microbatches; }
+double Plan::recomputed_flops() const {
+  return data_->pipeline ? data_->pipeline->recomputed_flops : data_->program->recomputed_flops;
+}
+int64_t Plan::microbatches() const {
+  return data_->pipeline ? data_->pipeline->microbatches : data_->program->microbatches;
+}
 int64_t Plan::bytes_exchanged() const { return data_->traffic().bytes; }
-double Plan::estimated_seconds() const { return data_->timeline().seconds; }
+double Plan::estimated_seconds() const {
+  return data_->pipeline ? simulate(*data_->pipeline, data_->rates()).seconds
+                         : data_->timeline().seconds;
+}
 const std::vector<Collective>& Plan::collectives() const { return data_->traffic().collectives; }
 
 std::vector<Sharding> Plan::input_shardings() const { return shardings_of(data_->program->inputs); }

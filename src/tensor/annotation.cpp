@@ -13,6 +13,7 @@
 #include "lazy/handle.h"
 #include "lazy/placeholder.h"
 #include "lazy/scopes.h"
+#include "mesh/stages.h"
 #include "tensor/record.h"
 
 namespace shardwise {
@@ -23,7 +24,7 @@ using namespace execution;
 namespace {
 
 bool is_bound_elsewhere(const Value& value, const Mesh& mesh) {
-  return value.lineage.mesh && !value.lineage.mesh->has_same_devices(mesh);
+  return value.lineage.mesh && !can_meet(*value.lineage.mesh, mesh);
 }
 
 void check_may_leave_devices(const Value& value, const Mesh& mesh) {
@@ -95,8 +96,8 @@ ValuePtr place(const ValuePtr& value, const Sharding& sharding) {
     return value;
   } else if (contents.source) {
     return virtual_value(contents.source, sharding);
-  } else if (contents.resident && satisfies(contents.resident->sharding, sharding)) {
-    if (value->lineage.mesh == sharding.mesh()) return value;
+  } else if (contents.resident && satisfies(settled_layout(*contents.resident), sharding)) {
+    if (value->lineage.mesh == sharding.mesh().all_stages()) return value;
     return resident_value(contents.resident, sharding.mesh());
   }
   return is_bound_elsewhere(*value, sharding.mesh()) ? move_to_devices(value, sharding)

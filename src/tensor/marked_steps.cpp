@@ -9,9 +9,10 @@
 namespace shardwise {
 
 Tensor mark_batch(const Tensor& x, std::optional<int64_t> memory_limit,
-                  std::optional<int64_t> microbatches) {
+                  std::optional<int64_t> microbatches, std::optional<Schedule> schedule) {
   const ir::Attrs attrs{{"memory_limit", memory_limit.value_or(0)},
-                        {"microbatches", microbatches.value_or(1)}};
+                        {"microbatches", microbatches.value_or(1)},
+                        {"schedule", std::string(schedule ? name_of(*schedule) : "")}};
   const lazy::Binding binding = lazy::binding_of(x);
   return lazy::make_tensor(
       {record_values(ir::ops::batch, {binding.value}, attrs).front(), binding.annotation});

@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "program/schedule.h"
 #include "shardwise/tensor.h"
 
 // A memory limit and microbatches for steps that no `jit` surrounds, as in a PyTorch loop. They
@@ -13,7 +14,7 @@ namespace shardwise {
 
 // `x` with its annotation, marked as a tensor of the batch. See ir::ops::batch.
 Tensor mark_batch(const Tensor& x, std::optional<int64_t> memory_limit,
-                  std::optional<int64_t> microbatches);
+                  std::optional<int64_t> microbatches, std::optional<Schedule> schedule);
 
 // The same as sync_all.
 void end_step(const std::vector<Tensor>& beside, bool wait);

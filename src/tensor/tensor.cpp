@@ -57,7 +57,8 @@ void Tensor::read(void* out, const std::vector<int64_t>& byte_strides) const {
   const lazy::ValuePtr value = lazy::value_of(*this);
   execution::check_has_value(name, *value);
   const auto source = lazy::contents_of(value).source;
-  if (source && !value->lineage.mesh && strides == dense) {
+  const std::optional<Mesh>& mesh = value->lineage.mesh;
+  if (source && (!mesh || execution::awaits_its_stage(value)) && strides == dense) {
     if (size() > 0) source->read(whole_box(shape()), bytes);
     return;
   }

@@ -49,7 +49,7 @@ Tensor laid_out_as(const Tensor& tensor, const lazy::Binding& model,
   if (!layout || !lazy::is_exact(*layout)) {
     lazy::check_not_escaped("load", value);
     if (value.upload_layout) layout = value.upload_layout;
-    if (foreseen.resident && value.lineage.mesh) layout = foreseen.resident->sharding;
+    if (foreseen.resident && value.lineage.mesh) layout = lazy::settled_layout(*foreseen.resident);
   }
   if (!layout) return tensor;
   return lazy::make_tensor({place(lazy::value_of(tensor), *layout), model.annotation});

@@ -1,7 +1,6 @@
 #include <cstdio>
 #include <set>
 
-#include "backends/pjrt/module/module.h"
 #include "base/error.h"
 #include "ir/batch.h"
 #include "transforms/jit/trace_cache.h"
@@ -49,6 +48,7 @@ Jitted::Jitted(TensorFunction f, JitOptions options) {
   if (options.memory_limit) context.fitting.memory_limit = options.memory_limit->bytes();
   if (options.microbatches)
     context.fitting.microbatches = options.microbatches->count().value_or(ir::kFastestCount);
+  if (options.schedule) context.fitting.schedule = schedule_named(*options.schedule);
   state_.reset(new State{std::move(f), sorted_donors(options.donate), options.batch_arguments,
                          TraceCache("the function", std::move(context), print_warning)});
 }
@@ -81,9 +81,7 @@ std::vector<Tensor> Jitted::Program::operator()(const std::vector<Tensor>& argum
 
 const Plan& Jitted::Program::plan() const { return data_->staged.plan; }
 
-std::string Jitted::Program::to_stablehlo() const {
-  return pjrt::module_of(*data_->staged.compiled->program).text;
-}
+std::string Jitted::Program::to_stablehlo() const { return data_->staged.compiled->to_stablehlo(); }
 
 int64_t Jitted::Program::vendor_peak_bytes() const {
   return data_->staged.compiled->vendor_peak_bytes();

@@ -130,8 +130,7 @@ Trace::Trace(const TensorFunction& f, const std::vector<Tensor>& arguments,
     inputs_.push_back(origin);
   }
   call_inputs_ = call_inputs.take();
-  computation_.emplace(extraction.take_graph(outputs), std::move(mesh), wishes(), context_->fitting,
-                       search());
+  computation_.emplace(extraction.take_graph(outputs), mesh, wishes(), context_->fitting, search());
   warn_of_unpaired(donors);
 }
 

@@ -10,7 +10,6 @@
 #include "execution/computation.h"
 #include "execution/donation.h"
 #include "lazy/handle.h"
-#include "program/plan.h"
 #include "shardwise/transforms.h"
 #include "transforms/jit/call_inputs.h"
 
@@ -149,12 +148,11 @@ class Trace {
   PortNames port_names() const;
   Staged staged_with(const execution::CompiledPtr& compiled, const Call& call,
                      const HeldTensors& held) const;
-  Plan plan_of(const execution::Compiled& compiled, HeldTensors held) const;
   void check_argument(const Staged& staged, size_t index, const lazy::Binding& given) const;
 
   // In trace_memory.cpp. `contents` are those of the call's inputs, now or as foreseen.
-  static Sharding layout_beside(const Program& program, const lazy::Binding& binding);
-  HeldTensors unread_arguments(const Program& program, const Call& call,
+  static Sharding layout_beside(const Mesh& mesh, const lazy::Binding& binding);
+  HeldTensors unread_arguments(const Mesh& mesh, const Call& call,
                                const std::vector<lazy::Contents>& contents) const;
   HeldTensors moved_inputs(const execution::Compiled& compiled, const Call& call,
                            const std::vector<lazy::Contents>& contents) const;

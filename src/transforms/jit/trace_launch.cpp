@@ -12,6 +12,7 @@
 #include "lazy/placeholder.h"
 #include "lazy/scopes.h"
 #include "mesh/hardware.h"
+#include "mesh/stages.h"
 #include "runtime/interrupt.h"
 #include "tensor/annotation.h"
 #include "transforms/jit/argument_layouts.h"
@@ -82,7 +83,7 @@ execution::CompiledPtr Trace::find_precompiled(const Call& call) const {
   const auto will_do = [&](const JitContext::Precompiled& entry) {
     const execution::Compiled& compiled = *entry.compiled;
     if (entry.key != computation_->key()) return false;
-    if (mesh ? !mesh->has_same_devices(compiled.program->mesh) : entry.has_mesh) return false;
+    if (mesh ? !mesh->has_same_devices(compiled.mesh()) : entry.has_mesh) return false;
     for (size_t i = 0; i < arguments_.size(); ++i) {
       const std::optional<Sharding>& annotation = call.arguments[i].annotation;
       const std::optional<size_t>& input = arguments_[i].input;
@@ -112,7 +113,8 @@ std::vector<Tensor> Trace::run(const std::vector<Tensor>& arguments) const {
     std::vector<lazy::ResidentPtr> outputs;
     for (size_t i = 0; i < compiled->outputs.size(); ++i) {
       outputs.push_back(
-          lazy::absent_memory(compiled->program->outputs[i].type, compiled->outputs[i]));
+          lazy::absent_memory(compiled->output_ports()[i].type, compiled->outputs[i]));
+      outputs.back()->is_provisional = compiled->is_provisional();
     }
     return results_of(call, outputs);
   }
@@ -122,13 +124,15 @@ std::vector<Tensor> Trace::run(const std::vector<Tensor>& arguments) const {
   }
   if (computation_->mesh()) check_can_run("jit", *computation_->mesh());
 
-  // A limit is enforced before even the arguments are computed.
+  // A limit is enforced before even the arguments are computed, and their stages are chosen first.
   execution::CompiledPtr compiled;
-  if (memory_limit() || context_->automatic) compiled = program_for(call, foresee(call));
+  const bool has_stages = computation_->mesh() && is_pipeline(*computation_->mesh());
+  if (memory_limit() || context_->automatic || has_stages)
+    compiled = program_for(call, foresee(call));
   return bring_and_launch("jit", std::move(compiled), arguments, std::move(call));
 }
 
-// `compiled` may be null if there is neither a limit nor a search.
+// `compiled` may be null if there is no limit, no search and no pipeline.
 std::vector<Tensor> Trace::bring_and_launch(std::string_view name, execution::CompiledPtr compiled,
                                             const std::vector<Tensor>& arguments, Call call) const {
   std::vector<std::string> names;
@@ -137,16 +141,20 @@ std::vector<Tensor> Trace::bring_and_launch(std::string_view name, execution::Co
   if (!memory_limit()) {
     if (compiled) call = gather_in_layouts(*compiled, arguments, std::move(call));
     renew_call_inputs(call);
-    execution::compute(name, call.inputs);
-    if (!compiled) compiled = program_for(call, lazy::contents_of(call.inputs));
+    if (compiled) {
+      execution::compute_for(name, call.inputs, compiled->inputs);
+    } else {
+      execution::compute(name, call.inputs);
+      compiled = program_for(call, lazy::contents_of(call.inputs));
+    }
     return results_of(call, launch(*compiled, arguments, call));
   }
-  Backend& backend = execution::backend_of(compiled->program->mesh);
+  Backend& backend = execution::backend_of(compiled->mesh());
   execution::QueuedCall queued{.limit = *memory_limit(), .early = early_bytes(*compiled, call)};
   execution::wait_for_earlier_calls(backend, queued.limit, queued.early);
   call = gather_in_layouts(*compiled, arguments, std::move(call));
   renew_call_inputs(call);
-  execution::compute(name, call.inputs);
+  execution::compute_for(name, call.inputs, compiled->inputs);
   queued.peak = peak_of_call(name, *compiled, call);
   std::vector<Tensor> results = results_of(call, launch(*compiled, arguments, call));
   execution::note_queued(backend, queued);

@@ -13,6 +13,7 @@
 #include "execution/memory_limit.h"
 #include "execution/save_pins.h"
 #include "lazy/placeholder.h"
+#include "mesh/stages.h"
 #include "tensor/annotation.h"
 #include "transforms/jit/trace.h"
 
@@ -45,16 +46,16 @@ const HeldTensor& largest_of(const HeldTensors& held) {
 }  // namespace
 
 // The layout of a tensor that the Program does not touch.
-Sharding Trace::layout_beside(const Program& program, const lazy::Binding& binding) {
+Sharding Trace::layout_beside(const Mesh& mesh, const lazy::Binding& binding) {
   if (binding.annotation) return *binding.annotation;
   if (const std::optional<Sharding> layout = lazy::final_layout(binding.value)) return *layout;
-  const Mesh mesh = binding.value->lineage.mesh.value_or(program.mesh);
-  return Sharding(Layout::replicated(mesh, binding.value->type->shape));
+  return Sharding(
+      Layout::replicated(binding.value->lineage.mesh.value_or(mesh), binding.value->type->shape));
 }
 
 // The arguments that the Program does not read. One that is not on the devices yet is counted in
-// the layout that it will have there.
-HeldTensors Trace::unread_arguments(const Program& program, const Call& call,
+// the layout that it will have there, if its stage is known.
+HeldTensors Trace::unread_arguments(const Mesh& mesh, const Call& call,
                                     const Contents& contents) const {
   std::vector<size_t> unread;
   lazy::Values values;
@@ -72,9 +73,9 @@ HeldTensors Trace::unread_arguments(const Program& program, const Call& call,
   const Contents foreseen = execution::foresee(values);
   for (size_t i = 0; i < unread.size(); ++i) {
     if (!counted.insert(identity_of(values[i], foreseen[i])).second) continue;
-    const Sharding sharding = foreseen[i].resident
-                                  ? foreseen[i].resident->sharding
-                                  : layout_beside(program, call.arguments[unread[i]]);
+    const Sharding sharding = foreseen[i].resident ? foreseen[i].resident->sharding
+                                                   : layout_beside(mesh, call.arguments[unread[i]]);
+    if (is_pipeline(sharding.mesh())) continue;
     held.push_back({arguments_[unread[i]].name, *values[i]->type, sharding.layout()});
   }
   return held;
@@ -89,8 +90,8 @@ HeldTensors Trace::moved_inputs(const execution::Compiled& compiled, const Call&
   for (size_t i = 0; i < inputs_.size(); ++i) {
     const lazy::ResidentPtr& resident = contents[i].resident;
     if (contents[i].source || is_tiny(*call.inputs[i])) continue;
-    if (resident ? resident->sharding == compiled.inputs[i] : compiled.program->mesh == Mesh())
-      continue;
+    if (resident && is_pipeline(lazy::settled_layout(*resident).mesh())) continue;
+    if (resident ? resident->sharding == compiled.inputs[i] : compiled.mesh() == Mesh()) continue;
     if (!counted.insert(identity_of(call.inputs[i], contents[i])).second) continue;
     const TensorType& type = *call.inputs[i]->type;
     held.push_back(
@@ -133,7 +134,7 @@ HeldTensors Trace::copied_donors(const execution::Compiled& compiled, const Call
 // their old memory is freed, so that does not count.
 HeldTensors Trace::planned_beside(const execution::Compiled& compiled, const Call& call,
                                   const Contents& contents) const {
-  HeldTensors held = unread_arguments(*compiled.program, call, contents);
+  HeldTensors held = unread_arguments(compiled.mesh(), call, contents);
   if (!context_->automatic) append(held, moved_inputs(compiled, call, contents));
   return held;
 }
@@ -144,7 +145,7 @@ execution::CompiledPtr Trace::within_limit(execution::CompiledPtr compiled, cons
   const execution::LimitedLaunch launch{*computation_, call.inputs, contents,
                                         planned_beside(*compiled, call, contents)};
   std::optional<execution::Turn> turn;
-  if (!is_alone && compiled->program->mesh.plugin()) turn.emplace();
+  if (!is_alone && compiled->mesh().plugin()) turn.emplace();
   const auto attempt = launch.within_limit(std::move(compiled), !is_alone);
   if (attempt.fits) return attempt.compiled;
   const bool has_searched = context_->automatic.has_value();
@@ -191,18 +192,17 @@ int64_t uploads_behind(const lazy::Values& values) {
 
 // The bytes that the call takes while it is queued. A plugin also allocates the results at once.
 int64_t Trace::early_bytes(const execution::Compiled& compiled, const Call& call) const {
-  const Program& program = *compiled.program;
   int64_t bytes = 0;
-  for (const Program::Port& port : program.outputs) {
-    if (program.mesh.plugin() && !port.donor) bytes = saturating_add(bytes, largest_shard(port));
+  for (const Program::Port& port : compiled.output_ports()) {
+    if (compiled.mesh().plugin() && !port.donor) bytes = saturating_add(bytes, largest_shard(port));
   }
   const auto lock = lazy::lock_graph();
   for (size_t i = 0; i < inputs_.size(); ++i) {
     const lazy::Value& value = *call.inputs[i];
     const lazy::ResidentPtr& resident = value.contents.resident;
     const bool is_there = value.is_in_use && resident && resident->sharding == compiled.inputs[i];
-    if (is_there || program.inputs[i].packed_offset || is_tiny(value)) continue;
-    bytes = saturating_add(bytes, largest_shard(program.inputs[i]));
+    if (is_there || compiled.input_ports()[i].packed_offset || is_tiny(value)) continue;
+    bytes = saturating_add(bytes, largest_shard(compiled.input_ports()[i]));
   }
   return saturating_add(bytes, uploads_behind(call.inputs));
 }
@@ -214,7 +214,7 @@ int64_t Trace::peak_of_call(std::string_view name, const execution::Compiled& co
   const int64_t limit = memory_limit().value();
   const std::optional<int64_t> vendor_peak = compiled.compile_on_plugin();
   const Contents contents = lazy::contents_of(call.inputs);
-  const HeldTensors others = joined(unread_arguments(*compiled.program, call, contents),
+  const HeldTensors others = joined(unread_arguments(compiled.mesh(), call, contents),
                                     moved_inputs(compiled, call, contents));
   if (execution::has_save_pins()) {
     execution::wait_for_save_pins(compiled, call.inputs,

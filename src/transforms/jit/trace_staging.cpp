@@ -5,6 +5,7 @@
 #include "execution/memory_limit.h"
 #include "lazy/placeholder.h"
 #include "mesh/hardware.h"
+#include "mesh/stages.h"
 #include "tensor/annotation.h"
 #include "transforms/jit/trace.h"
 
@@ -29,11 +30,6 @@ PortNames Trace::port_names() const {
   return names;
 }
 
-Plan Trace::plan_of(const execution::Compiled& compiled, HeldTensors held) const {
-  return make_plan(compiled.program, execution::target_of(compiled.program->mesh), port_names(),
-                   std::move(held));
-}
-
 Staged Trace::stage(const std::vector<Tensor>& arguments) const {
   const Call call = gather(arguments);
   const std::vector<lazy::Contents> contents = foresee(call);
@@ -45,12 +41,11 @@ Staged Trace::stage(const std::vector<Tensor>& arguments) const {
 
 Staged Trace::staged_with(const execution::CompiledPtr& compiled, const Call& call,
                           const HeldTensors& held) const {
-  const Program& program = *compiled->program;
-  Staged staged{compiled, plan_of(*compiled, held), held};
+  Staged staged{compiled, compiled->plan(port_names(), held), held};
   for (size_t i = 0; i < arguments_.size(); ++i) {
     const std::optional<size_t>& input = arguments_[i].input;
     staged.arguments.push_back(input ? compiled->inputs[*input]
-                                     : layout_beside(program, call.arguments[i]));
+                                     : layout_beside(compiled->mesh(), call.arguments[i]));
   }
   for (const Result& result : results_) {
     const Origin& origin = result.origin;
@@ -58,9 +53,10 @@ Staged Trace::staged_with(const execution::CompiledPtr& compiled, const Call& ca
       const auto input = std::find_if(inputs_.begin(), inputs_.end(), [&](const Origin& other) {
         return other.captured == origin.captured;
       });
-      staged.results.push_back(input != inputs_.end()
-                                   ? compiled->inputs[input - inputs_.begin()]
-                                   : layout_beside(program, {origin.captured, result.annotation}));
+      staged.results.push_back(
+          input != inputs_.end()
+              ? compiled->inputs[input - inputs_.begin()]
+              : layout_beside(compiled->mesh(), {origin.captured, result.annotation}));
     } else {
       const bool is_output = origin.kind == Origin::Kind::Output;
       staged.results.push_back((is_output ? compiled->outputs : staged.arguments)[origin.index]);
@@ -113,7 +109,7 @@ void Trace::check_argument(const Staged& staged, size_t index, const lazy::Bindi
 
   const Sharding& port = staged.arguments[index];
   const std::optional<Mesh>& mesh = value.lineage.mesh;
-  if (mesh && !mesh->has_same_devices(port.mesh())) {
+  if (mesh && !can_meet(*mesh, port.mesh())) {
     fail<ShardingError>(
         "Program: argument `{}`, of shape {}, is on {}, but the Program was compiled for {}. Move "
         "it with shard, or compile again.",
@@ -138,7 +134,7 @@ std::vector<Tensor> Trace::run_staged(const Staged& staged,
   Call call = gather(arguments);
   for (size_t i = 0; i < arguments.size(); ++i) check_argument(staged, i, call.arguments[i]);
   if (output_meshes_.empty()) return pass_through(arguments, call);
-  check_can_run("Program", staged.compiled->program->mesh);
+  check_can_run("Program", staged.compiled->mesh());
   return bring_and_launch("Program", staged.compiled, arguments, std::move(call));
 }
 
