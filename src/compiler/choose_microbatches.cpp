@@ -16,6 +16,9 @@ namespace {
 // Every count is tried if their graphs have no more nodes than this together.
 constexpr int64_t kNodeBudget = 10'000;
 
+// The share of a step, spent waiting for exchanges, that recomputation is unlikely to cost.
+constexpr double kLongWait = 0.15;
+
 // Rising counts, from 1 to `rows`: those that divide the rows, and others where these lie far
 // apart.
 Ints counts_for(int64_t rows) {
@@ -33,7 +36,17 @@ struct Candidate {
   Program program;
   int64_t peak = 0;
   double seconds = 0;
+  double exchange_seconds = 0;
 };
+
+// The peak of a Program, without the temporaries of its largest loop.
+int64_t bytes_outside_loops(const Program& program) {
+  int64_t inside = 0;
+  for (const Instruction& instruction : program.instructions) {
+    if (instruction.body) inside = std::max(inside, instruction.body->classes[0].arena_bytes);
+  }
+  return peak_bytes(program) - inside;
+}
 
 int64_t bytes_exchanged_by(const Program& program) {
   return traffic_of(program, complete_names(program, {})).bytes;
@@ -123,23 +136,31 @@ class Chooser {
     Program program = compile_(request, target_);
     program.microbatches = count;
     const int64_t peak = peak_bytes(program);
-    const double seconds = request.memory_limit ? costs_.simulate(program).seconds : 0;
-    return {std::move(program), peak, seconds};
+    const Timeline timeline = request.memory_limit ? costs_.simulate(program) : Timeline{};
+    return {std::move(program), peak, timeline.seconds, timeline.exchange_seconds};
   }
 
-  // Weights are gathered once for all parts if the limit leaves room, unless that moves more, as it
-  // does for a large table whose rows would otherwise be routed.
+  // Weights are cast and gathered once for all parts if the limit leaves room, unless that moves
+  // more, as it does for a large table whose rows would otherwise be routed. Where the parts would
+  // wait long for their weights, it may also pay to make that room by recomputing.
   Candidate compiled(int64_t count, bool may_recompute) {
     if (count == 1) return judged(request_, 1, may_recompute);
     Candidate each = judged(batcher().split(count, false), count, may_recompute);
-    if (!request_.memory_limit || !fits(each) || each.program.recomputed_flops > 0) return each;
-    const int64_t bytes = batcher().bytes_of_gathering_once();
+    if (!request_.memory_limit || !fits(each)) return each;
+    const int64_t gathered = batcher().bytes_of_gathering_once();
+    const int64_t bytes = gathered + batcher().bytes_of_casting_once();
+    const bool makes_room = may_recompute && gathered > 0 &&
+                            each.exchange_seconds > kLongWait * each.seconds &&
+                            bytes < limit_ - bytes_outside_loops(each.program);
     // A limit is spent on overlap too, so the peak says only roughly what is left.
-    if (bytes == 0 || bytes > limit_ - each.peak / 2) return each;
-    Candidate once = judged(batcher().split(count, true), count, false);
-    const bool pays =
-        fits(once) && bytes_exchanged_by(once.program) <= bytes_exchanged_by(each.program);
-    return std::move(pays ? once : each);
+    const bool may_have_room =
+        each.program.recomputed_flops == 0 && bytes > 0 && bytes <= limit_ - each.peak / 2;
+    if (!may_have_room && !makes_room) return each;
+    Candidate once = judged(batcher().split(count, true), count, makes_room);
+    const bool pays = once.program.recomputed_flops > 0
+                          ? once.seconds < each.seconds
+                          : bytes_exchanged_by(once.program) <= bytes_exchanged_by(each.program);
+    return std::move(fits(once) && pays ? once : each);
   }
 
   const Request& request_;

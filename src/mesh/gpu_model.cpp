@@ -7,6 +7,8 @@
 namespace shardwise {
 namespace {
 
+// The sustained shares of the A100 and the H100 follow published training runs. That of the B200 is
+// the one that XLA's cost model tabulates.
 constexpr GpuModel kA100 = {.name = "a100",
                             .device_kind = "NVIDIA A100-SXM4-80GB",
                             .compute_capability = 80,
@@ -17,7 +19,8 @@ constexpr GpuModel kA100 = {.name = "a100",
                             .float64_flops = 19.5e12,
                             .memory_bandwidth = 2.039e12,
                             .nvlink_bandwidth = 300e9,
-                            .network_bandwidth = 25e9};
+                            .network_bandwidth = 25e9,
+                            .sustained_share = 0.7};
 
 constexpr GpuModel kH100 = {.name = "h100",
                             .device_kind = "NVIDIA H100 80GB HBM3",
@@ -29,7 +32,8 @@ constexpr GpuModel kH100 = {.name = "h100",
                             .float64_flops = 67e12,
                             .memory_bandwidth = 3.35e12,
                             .nvlink_bandwidth = 450e9,
-                            .network_bandwidth = 50e9};
+                            .network_bandwidth = 50e9,
+                            .sustained_share = 0.63};
 
 constexpr GpuModel kB200 = {.name = "b200",
                             .device_kind = "NVIDIA B200",
@@ -41,7 +45,8 @@ constexpr GpuModel kB200 = {.name = "b200",
                             .float64_flops = 37e12,
                             .memory_bandwidth = 7.7e12,
                             .nvlink_bandwidth = 900e9,
-                            .network_bandwidth = 50e9};
+                            .network_bandwidth = 50e9,
+                            .sustained_share = 0.7};
 
 constexpr GpuModel with_other_memory(GpuModel chip, std::string_view name,
                                      std::string_view device_kind, int64_t bytes,

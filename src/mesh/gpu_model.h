@@ -26,6 +26,9 @@ struct GpuModel {
   double nvlink_bandwidth = 0;
   double network_bandwidth = 0;
 
+  // The share of its peak that a large product keeps up through a training step.
+  double sustained_share = 0;
+
   int64_t usable_bytes() const {
     return static_cast<int64_t>(kUsableMemoryShare * static_cast<double>(memory_bytes));
   }

@@ -13,11 +13,10 @@ namespace {
 
 constexpr int64_t kGpusPerHost = 8;
 
-// What the largest products, copies and collectives sustain of a data sheet's peak. The first is
-// the share that XLA's cost model tabulates for a B200, and the others are assumptions.
-constexpr double kSustainedFlops = 0.7;
+// What the largest copies and collectives are assumed to sustain of a data sheet's peak.
 constexpr double kSustainedMemoryBandwidth = 0.85;
-constexpr double kSustainedLinkBandwidth = 0.75;
+constexpr double kSustainedNvlinkBandwidth = 0.8;
+constexpr double kSustainedNetworkBandwidth = 0.9;
 
 const GpuModel& checked_gpu(std::string_view name) {
   if (const GpuModel* gpu = gpu_named(name)) return *gpu;
@@ -31,11 +30,11 @@ const GpuModel& checked_gpu(std::string_view name) {
 
 Hardware Hardware::named(std::string_view name) {
   const GpuModel& gpu = checked_gpu(name);
-  return {.flops = std::round(kSustainedFlops * gpu.half_flops),
+  return {.flops = std::round(gpu.sustained_share * gpu.half_flops),
           .memory_bandwidth = std::round(kSustainedMemoryBandwidth * gpu.memory_bandwidth),
           .devices_per_host = kGpusPerHost,
-          .intra_host = std::round(kSustainedLinkBandwidth * gpu.nvlink_bandwidth),
-          .inter_host = std::round(kSustainedLinkBandwidth * gpu.network_bandwidth),
+          .intra_host = std::round(kSustainedNvlinkBandwidth * gpu.nvlink_bandwidth),
+          .inter_host = std::round(kSustainedNetworkBandwidth * gpu.network_bandwidth),
           .name = std::string(name),
           .memory = gpu.usable_bytes()};
 }

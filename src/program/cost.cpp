@@ -130,6 +130,13 @@ Exchange slowest_exchange_of(const ir::Graph& graph, const ir::Node& node) {
                                            : exchange_of(graph, node);
 }
 
+// What a kernel loses for each second that it runs beside an exchange, which on a GPU is a kernel
+// too.
+double exchange_drag(const Rates& rates) {
+  constexpr double kMultiprocessorsTaken = 20;
+  return rates.heavy.multiprocessors > 0 ? kMultiprocessorsTaken / rates.heavy.multiprocessors : 0;
+}
+
 double rounds(double devices) { return std::ceil(std::log2(devices)); }
 
 }  // namespace
@@ -151,8 +158,22 @@ double CostModel::seconds(const ir::Graph& graph, const Instruction& instruction
 
 double CostModel::seconds(const Exchange& exchange, DType dtype) {
   if (rates_.shares_cores()) return shared_memory_seconds(rates_, exchange, dtype);
-  const LinkTimes& times = link_times(exchange);
-  return times.intra.seconds(dtype) + times.inter.seconds(dtype);
+  return Links().arrival_of(link_times(exchange), dtype, 0);
+}
+
+// The links within a host and those between hosts work side by side, since an exchange goes through
+// its two levels in pieces. An exchange that is mostly latency slips past the large ones.
+double CostModel::Links::arrival_of(const LinkTimes& times, DType dtype, double now) {
+  const auto& [intra, inter] = times;
+  const double latency = intra.latency + inter.latency;
+  const double moving = std::max(intra.per_element_byte, inter.per_element_byte) * size_of(dtype);
+  if (moving < latency) return small_free_ = std::max(now, small_free_) + latency + moving;
+  const auto pass = [&](const LinkTime& link, double& free) {
+    const double time = link.seconds(dtype);
+    return time > 0 ? (free = std::max(now, free) + time) : now;
+  };
+  return std::max(pass(intra, intra_free_) + inter.latency,
+                  pass(inter, inter_free_) + intra.latency);
 }
 
 Timeline CostModel::simulate(const Program& program) {
@@ -160,8 +181,7 @@ Timeline CostModel::simulate(const Program& program) {
   Timeline timeline;
   timeline.steps.reserve(program.instructions.size());
   double& now = timeline.seconds;
-  double intra_free = 0;
-  double inter_free = 0;
+  Links links;
   std::unordered_map<ir::NodeId, double> arrivals;
   for (const Instruction& instruction : program.instructions) {
     const ir::NodeId node = instruction.nodes[0];
@@ -176,16 +196,12 @@ Timeline CostModel::simulate(const Program& program) {
           rates_.shares_cores() ? seconds(graph, instruction) : std::max(arrivals[node] - now, 0.0);
       now += exchanging;
     } else if (instruction.kind != Kind::ExchangeStart) {
-      now += seconds(graph, instruction);
+      const double alone = seconds(graph, instruction);
+      const double beside = std::clamp(links.busy_until() - now, 0.0, alone);
+      now += alone + exchange_drag(rates_) * beside;
     } else if (!rates_.shares_cores()) {
-      const LinkTimes& times = link_times(slowest_exchange_of(graph, graph.node(node)));
-      double& arrival = arrivals[node] = now;
-      const auto pass = [&](const LinkTime& link, double& free) {
-        const double time = link.seconds(graph.dtype(instruction.results[0]));
-        if (time > 0) arrival = free = std::max(arrival, free) + time;
-      };
-      pass(times.intra, intra_free);
-      pass(times.inter, inter_free);
+      arrivals[node] = links.arrival_of(link_times(slowest_exchange_of(graph, graph.node(node))),
+                                        graph.dtype(instruction.results[0]), now);
     }
     timeline.steps.push_back({now, exchanging});
     timeline.exchange_seconds += exchanging;

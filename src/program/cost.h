@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <unordered_map>
 #include <utility>
@@ -39,8 +40,7 @@ class CostModel {
   explicit CostModel(Rates rates) : rates_(std::move(rates)) {}
 
   // The time on the slowest device. Either half of an exchange gives the time of the whole
-  // exchange,
-  // and a Repeat gives that of all its trips.
+  // exchange, and a Repeat gives that of all its trips.
   double seconds(const ir::Graph& graph, const Instruction& instruction);
 
   // The time of an exchange by itself, with nothing else on the links.
@@ -50,7 +50,7 @@ class CostModel {
   Router& router() { return router_; }
 
   // Follows the schedule. Unless devices share cores, an exchange goes on beside the work between
-  // its start and its wait, once the links that it needs are free.
+  // its start and its wait, once the links that it needs are free, and slows that work a little.
   Timeline simulate(const Program& program);
 
  private:
@@ -64,6 +64,19 @@ class CostModel {
   struct LinkTimes {
     LinkTime intra;
     LinkTime inter;
+  };
+
+  // The queues of one device's exchanges.
+  class Links {
+   public:
+    // Queues an exchange that starts now.
+    double arrival_of(const LinkTimes& times, DType dtype, double now);
+    double busy_until() const { return std::max(intra_free_, inter_free_); }
+
+   private:
+    double intra_free_ = 0;
+    double inter_free_ = 0;
+    double small_free_ = 0;
   };
 
   const LinkTimes& link_times(const Exchange& exchange);

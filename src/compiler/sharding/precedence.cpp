@@ -13,6 +13,8 @@ using ir::ValueId;
 
 namespace {
 
+constexpr double kWidestHiddenLayer = 8;  // over the width of its input
+
 // A broadcast scalar is made in whatever layout a user needs. Equal ones are merged, so following
 // its cuts would carry a layout between values that have nothing to do with each other.
 bool is_filled(const ir::Graph& graph, ValueId value) {
@@ -23,6 +25,12 @@ bool is_filled(const ir::Graph& graph, ValueId value) {
 }  // namespace
 
 Precedence::Precedence(const ir::Graph& graph) : graph_(graph), kinds_(value_kinds(graph)) {
+  for (const Node& node : graph.nodes()) {
+    if (!node.is(ir::ops::dot)) continue;
+    for (const ValueId x : node.operands) {
+      if (kinds_[x] == ValueKind::Weight) ++products_of_[stored_weight(graph, kinds_, x)];
+    }
+  }
   read_weight_layouts();
 }
 
@@ -70,7 +78,14 @@ bool Precedence::yields_to_weight(const Node& node, const ir::FactorRule& rule, 
   if (contested == 0 || (contested & ~own_axes(activation, weight, 1)) != 0) return false;
   if ((contested & ~tensor_axes_) == 0) return true;
   const int64_t gathered = rows.largest_box() * part_count(rows.mesh, axes_in(contested));
-  return gathered < element_count(graph_.shape(w));
+  // In a backward pass, hidden units that the weight has split meet gradients with a split
+  // sequence, and so must move as well. Logits, which are far wider, meet only their own.
+  const double widening = static_cast<double>(element_count(graph_.shape(node.results[0]))) /
+                          static_cast<double>(std::max<int64_t>(element_count(graph_.shape(x)), 1));
+  const bool moves_result = products_of_.at(stored_weight(graph_, kinds_, w)) > 1 && widening > 1 &&
+                            widening <= kWidestHiddenLayer;
+  return static_cast<double>(gathered) * (moves_result ? widening : 1) <
+         static_cast<double>(element_count(graph_.shape(w)));
 }
 
 bool Precedence::is_major(const Node& node, size_t operand, size_t strongest) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <unordered_map>
 #include <vector>
 
 #include "compiler/sharding/placement.h"
@@ -44,6 +45,7 @@ class Precedence {
 
   const ir::Graph& graph_;
   std::vector<ValueKind> kinds_;
+  std::unordered_map<ir::ValueId, int> products_of_;  // by stored weight
   AxisSet tensor_axes_ = 0;
 };
 

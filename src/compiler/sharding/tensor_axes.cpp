@@ -15,6 +15,8 @@ using namespace ir;
 // A weight with few outputs, such as a classifier's, is split by its inputs in any layout.
 constexpr int64_t kSimilarSize = 8;
 
+}  // namespace
+
 ValueId stored_weight(const Graph& graph, const std::vector<ValueKind>& kinds, ValueId weight) {
   while (true) {
     const Values& operands = graph.producer(weight).operands;
@@ -22,8 +24,6 @@ ValueId stored_weight(const Graph& graph, const std::vector<ValueKind>& kinds, V
     weight = operands[0];
   }
 }
-
-}  // namespace
 
 AxisSet tensor_parallel_axes(const Graph& graph, const std::vector<ValueKind>& kinds) {
   AxisSet seen = 0;

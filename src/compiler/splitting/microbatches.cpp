@@ -181,6 +181,11 @@ int64_t Microbatcher::bytes_of_gathering_once() const {
   return compiler::bytes_of_gathering_once(request_.graph, plan_to_gather_once(), *cuts_);
 }
 
+int64_t Microbatcher::bytes_of_casting_once() const {
+  if (!cuts_ || request_.is_automatic) return 0;
+  return compiler::bytes_of_casting_once(request_.graph, plan_to_gather_once());
+}
+
 std::optional<Graph> without_batch_markers(const Graph& graph) {
   if (std::ranges::none_of(graph.nodes(), is_marker)) return std::nullopt;
   return without_markers(graph, [](const Node& /*marker*/) { return true; });

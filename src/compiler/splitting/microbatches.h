@@ -29,6 +29,9 @@ class Microbatcher {
   // What `gathers_once` adds on a device. It is 0 if there is nothing to gather.
   int64_t bytes_of_gathering_once() const;
 
+  // What it adds beyond that, by casting each weight once. It is 0 if none is cast.
+  int64_t bytes_of_casting_once() const;
+
  private:
   void try_rows_of_one_device();
   LoopPlan plan_to_gather_once() const;

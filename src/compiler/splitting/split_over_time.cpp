@@ -6,6 +6,7 @@
 
 #include "base/dtype.h"
 #include "base/lists.h"
+#include "compiler/sharding/tensor_axes.h"
 #include "compiler/value_kinds.h"
 #include "ir/experts.h"
 
@@ -56,6 +57,24 @@ std::vector<AxisSet> axes_kept_by_mixtures(const Graph& graph) {
   return kept;
 }
 
+// The axes along which devices have different tokens of the loop's batch: those that cut its rows,
+// and those that cut its sequence and are not `tensor_axes`. A float's last dimension has features.
+AxisSet token_axes(const Graph& graph, const PartLoop& loop, const Cuts& rows,
+                   AxisSet tensor_axes) {
+  AxisSet axes = 0;
+  for (const auto& [value, share] : loop.work.inputs) {
+    if (!share.is_rows()) continue;
+    const std::vector<Cuts>& dims = graph.layout(value).dims;
+    const size_t count = dims.size() - (is_float(graph.dtype(value)) ? 1 : 0);
+    for (size_t dim = 0; dim < count; ++dim) axes |= dims[dim].axis_set();
+  }
+  return rows.axis_set() | (axes & ~tensor_axes);
+}
+
+AxisSet tensor_axes_of(const Graph& graph) {
+  return tensor_parallel_axes(graph, value_kinds(graph));
+}
+
 class TimeSplitter {
  public:
   TimeSplitter(const Graph& graph, const LoopPlan& plan, const TimeSplitOptions& options)
@@ -64,6 +83,7 @@ class TimeSplitter {
         options_(options),
         runs_(PartRun::of(options.mesh, options.cuts, options.parts)),
         kept_(axes_kept_by_mixtures(graph)),
+        tensor_axes_(options.gathers_once ? tensor_axes_of(graph) : 0),
         builder_(result_),
         now_(graph.value_count(), kNoValue) {
     for (const ValueKind kind : value_kinds(graph)) {
@@ -135,7 +155,8 @@ class TimeSplitter {
 
   void emit_loop(const PartLoop& loop, Vals inputs) {
     // Over the rows' axes that split no weight, as with split optimizer state, sums stay local.
-    AxisSet local = options_.cuts.axis_set();
+    AxisSet local = options_.gathers_once ? token_axes(graph_, loop, options_.cuts, tensor_axes_)
+                                          : options_.cuts.axis_set();
     for (size_t i = 0; i < inputs.size(); ++i) {
       const auto& [value, share] = loop.work.inputs[i];
       const Layout& layout = graph_.layout(value);
@@ -180,6 +201,7 @@ class TimeSplitter {
   const TimeSplitOptions& options_;
   const std::vector<PartRun> runs_;
   const std::vector<AxisSet> kept_;
+  const AxisSet tensor_axes_;
   LoopLayouts layouts_;
   Graph result_;
   Builder builder_;
@@ -194,19 +216,37 @@ Graph split_over_time(const Graph& graph, const LoopPlan& plan, const TimeSplitO
 
 int64_t bytes_of_gathering_once(const Graph& graph, const LoopPlan& plan, const Cuts& cuts) {
   const std::vector<AxisSet> kept = axes_kept_by_mixtures(graph);
+  const AxisSet tensor_axes = tensor_axes_of(graph);
   int64_t bytes = 0;
   for (const PartLoop& loop : plan.loops) {
+    const AxisSet axes = token_axes(graph, loop, cuts, tensor_axes);
     int64_t weights = 0;
     int64_t sums = 0;
     for (const auto& [value, share] : joined(loop.work.inputs, loop.results)) {
       if (share.is_rows()) continue;
       const Layout& layout = graph.layout(value);
       const int64_t gathered =
-          without_axes(layout, graph.shape(value), cuts.axis_set() & ~kept[value]).largest_box();
+          without_axes(layout, graph.shape(value), axes & ~kept[value]).largest_box();
       const DType dtype = share.is_term() ? accumulator_of(graph.dtype(value)) : graph.dtype(value);
       (share.is_term() ? sums : weights) += (gathered - layout.largest_box()) * size_of(dtype);
     }
     if (weights > 0) bytes = std::max(bytes, weights + sums);
+  }
+  return bytes;
+}
+
+int64_t bytes_of_casting_once(const Graph& graph, const LoopPlan& plan) {
+  const std::vector<ValueKind> kinds = value_kinds(graph);
+  int64_t bytes = 0;
+  for (const PartLoop& loop : plan.loops) {
+    int64_t copies = 0;
+    for (const auto& [value, share] : loop.work.inputs) {
+      if (share.is_whole() && kinds[value] == ValueKind::Weight &&
+          graph.producer(value).is(ops::convert)) {
+        copies += graph.layout(value).largest_box() * size_of(graph.dtype(value));
+      }
+    }
+    bytes = std::max(bytes, copies);
   }
   return bytes;
 }

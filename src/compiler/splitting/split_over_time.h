@@ -9,8 +9,8 @@ struct TimeSplitOptions {
   Cuts cuts;  // of the rows
   int64_t parts = 1;
 
-  // Whether weights that the rows' axes split are gathered before the loops, and their gradients
-  // reduced afterwards. Otherwise each part does both.
+  // Whether weights that the axes of the rows or of their sequence split are gathered before the
+  // loops, and their gradients reduced afterwards. Otherwise each part does both.
   bool gathers_once = false;
 
   // Whether sums get the layouts that they have in the graph. A search would rather choose.
@@ -26,5 +26,8 @@ ir::Graph split_over_time(const ir::Graph& graph, const LoopPlan& plan,
 
 // The bytes that `gathers_once` adds on a device, in weights and sums.
 int64_t bytes_of_gathering_once(const ir::Graph& graph, const LoopPlan& plan, const Cuts& cuts);
+
+// The further bytes of the weights that the plan casts ahead of its loops, as they are split.
+int64_t bytes_of_casting_once(const ir::Graph& graph, const LoopPlan& plan);
 
 }  // namespace shardwise::compiler

@@ -111,6 +111,24 @@ Json collectives_of(const Traffic& traffic, LayoutTable& layouts) {
   return list;
 }
 
+Json loops_of(const Facts& facts) {
+  const Program& program = facts.program;
+  Json list = Json::array();
+  for (size_t i = 0; i < program.instructions.size(); ++i) {
+    const Instruction& instruction = program.instructions[i];
+    if (!instruction.body) continue;
+    const Timeline::Step& step = facts.timeline.steps[i];
+    const auto& fullest =
+        std::ranges::max(instruction.body->classes, {}, &DeviceClass::arena_bytes);
+    list.push_back(
+        {{"trips", trips_of(program.graph, instruction)},
+         {"estimated_seconds", step.end - (i == 0 ? 0 : facts.timeline.steps[i - 1].end)},
+         {"exchange_seconds", step.exchange},
+         {"arena_bytes", fullest.arena_bytes}});
+  }
+  return list;
+}
+
 }  // namespace
 
 std::string to_json(const Facts& facts) {
@@ -130,6 +148,7 @@ std::string to_json(const Facts& facts) {
   plan["outputs"] = ports_of(program.outputs, facts.names.outputs, layouts);
   plan["memory"] = memory_of(facts, layouts);
   plan["collectives"] = collectives_of(facts.traffic, layouts);
+  if (Json loops = loops_of(facts); !loops.empty()) plan["loops"] = std::move(loops);
   for (const Source& source : uncounted_loops(program)) {
     plan["uncounted_loops"].push_back(source.to_string());
   }
