@@ -4,7 +4,6 @@
 #include <optional>
 #include <utility>
 
-#include "base/error.h"
 #include "compiler/splitting/microbatches.h"
 #include "ir/batch.h"
 #include "program/cost.h"
@@ -15,19 +14,6 @@ namespace {
 
 // Every count is tried if their graphs have no more nodes than this together.
 constexpr int64_t kNodeBudget = 10'000;
-
-// Rising counts, from 1 to `rows`: those that divide the rows, and others where these lie far
-// apart.
-Ints counts_for(int64_t rows) {
-  Ints counts = {1};
-  while (counts.back() < rows) {
-    const int64_t most = std::min(2 * counts.back(), rows);
-    int64_t count = counts.back() + 1;
-    while (count < most && rows % count != 0) ++count;
-    counts.push_back(count);
-  }
-  return counts;
-}
 
 struct Candidate {
   Program program;
@@ -49,16 +35,7 @@ class Chooser {
         costs_(with_a_core_each(target.rates, request.mesh.size())) {}
 
   Program with_count(int64_t count) {
-    const bool is_capped = std::ranges::none_of(request_.inputs, &Input::is_batch);
-    const int64_t rows = is_capped ? batcher().most_parts() : batcher().most_rows_given();
-    if (count > rows && !is_capped) {
-      fail<ShapeError>(
-          "jit: microbatches is {}, but no device has more than {} of the batch's rows. Give at "
-          "most that, or a larger batch.",
-          count, rows);
-    }
-    if (rows > 1) batcher().check_can_split();
-    return compiled(std::clamp<int64_t>(rows, 1, count), request_.may_recompute).program;
+    return compiled(batcher().checked_count(count), request_.may_recompute).program;
   }
 
   // Parts take memory in proportion to their rows, and smaller ones take longer. So the fastest
@@ -67,7 +44,7 @@ class Chooser {
     if (!request_.memory_limit) return compile_(request_, target_);
     Candidate whole = compiled(1, false);
     if (fits(whole)) return std::move(whole.program);
-    const Ints counts = counts_for(batcher().can_split() ? batcher().most_parts() : 1);
+    const Ints counts = batcher().counts_to_try();
     const bool tries_all = std::ssize(counts) * whole.program.graph.node_count() <= kNodeBudget;
 
     int64_t index = std::ssize(counts) - 1;

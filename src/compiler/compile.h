@@ -6,8 +6,8 @@
 #include "program/target.h"
 
 // The compiler's folders include each other in this order only: the shared files at the top,
-// simplify/, sharding/, splitting/, scheduling/, search/, and last compile.cpp, which runs the
-// passes.
+// simplify/, sharding/, splitting/, scheduling/, search/, pipeline/, and last the files that run
+// the passes.
 namespace shardwise::compiler {
 
 // Compiling is pure: it touches no device, thread or tensor.

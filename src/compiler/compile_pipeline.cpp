@@ -1,8 +1,173 @@
+// From a request on a mesh with stages to a Pipeline. The step is laid out and partitioned for one
+// stage, as if that did all the work, and only then cut. So every other axis, and microbatches,
+// mean just what they do without stages.
+#include <algorithm>
+#include <cstdio>
+#include <utility>
+
 #include "base/error.h"
 #include "compiler/compile.h"
+#include "compiler/debug.h"
+#include "compiler/lowered.h"
+#include "compiler/pipeline/choose_schedule.h"
+#include "compiler/sharding/defer_reductions.h"
+#include "compiler/sharding/lay_out.h"
+#include "compiler/sharding/partition.h"
+#include "compiler/sharding/partition_bodies.h"
+#include "compiler/sharding/propagate.h"
+#include "compiler/splitting/microbatches.h"
+#include "ir/batch.h"
+#include "mesh/stages.h"
 
 namespace shardwise::compiler {
+namespace {
 
-Pipeline compile_pipeline(const Request&, const Target&) { fail<StateError>("not yet"); }
+// With this many microbatches for each stage, a pipeline is idle for less than a fifth of the time.
+constexpr int64_t kUsualMicrobatchesPerStage = 4;
+
+// A graph of this many nodes is compiled for at most three counts of microbatches.
+constexpr int64_t kManyNodes = 10'000;
+
+class PipelineCompiler {
+ public:
+  PipelineCompiler(const Request& request, const Target& target)
+      : request_(request),
+        own_(on_first_stage(request)),
+        pins_(pins_of(request)),
+        target_(target),
+        tasks_(target) {}
+
+  FittedPipeline run() {
+    if (request_.microbatches == 1) return with_count(1);
+    batcher_.emplace(own_, /*has_stages=*/true);
+    if (request_.microbatches == ir::kFastestCount) return fastest();
+    return with_count(batcher_->checked_count(request_.microbatches));
+  }
+
+ private:
+  bool fits(const FittedPipeline& fitted) const {
+    return fitted.peak_bytes <= request_.memory_limit.value_or(INT64_MAX);
+  }
+
+  bool fits_as_it_is(const FittedPipeline& fitted) const {
+    return fits(fitted) && fitted.pipeline.recomputed_flops == 0;
+  }
+
+  bool keep_if_better(FittedPipeline& best, FittedPipeline other) const {
+    if (!is_better(other, best, request_.memory_limit)) return false;
+    best = std::move(other);
+    return true;
+  }
+
+  // More microbatches shrink the bubble and the residuals, until their products get too thin.
+  FittedPipeline fastest() {
+    const Ints counts = batcher_->counts_to_try();
+    const int64_t last = std::ssize(counts) - 1;
+    const int64_t usual = kUsualMicrobatchesPerStage * stage_count(request_.mesh);
+    int64_t index =
+        std::min<int64_t>(std::ranges::lower_bound(counts, usual) - counts.begin(), last);
+    FittedPipeline best = with_count(counts[index]);
+    int64_t tries = own_.graph.node_count() > kManyNodes ? 2 : last;
+    if (index < last && !fits_as_it_is(best)) {
+      if (keep_if_better(best, with_count(counts[last]))) index = last;
+      --tries;
+    }
+    for (const int64_t step : {1, -1}) {
+      const int64_t start = index;
+      while (fits(best) && index + step >= 0 && index + step <= last && tries-- > 0 &&
+             keep_if_better(best, with_count(counts[index + step]))) {
+        index += step;
+      }
+      if (index != start) break;
+    }
+    return best;
+  }
+
+  // Weights are cast once for all microbatches, unless that takes room that the step needs. They
+  // are also gathered once, if a limit says that there is room.
+  FittedPipeline with_count(int64_t count) {
+    if (count == 1) return cut(own_);
+    const int64_t gathered = batcher_->bytes_of_gathering_once() / stage_count(request_.mesh);
+    if (gathered > request_.memory_limit.value_or(0)) return cut(batcher_->split(count, false));
+    FittedPipeline best = cut(batcher_->split(count, true));
+    if (!fits_as_it_is(best)) keep_if_better(best, cut(batcher_->split(count, false)));
+    return best;
+  }
+
+  FittedPipeline cut(Request request) {
+    if (std::optional<ir::Graph> graph = without_batch_markers(request.graph)) {
+      request.graph = std::move(*graph);
+    }
+    const ir::Graph laid_out = lay_out(request, target_);
+    const ir::Graph partitioned = defer_reductions(
+        partition_bodies(partition(laid_out, target_.platform), request.mesh, target_));
+    const auto chosen = [&](const Unscheduled& step) {
+      return choose_schedule(step, request_, pins_, tasks_);
+    };
+    FittedPipeline best = chosen(lowered(request, target_, laid_out, partitioned, Thrift::Fastest));
+    if (fits_as_it_is(best) || !request.may_recompute) return best;
+
+    // The same last resorts as without stages: logits in parts, and fewer keys at once.
+    const double least_flops = total_flops(best.pipeline) - best.pipeline.recomputed_flops;
+    const auto consider = [&](const Unscheduled& step) {
+      FittedPipeline other = chosen(step);
+      other.pipeline.recomputed_flops = std::max(total_flops(other.pipeline) - least_flops, 0.0);
+      keep_if_better(best, std::move(other));
+    };
+    const Ints sizes = part_sizes_in(best);
+    const bool has_leaner_attention =
+        spread_attention_bytes(partitioned, target_, Thrift::Leanest) <
+        spread_attention_bytes(partitioned, target_, Thrift::Fastest);
+    for (const Thrift thrift : {Thrift::Fastest, Thrift::Leanest}) {
+      if (thrift != Thrift::Fastest) {
+        if (fits(best) || !has_leaner_attention) break;
+        consider(lowered(request, target_, laid_out, partitioned, thrift));
+      }
+      for (const int64_t bytes : sizes) {
+        if (const auto step = lowered_in_parts(request, target_, laid_out, bytes, thrift)) {
+          consider(*step);
+        }
+        if (fits(best)) break;
+      }
+    }
+    return best;
+  }
+
+  // Only the task that ends the model has the logits. Parts are of no use if its stage has room.
+  Ints part_sizes_in(const FittedPipeline& fitted) const {
+    Ints sizes;
+    for (const Pipeline::Task& task : fitted.pipeline.tasks) {
+      if (task.chunk + 1 != fitted.pipeline.chunks || task.kind == Pipeline::Task::Kind::Other)
+        continue;
+      if (fits(fitted) && task.program->recomputed_flops == 0) continue;
+      if (sizes.empty()) sizes = part_sizes_for(*task.program);
+    }
+    if (sizes.size() > 2) sizes = {sizes[1], sizes.back()};
+    return sizes;
+  }
+
+  const Request& request_;
+  const Request own_;  // for one stage
+  const Pins pins_;
+  const Target& target_;
+  TaskCompiler tasks_;
+  std::optional<Microbatcher> batcher_;
+};
+
+}  // namespace
+
+Pipeline compile_pipeline(const Request& request, const Target& target) {
+  if (request.is_automatic) {
+    fail<ShardingError>(
+        "jit: `auto` searches the layouts of one stage's mesh, and {} has several stages. Search "
+        "on "
+        "a mesh without them, and give the layouts that it finds to the pipeline.",
+        request.mesh.to_string());
+  }
+  const BodyCache cache;
+  Pipeline pipeline = PipelineCompiler(request, target).run().pipeline;
+  if (is_dumping()) std::fprintf(stderr, "pipeline:\n%s\n", to_string(pipeline).c_str());
+  return pipeline;
+}
 
 }  // namespace shardwise::compiler

@@ -85,7 +85,8 @@ std::optional<Cuts> cuts_of_rows(const Graph& graph, const Need& rows, int64_t c
 
 }  // namespace
 
-Microbatcher::Microbatcher(const Request& request) : request_(request) {
+Microbatcher::Microbatcher(const Request& request, bool has_stages)
+    : request_(request), has_stages_(has_stages) {
   Graph& graph = request_.graph;
   graph = simplify(graph);
   graph = without_inner_markers(request_);
@@ -107,6 +108,26 @@ Microbatcher::Microbatcher(const Request& request) : request_(request) {
   }
   if (!cuts_ && !request_.is_automatic) cuts_ = Cuts::whole(rows_.rows);
   if (plan_.obstacle && cuts_ && cuts_->is_split()) try_rows_of_one_device();
+  if (has_stages) keep_terms_of_tables_apart();
+}
+
+// A table that is tied to the head gets terms of its gradient on the first stage and on the last.
+// Each adds up its own, so that they meet once for the whole batch.
+void Microbatcher::keep_terms_of_tables_apart() {
+  const Graph& graph = request_.graph;
+  std::vector<bool> is_of_table(graph.value_count());
+  bool has_any = false;
+  for (NodeId id = 0; id < graph.node_count(); ++id) {
+    const Node& node = graph.node(id);
+    const ValueId y = node.results[0];
+    if (!plan_.shares[y].is_term()) continue;
+    is_of_table[y] = node.is(ops::scatter_sum) ||
+                     std::ranges::any_of(node.operands, [&](ValueId x) { return is_of_table[x]; });
+    if (!is_of_table[y] || !node.is(ops::add)) continue;
+    rows_.roles[id] = Role::Outside;
+    has_any = true;
+  }
+  if (has_any) plan_ = plan_loops(graph, rows_);
 }
 
 // If devices have equally many rows, the batch is also one set of rows for each device. Those pass
@@ -125,6 +146,32 @@ void Microbatcher::try_rows_of_one_device() {
 
 int64_t Microbatcher::most_parts() const { return cuts_ ? cuts_->largest_part() : rows_.rows; }
 
+int64_t Microbatcher::checked_count(int64_t count) const {
+  const bool is_capped = std::ranges::none_of(request_.inputs, &Input::is_batch);
+  const int64_t rows = is_capped ? most_parts() : most_rows_given();
+  if (count > rows && !is_capped) {
+    fail<ShapeError>(
+        "jit: microbatches is {}, but no device has more than {} of the batch's rows. Give at "
+        "most that, or a larger batch.",
+        count, rows);
+  }
+  if (rows > 1) check_can_split();
+  return std::clamp<int64_t>(rows, 1, count);
+}
+
+Ints Microbatcher::counts_to_try() const {
+  const int64_t rows = can_split() ? most_parts() : 1;
+  Ints counts = {1};
+  while (counts.back() < rows) {
+    const int64_t most = std::min(2 * counts.back(), rows);
+    int64_t count = counts.back() + 1;
+    while (count < most && rows % count != 0) ++count;
+    counts.push_back(count);
+  }
+  return counts;
+}
+
+// As the batch arrives, which may be before it is cut.
 int64_t Microbatcher::most_rows_given() const {
   if (rows_.starts.empty() || rows_.rows != batch_rows_) return rows_.rows;
   const bool is_cut = request_.graph.layout(rows_.starts.begin()->first).dims[0].is_split();
@@ -159,8 +206,8 @@ LoopPlan Microbatcher::plan_to_gather_once() const {
 }
 
 Request Microbatcher::split(int64_t parts, bool gathers_once) const {
-  const TimeSplitOptions options{mesh_, cuts_for(parts), parts, gathers_once,
-                                 !request_.is_automatic};
+  const TimeSplitOptions options{mesh_,        cuts_for(parts),        parts,
+                                 gathers_once, !request_.is_automatic, has_stages_};
   Request request = request_;
   request.graph =
       split_over_time(request_.graph, gathers_once ? plan_to_gather_once() : plan_, options);
@@ -171,7 +218,7 @@ Request Microbatcher::split(int64_t parts, bool gathers_once) const {
     return request.graph.shape(marker.results[0])[0] == batch_rows_;
   });
   if (batch_of(request).empty()) return request;
-  const Microbatcher other(request);
+  const Microbatcher other(request, has_stages_);
   if (!other.can_split() || other.most_parts() < 2) return request;
   return other.split(std::min(parts, other.most_parts()), gathers_once);
 }

@@ -10,17 +10,19 @@ namespace shardwise::compiler {
 // Has a request work through its batch in parts, whose answer is the whole batch's.
 class Microbatcher {
  public:
-  explicit Microbatcher(const Request& request);
+  // With `has_stages`, the loops are marked for a pipeline to cut.
+  explicit Microbatcher(const Request& request, bool has_stages = false);
 
   // The rows of the device that has most, or 1 if the graph has no batch to split.
   int64_t most_parts() const;
 
-  // The same as the batch arrives, which may be before it is cut.
-  int64_t most_rows_given() const;
+  // The parts for a count that was asked for. ShapeError if `jit` has asked for more than there are
+  // rows, and a ShardingError that names the line if the graph needs all rows at once.
+  int64_t checked_count(int64_t count) const;
 
-  // Throws a ShardingError that names the line, if the graph needs all rows at once.
-  void check_can_split() const;
-  bool can_split() const { return !plan_.obstacle; }
+  // Rising counts, from 1 to the most: those that divide the rows, and others where these lie far
+  // apart.
+  Ints counts_to_try() const;
 
   // The request with loops over `parts` parts. Batches of other sizes, which a PyTorch step may
   // have, get loops of their own. See TimeSplitOptions for `gathers_once`.
@@ -30,11 +32,16 @@ class Microbatcher {
   int64_t bytes_of_gathering_once() const;
 
  private:
+  bool can_split() const { return !plan_.obstacle; }
+  void check_can_split() const;
+  int64_t most_rows_given() const;
   void try_rows_of_one_device();
+  void keep_terms_of_tables_apart();
   LoopPlan plan_to_gather_once() const;
   Cuts cuts_for(int64_t parts) const;
 
   Request request_;  // its graph has layouts, and keeps only the markers of other batches
+  bool has_stages_;
   int64_t batch_rows_ = 1;
   LoopRequest rows_;
   LoopPlan plan_;

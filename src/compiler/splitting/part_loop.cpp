@@ -104,9 +104,9 @@ class LoopWriter {
     }
     next.push_back(trip + 1.0);
 
-    const Vals results =
-        outer_.emit_all(ops::repeat, operands,
-                        {{"body", make_region(std::move(body), next)}, {"trips", run.trips()}});
+    Attrs attrs{{"body", make_region(std::move(body), next)}, {"trips", run.trips()}};
+    if (layouts_.has_stages) attrs = attrs.with("first_part", run.first_part());
+    const Vals results = outer_.emit_all(ops::repeat, operands, attrs);
     auto result = results.begin();
     for (Vals& state : states) {
       for (Val& value : state) value = *result++;
@@ -160,6 +160,13 @@ Vals emit_loops(Builder& builder, const Graph& graph, const PartLoop& loop,
     results.push_back(is_cut ? constrained(whole, only_along(layout->second, share.dim)) : whole);
   }
   return results;
+}
+
+std::optional<int64_t> first_part_of(const Node& node) {
+  for (const auto& [name, value] : node.attrs.entries()) {
+    if (name == "first_part") return std::get<int64_t>(value);
+  }
+  return std::nullopt;
 }
 
 }  // namespace shardwise::compiler

@@ -23,6 +23,9 @@ struct LoopLayouts {
 
   // A sum is accumulated in this layout. Over axes that it lacks, it is reduced after the loop.
   std::map<ir::ValueId, Layout> sums;
+
+  // Whether the parts are the microbatches of a pipeline.
+  bool has_stages = false;
 };
 
 // Emits a `repeat` for each run, where `inputs` are the whole values of the work's inputs, and
@@ -31,5 +34,8 @@ struct LoopLayouts {
 ir::Vals emit_loops(ir::Builder& builder, const ir::Graph& graph, const PartLoop& loop,
                     const std::vector<PartRun>& runs, const LoopLayouts& layouts,
                     const ir::Vals& inputs);
+
+// For a loop over the microbatches of a pipeline, the number of the first. Otherwise nothing.
+std::optional<int64_t> first_part_of(const ir::Node& node);
 
 }  // namespace shardwise::compiler

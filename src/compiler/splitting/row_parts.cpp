@@ -79,7 +79,7 @@ std::vector<PartRun> PartRun::of(const Mesh& mesh, const Cuts& cuts, int64_t par
 }
 
 PartRun::PartRun(Mesh mesh, Cuts cuts, int64_t parts, int64_t first, int64_t trips)
-    : mesh_(std::move(mesh)), cuts_(std::move(cuts)), trips_(trips) {
+    : mesh_(std::move(mesh)), cuts_(std::move(cuts)), first_part_(first), trips_(trips) {
   for (const Range& range : cuts_.parts()) {
     const int64_t held = range.end - range.begin;
     const int64_t size = held / parts + (first < held % parts ? 1 : 0);

@@ -27,6 +27,7 @@ class PartRun {
   // The runs of `parts` parts, of rows that are cut so.
   static std::vector<PartRun> of(const Mesh& mesh, const Cuts& cuts, int64_t parts);
 
+  int64_t first_part() const { return first_part_; }
   int64_t trips() const { return trips_; }
   int64_t all_rows() const { return cuts_.parts().back().end; }
   int64_t part_rows() const;
@@ -57,6 +58,7 @@ class PartRun {
 
   Mesh mesh_;
   Cuts cuts_;
+  int64_t first_part_;
   int64_t trips_;
   Ints sizes_;                      // of a part, for each of the cuts
   std::vector<Stretch> stretches_;  // those that have any rows in these parts

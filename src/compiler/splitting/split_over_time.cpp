@@ -66,6 +66,7 @@ class TimeSplitter {
         kept_(axes_kept_by_mixtures(graph)),
         builder_(result_),
         now_(graph.value_count(), kNoValue) {
+    layouts_.has_stages = options.has_stages;
     for (const ValueKind kind : value_kinds(graph)) {
       layouts_.is_activation.push_back(kind == ValueKind::Activation);
     }

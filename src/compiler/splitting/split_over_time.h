@@ -15,6 +15,8 @@ struct TimeSplitOptions {
 
   // Whether sums get the layouts that they have in the graph. A search would rather choose.
   bool lays_out_sums = true;
+
+  bool has_stages = false;  // see LoopLayouts
 };
 
 // Rewrites a graph that has layouts, so that the plan's loops work through the rows in parts. The
