@@ -61,9 +61,16 @@ class TraceWriter {
  private:
   // Viewers order rows by this number, and take 0 and the process's for special threads.
   static int64_t tid_of(int64_t row) {
-    constexpr int64_t kFirstDevice = 1 << 20;
+    constexpr int64_t kFirstStage = 1 << 23;
+    constexpr int64_t kFirstDevice = 1 << 24;
     constexpr int64_t kFirstHost = 1 << 30;
+    if (row >= Span::kFirstStageRow) return kFirstStage + row - Span::kFirstStageRow;
     return row >= 0 ? kFirstDevice + row : kFirstHost - 1 - row;
+  }
+
+  static std::string name_of_row(int row) {
+    if (row >= Span::kFirstStageRow) return fmt::format("stage {}", row - Span::kFirstStageRow);
+    return row >= 0 ? fmt::format("device {}", row) : "host";
   }
 
   static double microseconds(int64_t nanoseconds) { return static_cast<double>(nanoseconds) / 1e3; }
@@ -77,7 +84,7 @@ class TraceWriter {
     for (const Span& span : log.spans) rows.insert(span.row);
     for (const int row : rows) {
       add(R"({{"ph":"M","pid":{},"tid":{},"name":"thread_name","args":{{"name":"{}"}}}})", pid_,
-          tid_of(row), row >= 0 ? fmt::format("device {}", row) : "host");
+          tid_of(row), name_of_row(row));
     }
   }
 

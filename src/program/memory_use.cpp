@@ -114,16 +114,27 @@ MemoryUse memory_use(const Program& program, const PortNames& names, const HeldT
     }
     add_ports(program, names, *position, use);
   }
+  finish_with_held(program.mesh, held, use);
+  return use;
+}
+
+std::vector<LiveTensor> temporaries_at_peak(const Program& program,
+                                            const std::vector<std::string>& inputs, int position) {
+  std::vector<LiveTensor> tensors;
+  add_temporaries(program, inputs, position, tensors);
+  return tensors;
+}
+
+void finish_with_held(const Mesh& mesh, const HeldTensors& held, MemoryUse& use) {
   for (const HeldTensor& tensor : held) {
     const std::optional<int> position = position_in(tensor.layout.mesh, use.device);
-    if (!position || !share_backend(tensor.layout.mesh, program.mesh)) continue;
+    if (!position || !share_backend(tensor.layout.mesh, mesh)) continue;
     use.at_peak.push_back(live("input", tensor.name, {}, tensor.type, tensor.layout, *position));
     use.input_bytes = saturating_add(use.input_bytes, use.at_peak.back().bytes);
   }
   std::erase_if(use.at_peak, [](const LiveTensor& tensor) { return tensor.bytes == 0; });
   std::stable_sort(use.at_peak.begin(), use.at_peak.end(),
                    [](const LiveTensor& a, const LiveTensor& b) { return a.bytes > b.bytes; });
-  return use;
 }
 
 }  // namespace shardwise

@@ -41,4 +41,12 @@ struct MemoryUse {
 // `names` must name every port, as those of complete_names do.
 MemoryUse memory_use(const Program& program, const PortNames& names, const HeldTensors& held);
 
+// The temporaries of the device at `position` when they take most memory. `inputs` has a name,
+// which may be empty, for each input.
+std::vector<LiveTensor> temporaries_at_peak(const Program& program,
+                                            const std::vector<std::string>& inputs, int position);
+
+// Adds what the device holds beside a run on `mesh`, and puts the tensors at the peak in order.
+void finish_with_held(const Mesh& mesh, const HeldTensors& held, MemoryUse& use);
+
 }  // namespace shardwise

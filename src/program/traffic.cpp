@@ -4,6 +4,7 @@
 
 #include "base/saturating.h"
 #include "ir/grouped.h"
+#include "program/pipeline/buffer_names.h"
 #include "program/route.h"
 #include "program/work.h"
 
@@ -67,7 +68,45 @@ void add_exchanges(const Program& program, const std::vector<std::string>& input
     traffic.collectives.push_back({std::string(pattern.kind), pattern.axes, bytes,
                                    node.source.to_string(), reason_for(node)});
     traffic.details.push_back(
-        {&graph, &instruction, trips, input_behind(graph, node.operands[0], inputs)});
+        {&graph, &instruction, nullptr, trips, input_behind(graph, node.operands[0], inputs)});
+  }
+}
+
+// Each device sends its own shard, replicas included.
+int64_t bytes_sent(const Pipeline::Buffer& buffer) {
+  const Layout& layout = buffer.layout;
+  int64_t bytes = size_of(buffer.type.dtype) * layout.mesh.size() /
+                  part_count(layout.mesh, axes_in(layout.axis_set()));
+  for (const Cuts& cuts : layout.dims) {
+    int64_t length = 0;
+    for (const int64_t size : cuts.sizes()) length = saturating_add(length, size);
+    bytes = saturating_multiply(bytes, length);
+  }
+  return bytes;
+}
+
+void add_transfer(const Pipeline& pipeline, int index, int64_t trips, const BufferNames& names,
+                  Traffic& traffic) {
+  const Pipeline::Transfer& transfer = pipeline.transfers[index];
+  double total = 0;
+  for (const int read : transfer.reads)
+    total += static_cast<double>(bytes_sent(pipeline.buffers[read]));
+  for (const int read : transfer.reads) {
+    const Pipeline::Buffer& buffer = pipeline.buffers[read];
+    const int64_t once = bytes_sent(buffer);
+    if (once == 0) continue;
+    const int64_t bytes = saturating_multiply(once, trips);
+    traffic.bytes = saturating_add(traffic.bytes, bytes);
+    traffic.collectives.push_back({"permute",
+                                   {pipeline.mesh.stages()},
+                                   bytes,
+                                   buffer.source.to_string(),
+                                   "another stage reads it"});
+    traffic.details.push_back({.buffer = &buffer,
+                               .trips = trips,
+                               .input = names.input_behind(read),
+                               .transfer = index,
+                               .share = static_cast<double>(once) / total});
   }
 }
 
@@ -77,6 +116,29 @@ Traffic traffic_of(const Program& program, const PortNames& names) {
   Traffic traffic;
   Patterns patterns;
   add_exchanges(program, names.inputs, 1, patterns, traffic);
+  return traffic;
+}
+
+Traffic traffic_of(const Pipeline& pipeline, const PortNames& names) {
+  const BufferNames buffer_names(pipeline, names);
+  const std::vector<int64_t> runs = runs_of_tasks(pipeline);
+  const std::vector<int64_t> sends = runs_of_transfers(pipeline);
+  Traffic traffic;
+  Patterns patterns;
+  for (const Pipeline::Step* step : first_steps(pipeline)) {
+    const size_t first = traffic.details.size();
+    int stage = 0;
+    if (step->kind == Pipeline::Step::Kind::Run) {
+      const Pipeline::Task& task = pipeline.tasks[step->index];
+      stage = task.stage;
+      add_exchanges(*task.program, buffer_names.inputs_of(task), runs[step->index], patterns,
+                    traffic);
+    } else {
+      stage = pipeline.transfers[step->index].from_stage;
+      add_transfer(pipeline, step->index, sends[step->index], buffer_names, traffic);
+    }
+    for (size_t i = first; i < traffic.details.size(); ++i) traffic.details[i].stage = stage;
+  }
   return traffic;
 }
 

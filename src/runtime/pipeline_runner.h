@@ -8,14 +8,16 @@
 
 namespace shardwise {
 
-// Runs a Pipeline, by giving its steps to a backend in order.
+class LoadedPipeline;
+
+// Runs a Pipeline on a backend.
 class PipelineRunner {
  public:
   // `tasks` has each task's Program, loaded for the devices of its stage.
   PipelineRunner(Backend& backend, std::shared_ptr<const Pipeline> pipeline,
                  std::vector<std::shared_ptr<Executable>> tasks);
 
-  const std::vector<std::shared_ptr<Executable>>& executables() const { return tasks_; }
+  const std::vector<std::shared_ptr<Executable>>& executables() const;
 
   // Both are as the Backend's are for a Program.
   std::vector<ArrayPtr> launch(std::vector<ArrayPtr> inputs, std::vector<std::byte> packed) const;
@@ -23,9 +25,7 @@ class PipelineRunner {
 
  private:
   Backend& backend_;
-  std::shared_ptr<const Pipeline> pipeline_;
-  std::vector<std::shared_ptr<Executable>> tasks_;
-  std::vector<std::vector<Layout>> destinations_;  // by transfer
+  std::shared_ptr<const LoadedPipeline> loaded_;
 };
 
 }  // namespace shardwise

@@ -13,15 +13,20 @@ namespace shardwise {
 
 struct Activity {
   std::string name;
-  const char* category = "";  // "program", "kernel", "exchange", "wait" or "host"
+  const char* category = "";  // "program", "task", "kernel", "exchange", "wait" or "host"
   Source source;
 };
 
 using ActivityPtr = std::shared_ptr<const Activity>;
 
 struct Span {
+  static constexpr int kFirstStageRow = 1 << 20;  // above all devices
+
   ActivityPtr activity;
-  int row = 0;  // a device's id, or -1 - n for the nth of the host's threads to record
+
+  // A device's id, kFirstStageRow + s for stage s of a pipeline, or -1 - n for the nth of the
+  // host's threads to record.
+  int row = 0;
   int64_t begin = 0;
   int64_t end = 0;
 };

@@ -9,6 +9,7 @@
 #include "backends/cpu/memory/host_copy.h"
 #include "backends/cpu/rates.h"
 #include "backends/cpu/run/engine.h"
+#include "backends/cpu/run/pipeline_work.h"
 #include "backends/cpu/run/work_items.h"
 #include "base/error.h"
 #include "base/job.h"
@@ -16,13 +17,15 @@
 #include "mesh/residence.h"
 #include "runtime/counters.h"
 #include "runtime/processes/process.h"
+#include "runtime/processes/stage_names.h"
 #include "runtime/spans.h"
 
 namespace shardwise::cpu {
 namespace {
 
 // Kernels trust their addresses, so a mismatch must not get as far as them.
-void check_inputs(const Program& program, const std::vector<ArrayPtr>& inputs,
+template <class ProgramOrPipeline>
+void check_inputs(const ProgramOrPipeline& program, const std::vector<ArrayPtr>& inputs,
                   const std::vector<std::byte>& packed) {
   ensure(inputs.size() == program.inputs.size(), "a launch has the wrong number of inputs");
   ensure(packed.size() >= program.packed_bytes, "a launch lacks packed inputs");
@@ -35,7 +38,7 @@ void check_inputs(const Program& program, const std::vector<ArrayPtr>& inputs,
   }
 }
 
-class CpuBackend final : public Backend {
+class CpuBackend final : public Backend, public PipelineBackend {
  public:
   explicit CpuBackend(const Settings& settings) : engine_(settings) {
     // The progress thread inherits its starter's cores, so a pinned worker must not start it.
@@ -144,6 +147,31 @@ class CpuBackend final : public Backend {
     begin_device_use();
     const auto& executable = static_cast<CpuExecutable&>(loaded);
     check_fits(executable.program(), executable.needed_bytes, engine_.allocator, engine_.queue);
+    engine_.queue.wait_for_all_but(WorkQueue::kMaxOutstanding - 1);
+  }
+
+  std::vector<ArrayPtr> launch(const std::shared_ptr<const LoadedPipeline>& loaded,
+                               std::vector<ArrayPtr> inputs,
+                               std::vector<std::byte> packed) override {
+    begin_device_use();
+    const Pipeline& pipeline = loaded->pipeline();
+    check_inputs(pipeline, inputs, packed);
+    check_fits(*loaded, engine_.allocator, engine_.queue);
+    if (is_in_job()) name_stages_of(pipeline.mesh);
+    spread_packed_inputs(*this, pipeline, inputs);
+    std::vector<ArrayPtr> outputs =
+        loaded->outputs_for(inputs, [&](const TensorType& type, const Layout& layout) {
+          return std::make_shared<CpuArray>(type, layout, engine_.allocator, engine_.queue);
+        });
+    submit_pipeline(engine_, loaded, std::move(inputs), std::move(packed), outputs);
+    ++counters().executions;
+    if (pipeline.packed_bytes > 0) count_upload(pipeline.packed_bytes);
+    return outputs;
+  }
+
+  void wait_for_turn(const LoadedPipeline& loaded) override {
+    begin_device_use();
+    check_fits(loaded, engine_.allocator, engine_.queue);
     engine_.queue.wait_for_all_but(WorkQueue::kMaxOutstanding - 1);
   }
 

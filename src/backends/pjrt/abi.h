@@ -88,6 +88,15 @@ struct AwaitEvent {
   Event* event;
 };
 
+// The callback owns the error that it is given.
+struct OnEvent {
+  static constexpr int kSlot = 9;
+  Header header;
+  Event* event;
+  void (*callback)(Error* error, void* user);
+  void* user;
+};
+
 // ---- The store that a plugin's processes share
 
 using MakeError = Error* (*)(Code code, const char* text, size_t length);
@@ -395,6 +404,21 @@ struct DestroyBuffer {
   static constexpr int kSlot = 58;
   Header header;
   Buffer* handle;
+};
+
+struct CopyToDevice {
+  static constexpr int kSlot = 69;
+  Header header;
+  Buffer* buffer;
+  Device* device;
+  Buffer* copy;
+};
+
+struct BufferReady {
+  static constexpr int kSlot = 72;
+  Header header;
+  Buffer* buffer;
+  Event* event;
 };
 
 // An order of dimensions, with no tiles.

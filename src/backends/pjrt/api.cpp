@@ -119,4 +119,19 @@ void Api::check(std::string_view op, abi::Error* error) const {
   throw Error(text);
 }
 
+void on_ready(const Completion& event, std::function<void()> action) {
+  struct Callback {
+    const Api* api;
+    std::function<void()> action;
+  };
+  const auto call = [](abi::Error* error, void* user) {
+    const std::unique_ptr<Callback> own(static_cast<Callback*>(user));
+    if (error != nullptr) own->api->call("", abi::DestroyError{.error = error});
+    own->action();
+  };
+  if (!event) return action();
+  const Api* api = event.get_deleter().api;
+  api->call("profile", abi::OnEvent{{}, event.get(), call, new Callback{api, std::move(action)}});
+}
+
 }  // namespace shardwise::pjrt

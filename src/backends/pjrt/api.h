@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -56,5 +57,8 @@ using Completion = std::unique_ptr<abi::Event, Api::Deleter<abi::DestroyEvent>>;
 inline void await(std::string_view op, const Completion& event) {
   if (event) event.get_deleter().api->call(op, abi::AwaitEvent{.event = event.get()});
 }
+
+// Has some thread call `action` once the event has happened, well or badly.
+void on_ready(const Completion& event, std::function<void()> action);
 
 }  // namespace shardwise::pjrt

@@ -274,6 +274,22 @@ Buffer Client::upload(std::string_view op, int device, const TensorType& type,
   return {made.buffer, {&api_}};
 }
 
+Buffer Client::copy(const Buffer& buffer, int device) const {
+  try {
+    const abi::CopyToDevice request{.buffer = buffer.get(), .device = devices_.at(device).handle};
+    return {api_.call("pipeline", request).copy, {&api_}};
+  } catch (const Error& error) {
+    const std::string_view text = error.what();
+    const auto says = [&](std::string_view words) { return text.find(words) != text.npos; };
+    if (says("reports UNIMPLEMENTED") || says("lacks function")) return nullptr;
+    throw;
+  }
+}
+
+Completion Client::ready(const Buffer& buffer) const {
+  return {api_.call("pipeline", abi::BufferReady{.buffer = buffer.get()}).event, {&api_}};
+}
+
 // Other platforms may tile their memory, or reorder its dimensions.
 bool Client::can_read_parts() const {
   return platform_ == "cpu" || platform_ == "cuda" || platform_ == "rocm";

@@ -61,6 +61,12 @@ class Client {
   Buffer upload(std::string_view op, int device, const TensorType& type, const std::byte* data,
                 Completion* returned = nullptr) const;
 
+  // Starts a copy to another device of this process. It is null if the plugin makes no such copies.
+  Buffer copy(const Buffer& buffer, int device) const;
+
+  // Happens once the buffer has been written.
+  Completion ready(const Buffer& buffer) const;
+
   // Waits, then writes `bytes` bytes of the dense block, from `offset` on. That must be all of the
   // block unless the client can read parts.
   bool can_read_parts() const;

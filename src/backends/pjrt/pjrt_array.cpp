@@ -6,6 +6,7 @@
 
 #include "backends/pjrt/module/padding.h"
 #include "base/error.h"
+#include "runtime/counters.h"
 #include "runtime/strided_copy.h"
 
 namespace shardwise::pjrt {
@@ -39,6 +40,15 @@ std::vector<std::vector<int>> holders_of(const Layout& layout) {
   return holders;
 }
 
+ArrayPtr counted_array(const TensorType& type, const Layout& layout, const Client& client,
+                       WorkQueue& queue) {
+  auto array = std::make_shared<PjrtArray>(type, layout, client, queue);
+  const int64_t shards = std::ranges::count_if(layout.mesh.devices(), is_own_device);
+  counters().allocations += shards;
+  counters().bytes_allocated += shards * array->block_type().bytes();
+  return array;
+}
+
 PjrtArray::PjrtArray(TensorType type, Layout layout, const Client& client, WorkQueue& queue)
     : type_(std::move(type)),
       layout_(std::move(layout)),
@@ -68,6 +78,13 @@ Buffer* PjrtArray::buffer_on(int device) {
   const std::vector<int>& devices = layout_.mesh.devices();
   const auto found = std::find(devices.begin(), devices.end(), device);
   return found == devices.end() ? nullptr : &buffers_[found - devices.begin()];
+}
+
+const Buffer& PjrtArray::written_on(int device) {
+  const Buffer& buffer = *buffer_on(device);
+  if (const std::exception_ptr error = buffer ? nullptr : failure()) std::rethrow_exception(error);
+  ensure(buffer != nullptr, "a run reads a buffer that nothing has written");
+  return buffer;
 }
 
 void PjrtArray::write_until(Event end) {

@@ -32,6 +32,10 @@ class PjrtArray final : public Array {
   // Null if the device is not in the mesh.
   Buffer* buffer_on(int device);
 
+  // The buffer of one of this process's devices, to be read. A pipeline that failed halfway leaves
+  // outputs without one, and then this throws that failure.
+  const Buffer& written_on(int device);
+
   void write_until(Event end);
   std::exception_ptr failure() const;
   void set_failure(std::exception_ptr failure);
@@ -73,6 +77,10 @@ class PjrtArray final : public Array {
 };
 
 inline PjrtArray& as_pjrt(const ArrayPtr& array) { return static_cast<PjrtArray&>(*array); }
+
+// A new array, whose buffers count in the metrics as allocated.
+ArrayPtr counted_array(const TensorType& type, const Layout& layout, const Client& client,
+                       WorkQueue& queue);
 
 // The positions that hold each distinct box.
 std::vector<std::vector<int>> holders_of(const Layout& layout);

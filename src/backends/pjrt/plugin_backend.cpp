@@ -3,8 +3,11 @@
 #include <algorithm>
 
 #include "backends/pjrt/launchable.h"
-#include "backends/pjrt/module/packed.h"
+#include "backends/pjrt/module/padding.h"
+#include "backends/pjrt/pipeline_work.h"
+#include "backends/pjrt/pjrt_backend.h"
 #include "backends/pjrt/running_target.h"
+#include "backends/pjrt/runs.h"
 #include "base/error.h"
 #include "base/job.h"
 #include "mesh/residence.h"
@@ -12,6 +15,7 @@
 #include "runtime/counters.h"
 #include "runtime/processes/rendezvous.h"
 #include "runtime/processes/shared_failures.h"
+#include "runtime/processes/stage_names.h"
 #include "runtime/processes/watchdog.h"
 #include "runtime/strided_copy.h"
 
@@ -99,32 +103,10 @@ class PluginBackend::Ending final : public WorkItem {
   }
 
   std::vector<std::exception_ptr> failures_of_launch() const {
-    std::vector<FailedInput> failed;
-    for (int i = 0; i < std::ssize(inputs_); ++i) {
-      const std::exception_ptr failure = inputs_[i] ? as_pjrt(inputs_[i]).failure() : nullptr;
-      if (failure) failed.push_back({i, failure});
-    }
-    std::vector<BadIndex> bad = bad_indices();
+    const std::vector<FailedInput> failed = failed_among(inputs_);
+    std::vector<BadIndex> bad = bad_indices_of(client_, *launched_, started);
     if (failed.empty() && bad.empty()) return std::vector<std::exception_ptr>(outputs.size());
     return failures_of_outputs(*launched_->program, failed, std::move(bad));
-  }
-
-  std::vector<BadIndex> bad_indices() const {
-    const std::vector<BadIndex>& checks = launched_->checks;
-    std::vector<BadIndex> bad;
-    if (checks.empty()) return bad;
-    const TensorType type{DType::Int64, {std::ssize(checks)}};
-    Ints found(checks.size());
-    for (const std::vector<Buffer>& results : started.results) {
-      client_.download(op, results.back(), type, 0, type.bytes(),
-                       reinterpret_cast<std::byte*>(found.data()));
-      for (size_t i = 0; i < checks.size(); ++i) {
-        if (found[i] == kNoBadIndex) continue;
-        bad.push_back(checks[i]);
-        bad.back().index = found[i] == kNoBadIndex - 1 ? kNoBadIndex : found[i];
-      }
-    }
-    return bad;
   }
 
   const Client& client_;
@@ -139,12 +121,7 @@ PluginBackend::PluginBackend(const std::string& path, const PjrtBackend::Options
 
 ArrayPtr PluginBackend::new_array(const TensorType& type, const Layout& layout) {
   begin_device_use();
-  auto array = std::make_shared<PjrtArray>(type, layout, client_, queue_);
-  const std::vector<int>& devices = layout.mesh.devices();
-  const int64_t shards = std::count_if(devices.begin(), devices.end(), is_own_device);
-  counters().allocations += shards;
-  counters().bytes_allocated += shards * array->block_type().bytes();
-  return array;
+  return counted_array(type, layout, client_, queue_);
 }
 
 ArrayPtr PluginBackend::upload(const HostSource& source, const Layout& layout) {
@@ -228,7 +205,7 @@ std::shared_ptr<const PluginBackend::Transfer> PluginBackend::transfer_for(const
     std::vector<int> outside = module.devices;
     std::erase_if(outside, [&](int device) { return contains(layout.mesh.devices(), device); });
     if (outside.empty()) return std::nullopt;
-    return client_.compile("transfer", blank_module(dtype, layout, outside));
+    return client_.compile("transfer", blank_module({{dtype, padded_shape(layout)}}, outside));
   };
   slot->transfer = std::make_shared<const Transfer>(Transfer{
       client_.compile("transfer", module), blanks_for(from), reuses ? blanks_for(to) : std::nullopt,
@@ -254,8 +231,10 @@ void PluginBackend::move(const ArrayPtr& source, const ArrayPtr& destination, bo
       blanks.push_back(client_.execute("transfer", *blank, none));
     }
     for (size_t i = 0, next = 0; i < devices.size(); ++i) {
-      const Buffer* own = as_pjrt(array).buffer_on(devices[i]);
-      arguments[i].push_back((own != nullptr ? *own : blanks.back().results[next++][0]).get());
+      const bool is_own = as_pjrt(array).buffer_on(devices[i]) != nullptr;
+      arguments[i].push_back(
+          (is_own ? as_pjrt(array).written_on(devices[i]) : blanks.back().results[next++][0])
+              .get());
     }
   };
   const std::unique_lock lock = lock_for_dispatch();
@@ -289,32 +268,16 @@ std::vector<ArrayPtr> PluginBackend::launch(const std::shared_ptr<Executable>& e
   begin_device_use();
   const Program& program = executable->program();
   const auto launched = static_cast<Launchable&>(*executable).compiled();
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    const Program::Port& port = program.inputs[i];
-    if (!port.packed_offset || !inputs[i]) continue;
-    // Not waited for, which would throw a failure that is only this launch's to pass on.
-    as_pjrt(inputs[i]).download(whole_box(port.type.shape), packed.data() + *port.packed_offset,
-                                dense_strides(port.type.shape, size_of(port.type.dtype)));
-  }
+  queue_.wait(last_pipeline_);
+  pack_arrays(program.inputs, inputs, packed);
   std::vector<ArrayPtr> outputs;
   for (const Program::Port& port : program.outputs) {
     outputs.push_back(port.donor ? inputs[*port.donor] : new_array(port.type, port.layout));
   }
 
-  const std::vector<int>& devices = launched->loaded.devices;
-  std::vector<std::vector<abi::Buffer*>> arguments(devices.size());
-  std::vector<Buffer> blocks;
   const std::unique_lock lock = lock_for_dispatch();
-  for (size_t i = 0; i < devices.size(); ++i) {
-    for (size_t input = 0; input < inputs.size(); ++input) {
-      if (program.inputs[input].packed_offset) continue;
-      arguments[i].push_back(as_pjrt(inputs[input]).buffer_on(devices[i])->get());
-    }
-    if (program.packed_bytes == 0) continue;
-    blocks.push_back(client_.upload("launch", devices[i], packed_type(program), packed.data()));
-    arguments[i].push_back(blocks.back().get());
-  }
-  dispatch(launched->loaded, arguments,
+  const Arguments arguments = arguments_of(client_, *launched, inputs, packed.data());
+  dispatch(launched->loaded, arguments.lists,
            std::make_unique<Ending>(client_, std::move(inputs), outputs, launched, nullptr));
   ++counters().executions;
   counters().bytes_exchanged += launched->bytes_exchanged;
@@ -323,8 +286,11 @@ std::vector<ArrayPtr> PluginBackend::launch(const std::shared_ptr<Executable>& e
 }
 
 std::unique_lock<std::mutex> PluginBackend::lock_for_dispatch() {
-  queue_.wait(dispatched_ - kMaxRunsAhead);
-  return std::unique_lock(dispatch_mutex_);
+  while (true) {
+    queue_.wait(std::max<Event>(dispatched_ - kMaxRunsAhead, last_pipeline_));
+    std::unique_lock lock(dispatch_mutex_);
+    if (queue_.has_happened(last_pipeline_)) return lock;
+  }
 }
 
 void PluginBackend::dispatch(const Loaded& loaded,
@@ -337,12 +303,7 @@ void PluginBackend::dispatch(const Loaded& loaded,
     const Watchdog watchdog(ending->op, loaded.spans_processes);
     ending->started = client_.execute(ending->op, loaded, arguments);
   }
-  for (size_t i = 0; i < loaded.devices.size(); ++i) {
-    for (size_t result = 0; result < ending->outputs.size(); ++result) {
-      Buffer* buffer = as_pjrt(ending->outputs[result]).buffer_on(loaded.devices[i]);
-      if (buffer != nullptr) *buffer = std::move(ending->started.results[i][result]);
-    }
-  }
+  take_results(loaded, ending->started, ending->outputs);
   queue_.submit(std::move(ending), false);
   ++dispatched_;
 }
@@ -351,7 +312,41 @@ void PluginBackend::wait_for_turn(Executable& executable) {
   compile(executable);
   // The CPU's plugin runs a small module on the calling thread, once all earlier runs have ended.
   const bool may_block = target_.platform.kind == Platform::Kind::XlaCpu;
-  queue_.wait(dispatched_ - (may_block ? 0 : kMaxRunsAhead));
+  queue_.wait(std::max<Event>(dispatched_ - (may_block ? 0 : kMaxRunsAhead), last_pipeline_));
+}
+
+void PluginBackend::wait_for_turn(const LoadedPipeline& loaded) {
+  for (const std::shared_ptr<Executable>& task : loaded.executables()) compile(*task);
+  for (const Pipeline::Transfer& transfer : loaded.pipeline().transfers) {
+    sender_.prepare(loaded, transfer);
+  }
+  queue_.wait(dispatched_ - kMaxRunsAhead);
+  // The pipelines of all plugins share one channel to the other processes.
+  for (Backend* other : all_backends()) {
+    if (other != this && !loaded.partners().empty()) other->drain();
+  }
+}
+
+std::vector<ArrayPtr> PluginBackend::launch(const std::shared_ptr<const LoadedPipeline>& loaded,
+                                            std::vector<ArrayPtr> inputs,
+                                            std::vector<std::byte> packed) {
+  begin_device_use();
+  const Pipeline& pipeline = loaded->pipeline();
+  if (is_in_job()) name_stages_of(pipeline.mesh);
+  wait_for_turn(*loaded);
+  spread_packed_inputs(*this, pipeline, inputs);
+  std::vector<ArrayPtr> outputs = loaded->outputs_for(
+      inputs,
+      [&](const TensorType& type, const Layout& layout) { return new_array(type, layout); });
+  const std::lock_guard lock(dispatch_mutex_);
+  const InterruptPause pause;
+  queue_.submit(pipeline_work(client_, queue_, sender_, loaded, std::move(inputs),
+                              std::move(packed), outputs),
+                false);
+  last_pipeline_ = ++dispatched_;
+  ++counters().executions;
+  if (pipeline.packed_bytes > 0) count_upload(pipeline.packed_bytes);
+  return outputs;
 }
 
 void PluginBackend::wait_for_queue(int unfinished) {

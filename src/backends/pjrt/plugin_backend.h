@@ -4,12 +4,16 @@
 #include <unordered_map>
 
 #include "backends/pjrt/pjrt_array.h"
+#include "backends/pjrt/sends.h"
 
 namespace shardwise::pjrt {
 
 // Hands each run to the plugin on the calling thread, without waiting, so that devices are never
 // idle between runs. The queue's thread then waits for the runs in turn, and marks their results.
-class PluginBackend final : public Backend {
+//
+// A pipeline is many runs, which the queue's thread hands over itself. Only another pipeline can be
+// queued behind it; any other run waits until it has ended.
+class PluginBackend final : public Backend, public PipelineBackend {
  public:
   PluginBackend(const std::string& path, const PjrtBackend::Options& options, int number);
 
@@ -30,6 +34,10 @@ class PluginBackend final : public Backend {
                                std::vector<ArrayPtr> inputs,
                                std::vector<std::byte> packed) override;
   void wait_for_turn(Executable& executable) override;
+  std::vector<ArrayPtr> launch(const std::shared_ptr<const LoadedPipeline>& loaded,
+                               std::vector<ArrayPtr> inputs,
+                               std::vector<std::byte> packed) override;
+  void wait_for_turn(const LoadedPipeline& loaded) override;
   void wait_for_queue(int unfinished) override;
 
   // `load`, for a Program that the plugin is to schedule within that many bytes on a device.
@@ -47,7 +55,7 @@ class PluginBackend final : public Backend {
                                                bool reuses);
   std::shared_ptr<TransferSlot> slot_for(const Digest& key);
 
-  // Waits while too many runs are unfinished.
+  // Waits while too many runs, or any pipeline, are unfinished.
   std::unique_lock<std::mutex> lock_for_dispatch();
 
   // Under that lock, runs `loaded`, and gives its first results to the outputs of `ending`.
@@ -56,10 +64,12 @@ class PluginBackend final : public Backend {
 
   Client client_;
   Target target_;
+  Sender sender_{client_};
   WorkQueue queue_;
 
   std::mutex dispatch_mutex_;  // gives the plugin and the queue one order
   std::atomic<Event> dispatched_ = 0;
+  std::atomic<Event> last_pipeline_ = 0;
 
   std::mutex transfers_mutex_;
   std::unordered_map<Digest, std::shared_ptr<TransferSlot>, DigestHash> transfers_;

@@ -11,6 +11,11 @@ namespace shardwise {
 struct PipelineCosts {
   std::vector<double> tasks;
   std::vector<double> transfers;
+  std::vector<double> exchanges;  // by task: the part in which it only exchanges. It may be empty
+
+  // By stage, the processes whose cores it shares with their other stages. Those take turns, each
+  // with all of the cores. It is empty if every device works by itself.
+  std::vector<std::vector<int>> processes;
 };
 
 PipelineCosts costs_of(const Pipeline& pipeline, const Rates& rates);
@@ -27,14 +32,17 @@ struct PipelineTimeline {
   std::vector<double> busy;  // by stage: the seconds in tasks
   double seconds = 0;
 
-  // The share of the stages' time in which they run no task.
+  // For the average stage or, where stages share cores, the average process: the time that it
+  // works, and the part of that in which its tasks do nothing but exchange.
+  double worked_seconds = 0;
+  double exchange_seconds = 0;
+
+  // The share of the time that is spent waiting for another stage. Stages that take turns in one
+  // process leave no core idle, so for them it is zero.
   double idle_share() const;
 };
 
 PipelineTimeline simulate(const Pipeline& pipeline, const PipelineCosts& costs);
-
-// The same on a machine. Stages that share its cores take turns, each with all of them, so that
-// none is idle while another could work.
 PipelineTimeline simulate(const Pipeline& pipeline, const Rates& rates);
 
 }  // namespace shardwise

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <set>
 #include <unordered_map>
 #include <utility>
 
@@ -109,9 +110,25 @@ std::vector<CollectiveGroup> group_collectives(const Facts& facts) {
     group.count = saturating_add(group.count, detail.trips);
     group.bytes = saturating_add(group.bytes, collective.bytes);
     group.seconds +=
-        static_cast<double>(detail.trips) * model.seconds(*detail.graph, *detail.start);
+        static_cast<double>(detail.trips) *
+        (detail.start != nullptr ? model.seconds(*detail.graph, *detail.start)
+                                 : detail.share * facts.stages->costs.transfers[detail.transfer]);
   }
   return std::move(grouper).largest_first();
+}
+
+std::vector<StageRow> stage_rows(const StageFacts& facts) {
+  std::vector<std::set<int>> chunks(facts.peaks.size());
+  for (const Pipeline::Task& task : facts.pipeline.tasks) {
+    if (task.kind != Pipeline::Task::Kind::Other) chunks[task.stage].insert(task.chunk);
+  }
+  std::vector<StageRow> rows;
+  for (size_t stage = 0; stage < chunks.size(); ++stage) {
+    rows.push_back({facts.peaks[stage],
+                    facts.timeline.busy[stage],
+                    {chunks[stage].begin(), chunks[stage].end()}});
+  }
+  return rows;
 }
 
 std::vector<LayoutGroup> group_layouts(const Facts& facts) {
@@ -133,8 +150,8 @@ std::vector<LayoutGroup> group_layouts(const Facts& facts) {
                              const std::vector<std::string>& names) {
     for (size_t i = 0; i < ports.size(); ++i) add(ports[i].type, ports[i].layout, names[i]);
   };
-  add_ports(facts.program.inputs, facts.names.inputs);
-  add_ports(facts.program.outputs, facts.names.outputs);
+  add_ports(facts.inputs, facts.names.inputs);
+  add_ports(facts.outputs, facts.names.outputs);
   for (const LiveTensor& tensor : facts.memory.at_peak)
     add(tensor.type, tensor.layout, tensor.name);
   for (size_t i = 0; i < facts.traffic.details.size(); ++i) {

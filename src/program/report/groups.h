@@ -48,6 +48,15 @@ struct CollectiveGroup {
 
 std::vector<CollectiveGroup> group_collectives(const Facts& facts);
 
+struct StageRow {
+  int64_t peak_bytes = 0;
+  double busy_seconds = 0;
+  std::vector<int> chunks;  // of the model, if there is a loop over microbatches
+};
+
+// By stage.
+std::vector<StageRow> stage_rows(const StageFacts& facts);
+
 // One shape in one layout, among the ports, the tensors at the peak and the ends of collectives.
 struct LayoutGroup {
   const Shape* shape = nullptr;

@@ -8,7 +8,6 @@
 #include "program/report/report.h"
 #include "program/report/style.h"
 #include "program/report/wording.h"
-#include "program/work.h"
 
 // All text reaches the page through element(), which escapes it.
 namespace shardwise::report {
@@ -76,16 +75,20 @@ std::string cards(const Facts& facts, const PlanNotes& notes) {
     given += card(figure.name, figure.value, figure.note);
   }
   const Timeline& time = facts.timeline;
-  const int devices = facts.program.mesh.size();
+  const int devices = facts.mesh.size();
   const double rate = time.seconds > 0 ? facts.flops / devices / time.seconds : 0;
-  const int64_t loops = std::ssize(uncounted_loops(facts.program));
+  const int64_t loops = std::ssize(facts.uncounted_loops);
   const std::string uncounted = loops == 0 ? ""
                                            : card("Of unknown length", counted(loops, "while loop"),
                                                   "counted as one trip each");
-  const int64_t parts = facts.program.microbatches;
+  const int64_t parts = facts.microbatches;
   const std::string split =
       parts == 1 ? "" : card("Microbatches", with_commas(parts), "of each device's rows");
-  const double recomputed = facts.program.recomputed_flops;
+  const std::string idle = !facts.stages
+                               ? ""
+                               : card("Idle", share_to_string(facts.stages->timeline.idle_share()),
+                                      "waiting for another stage");
+  const double recomputed = facts.recomputed_flops;
   const std::string repeated =
       recomputed == 0 ? ""
                       : card("Recomputed", flops_to_string(recomputed), "to meet the memory limit");
@@ -98,7 +101,7 @@ std::string cards(const Facts& facts, const PlanNotes& notes) {
                flops_to_string(rate) + "/s per device") +
           card("Exchanged", bytes_to_string(facts.traffic.bytes),
                "in " + counted(std::ssize(facts.traffic.collectives), "collective")) +
-          given + split + repeated + uncounted);
+          given + idle + split + repeated + uncounted);
 }
 
 std::string key(std::string_view style, const std::string& text) {
@@ -122,14 +125,16 @@ std::string parts_section(const std::vector<PlanNotes::MemoryPart>& parts) {
 
 std::string memory_section(const Facts& facts, std::optional<int64_t> limit) {
   const MemoryUse& memory = facts.memory;
-  return heading("h2", "Memory over time", fmt::format("on device {}", memory.device)) +
+  const std::string stage = facts.stages ? fmt::format(", of stage {}", facts.stages->fullest) : "";
+  return heading("h2", "Memory over time", fmt::format("on device {}{}", memory.device, stage)) +
          memory_chart(facts, limit) +
          wrap("p", "sw-note",
               key("sw-input", "inputs, " + bytes_to_string(memory.input_bytes)) +
                   key("sw-output",
                       "results with no donor, " + bytes_to_string(memory.output_bytes)) +
                   key("sw-temporary",
-                      "temporaries, in an arena of " + bytes_to_string(memory.arena_bytes)) +
+                      (facts.stages ? "temporaries, " : "temporaries, in an arena of ") +
+                          bytes_to_string(memory.arena_bytes)) +
                   key("sw-exchange", "waiting for exchanges"));
 }
 
@@ -186,9 +191,10 @@ std::vector<std::string> rows_of(const std::vector<Group>& groups, const Cells& 
 }
 
 std::string table(std::string_view style, std::initializer_list<std::string_view> titles,
-                  const std::vector<std::string>& rows) {
-  std::string head = element("th", "sw-number", "Bytes") + element("th", "", "") +
-                     element("th", "sw-number", "Count");
+                  const std::vector<std::string>& rows, std::string_view bytes = "Bytes",
+                  std::string_view count = "Count") {
+  std::string head =
+      element("th", "sw-number", bytes) + element("th", "", "") + element("th", "sw-number", count);
   for (std::string_view title : titles) head += element("th", "", title);
   head = wrap("thead", "", wrap("tr", "", head));
   return folded(rows, [&](const std::string& body) {
@@ -236,6 +242,41 @@ std::string collective_section(const Facts& facts) {
   });
   return heading("h2", "Collectives", "bytes over the whole mesh; time if nothing hid it") +
          table("sw-collectives", {"Kind", "Axes", "Time", "Tensor and reason", "Source"}, rows);
+}
+
+// ---- The stages of a pipeline
+
+std::string stage_table(const StageFacts& stages) {
+  const int64_t most = std::max<int64_t>(std::ranges::max(stages.peaks), 1);
+  std::vector<std::string> rows;
+  for (const StageRow& stage : stage_rows(stages)) {
+    rows.push_back(
+        wrap("tr", "",
+             amount_cells(stage.peak_bytes, most, "sw-input", std::to_string(rows.size())) +
+                 word_cell(seconds_to_string(stage.busy_seconds)) +
+                 word_cell(percent(stage.busy_seconds, stages.timeline.seconds)) +
+                 element("td", "", fmt::format("{}", fmt::join(stage.chunks, ", ")))));
+  }
+  return table("sw-stages", {"Busy", "Of the step", "Chunks of the model"}, rows, "Peak", "Stage");
+}
+
+std::string schedule_section(const Facts& facts) {
+  if (!facts.stages) return {};
+  const Pipeline& pipeline = facts.stages->pipeline;
+  constexpr std::array<const char*, kTaskStyles.size()> kMeanings = {
+      "forward", "backward", "forward and backward", "weight gradient", "once a step"};
+  std::string keys;
+  for (size_t kind = 0; kind < kMeanings.size(); ++kind) {
+    const auto is_of_kind = [&](const Pipeline::Task& task) {
+      return static_cast<size_t>(task.kind) == kind;
+    };
+    if (std::ranges::any_of(pipeline.tasks, is_of_kind))
+      keys += key(kTaskStyles[kind], kMeanings[kind]);
+  }
+  return heading("h2", "Schedule",
+                 pipeline.schedule ? name_of(*pipeline.schedule) : "with no microbatches") +
+         schedule_chart(pipeline, facts.stages->timeline) +
+         wrap("p", "sw-note", keys + key("sw-spare", "runs no task")) + stage_table(*facts.stages);
 }
 
 // ---- The layouts
@@ -289,23 +330,25 @@ std::string layout_section(const Facts& facts) {
 }  // namespace
 
 std::string to_html(const Facts& facts, const PlanNotes& notes) {
-  const Mesh& mesh = facts.program.mesh;
+  const Mesh& mesh = facts.mesh;
   const std::string title =
       notes.title.empty() ? "Plan for " + counted(mesh.size(), "device") : printable(notes.title);
   const std::string description =
       notes.description.empty() ? "" : element("p", "", notes.description);
-  const std::string body =
-      heading("h1", title, mesh_to_string(mesh)) + description +
-      verdict(facts.memory.peak_bytes, notes.memory_limit) + cards(facts, notes) +
-      parts_section(notes.memory_parts) + memory_section(facts, notes.memory_limit) +
-      tensor_section(facts.memory) + collective_section(facts) + layout_section(facts);
+  const std::string body = heading("h1", title, mesh_to_string(mesh)) + description +
+                           verdict(facts.memory.peak_bytes, notes.memory_limit) +
+                           cards(facts, notes) + parts_section(notes.memory_parts) +
+                           schedule_section(facts) + memory_section(facts, notes.memory_limit) +
+                           tensor_section(facts.memory) + collective_section(facts) +
+                           layout_section(facts);
   return fmt::format(R"(<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8">
 <meta name="viewport" content="width=device-width,initial-scale=1">
-{}<style>{}</style></head>
+{}<style>{}{}</style></head>
 <body>{}</body></html>
 )",
-                     element("title", "", title), kStyle, wrap("div", "sw-plan", body));
+                     element("title", "", title), kStyle, facts.stages ? kScheduleStyle : "",
+                     wrap("div", "sw-plan", body));
 }
 
 }  // namespace shardwise::report

@@ -2,9 +2,9 @@
 #include <unordered_map>
 
 #include "base/hash.h"
+#include "program/report/groups.h"
 #include "program/report/report.h"
 #include "program/report/wording.h"
-#include "program/work.h"
 
 // docs/reference/plans.md describes the format. Within a version, keys may only be added.
 namespace shardwise::report {
@@ -111,28 +111,53 @@ Json collectives_of(const Traffic& traffic, LayoutTable& layouts) {
   return list;
 }
 
+void add_stages(const Facts& facts, const StageFacts& stages, Json& plan) {
+  const Pipeline& pipeline = stages.pipeline;
+  plan["schedule"] = pipeline.schedule ? Json(name_of(*pipeline.schedule)) : Json();
+  plan["idle_share"] = stages.timeline.idle_share();
+  for (const StageRow& row : stage_rows(stages)) {
+    plan["stages"].push_back({{"peak_bytes", row.peak_bytes},
+                              {"busy_seconds", row.busy_seconds},
+                              {"chunks", row.chunks}});
+  }
+  plan["memory"]["stage"] = stages.fullest;
+  const auto add_to_ports = [&](Json& ports, const std::vector<int>& buffers) {
+    for (size_t i = 0; i < buffers.size(); ++i) {
+      if (buffers[i] != Pipeline::kPacked) ports[i]["stage"] = pipeline.buffers[buffers[i]].stage;
+    }
+  };
+  add_to_ports(plan["inputs"], pipeline.input_buffers);
+  add_to_ports(plan["outputs"], pipeline.output_buffers);
+  for (size_t i = 0; i < facts.traffic.details.size(); ++i) {
+    const Traffic::Detail& detail = facts.traffic.details[i];
+    Json& entry = plan["collectives"][i];
+    entry["stage"] = detail.stage;
+    if (detail.start == nullptr) entry["to_stage"] = pipeline.transfers[detail.transfer].to_stage;
+  }
+}
+
 }  // namespace
 
 std::string to_json(const Facts& facts) {
-  const Program& program = facts.program;
   LayoutTable layouts;
   Json plan = {{"format", "shardwise.plan"},
                {"version", kVersion},
-               {"mesh", axes_of(program.mesh)},
+               {"mesh", axes_of(facts.mesh)},
                {"peak_bytes", facts.memory.peak_bytes},
                {"flops", facts.flops},
-               {"recomputed_flops", program.recomputed_flops},
-               {"microbatches", program.microbatches},
+               {"recomputed_flops", facts.recomputed_flops},
+               {"microbatches", facts.microbatches},
                {"bytes_exchanged", facts.traffic.bytes},
                {"estimated_seconds", facts.timeline.seconds},
                {"exchange_seconds", facts.timeline.exchange_seconds}};
-  plan["inputs"] = ports_of(program.inputs, facts.names.inputs, layouts);
-  plan["outputs"] = ports_of(program.outputs, facts.names.outputs, layouts);
+  plan["inputs"] = ports_of(facts.inputs, facts.names.inputs, layouts);
+  plan["outputs"] = ports_of(facts.outputs, facts.names.outputs, layouts);
   plan["memory"] = memory_of(facts, layouts);
   plan["collectives"] = collectives_of(facts.traffic, layouts);
-  for (const Source& source : uncounted_loops(program)) {
+  for (const Source& source : facts.uncounted_loops) {
     plan["uncounted_loops"].push_back(source.to_string());
   }
+  if (facts.stages) add_stages(facts, *facts.stages, plan);
   plan["layouts"] = layouts.entries();
   return plan.dump(-1, ' ', true, Json::error_handler_t::replace);
 }

@@ -4,16 +4,16 @@
 #include <cmath>
 
 #include "program/report/pictures.h"
+#include "program/report/plot.h"
 #include "program/report/wording.h"
 #include "program/work.h"
 
 namespace shardwise::report {
 namespace {
 
+using namespace plot;
+
 // In pixels. The plot has one column of data for each.
-constexpr int kLeft = 72;
-constexpr int kColumns = 1000;
-constexpr int kRight = 8;
 constexpr int kTop = 24;
 constexpr int kBottom = kTop + 170;
 constexpr int kStripTop = kBottom + 5;
@@ -39,21 +39,23 @@ class Painter {
   const std::vector<Column>& columns() const { return columns_; }
 
  private:
-  // The Program begins at each of `starts`, in seconds, above `base` bytes of other temporaries.
-  void paint(const Program& program, const Timeline& timeline, const MemoryUse& memory,
+  // The Program begins at each of `starts`, in seconds, above `base` bytes of other temporaries. A
+  // stage of a pipeline has none.
+  void paint(const Program* program, const Timeline& timeline, const MemoryUse& memory,
              const std::vector<double>& starts, double base) {
     for (size_t step = 0; step < timeline.steps.size(); ++step) {
       const double begin = step == 0 ? 0 : timeline.steps[step - 1].end;
       const double length = timeline.steps[step].end - begin;
       const double bytes = base + static_cast<double>(memory.temporary_bytes[step]);
-      const Instruction& instruction = program.instructions[step];
-      const int64_t trips = instruction.body ? trips_of(program.graph, instruction) : 0;
+      const Instruction* instruction = program != nullptr ? &program->instructions[step] : nullptr;
+      const bool is_loop = instruction != nullptr && instruction->body;
+      const int64_t trips = is_loop ? trips_of(program->graph, *instruction) : 0;
       if (trips == 0 || length * per_second_ < kNarrowestTrip * static_cast<double>(trips)) {
         for (double start : starts)
           fill(start + begin, length, bytes, timeline.steps[step].exchange);
         continue;
       }
-      const Program& body = *instruction.body;
+      const Program& body = *instruction->body;
       const Timeline inner = costs_.simulate(body);
       const MemoryUse use = memory_use(body, complete_names(body, {}), {});
       std::vector<double> trip_starts;
@@ -62,7 +64,7 @@ class Painter {
           trip_starts.push_back(start + begin + static_cast<double>(trip) * inner.seconds);
         }
       }
-      paint(body, inner, use, trip_starts,
+      paint(&body, inner, use, trip_starts,
             std::max(bytes - static_cast<double>(use.arena_bytes), base));
     }
   }
@@ -97,35 +99,6 @@ std::string area(std::string_view style, const std::vector<Column>& columns, dou
   }
   return fmt::format(R"(<path class="{}" d="{}H{}V{:.1f}Z"/>)", style, path, kLeft + kColumns,
                      base);
-}
-
-std::string band(std::string_view style, double top, double bottom) {
-  return fmt::format(R"(<rect class="{}" x="{}" y="{:.1f}" width="{}" height="{:.1f}"/>)", style,
-                     kLeft, top, kColumns, bottom - top);
-}
-
-std::string label(double x, double y, std::string_view anchor, std::string_view text) {
-  return fmt::format(R"(<text x="{:.1f}" y="{:.1f}" text-anchor="{}">{}</text>)", x, y, anchor,
-                     text);
-}
-
-// The least of 1, 2 and 5 times a power of ten that is at least `least`.
-double round_step(double least) {
-  const double power = std::pow(10, std::floor(std::log10(least)));
-  for (const double factor : {1, 2, 5}) {
-    if (factor * power >= least) return factor * power;
-  }
-  return 10 * power;
-}
-
-std::string time_axis(double seconds) {
-  std::string svg;
-  const double step = round_step(seconds / 8);
-  for (int i = 0; i * step <= 0.97 * seconds; ++i) {
-    svg += label(kLeft + i * step / seconds * kColumns, kHeight - 4, i == 0 ? "start" : "middle",
-                 seconds_to_string(i * step));
-  }
-  return svg;
 }
 
 }  // namespace
@@ -185,7 +158,7 @@ std::string memory_chart(const Facts& facts, std::optional<int64_t> limit) {
     return kStripTop + kStripHeight * (1 - std::min(column.exchanging, 1.0));
   });
   svg += label(kLeft - 8, kStripTop + kStripHeight - 1, "end", "waiting");
-  return svg + time_axis(seconds) + "</svg>";
+  return svg + time_axis(seconds, kHeight - 4) + "</svg>";
 }
 
 }  // namespace shardwise::report

@@ -69,4 +69,14 @@ constexpr std::string_view kStyle = R"(
 .sw-plan .sw-dots{stroke:#5d6678;stroke-width:2;stroke-linecap:round;stroke-dasharray:0 4}
 )";
 
+// What the page of a pipeline needs beside that.
+constexpr std::string_view kScheduleStyle = R"(
+.sw-plan .sw-forward{background:#8fa8d6;fill:#8fa8d6}
+.sw-plan .sw-backward{background:#6cbf9f;fill:#6cbf9f}
+.sw-plan .sw-both{background:#b49ddb;fill:#b49ddb}
+.sw-plan .sw-weights{background:#f0b45c;fill:#f0b45c}
+.sw-plan .sw-other{background:#8a93a5;fill:#8a93a5}
+.sw-plan svg .sw-tasks text{fill:#1d2433;text-anchor:middle;pointer-events:none}
+)";
+
 }  // namespace shardwise::report

@@ -1,4 +1,4 @@
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 
@@ -6,7 +6,6 @@
 #include "program/report/groups.h"
 #include "program/report/report.h"
 #include "program/report/wording.h"
-#include "program/work.h"
 
 namespace shardwise::report {
 namespace {
@@ -71,6 +70,18 @@ std::string largest_collectives(const Facts& facts) {
   });
 }
 
+std::string stage_table(const StageFacts& stages) {
+  std::vector<Row> rows;
+  for (const StageRow& stage : stage_rows(stages)) {
+    Row row = {bytes_to_string(stage.peak_bytes), fmt::format("stage {}", rows.size()),
+               "busy for " + seconds_to_string(stage.busy_seconds)};
+    if (stage.chunks.size() > 1)
+      row.push_back(fmt::format("chunks {}", fmt::join(stage.chunks, ", ")));
+    rows.push_back(std::move(row));
+  }
+  return table(rows);
+}
+
 }  // namespace
 
 std::string largest_tensors(const MemoryUse& memory) {
@@ -84,7 +95,7 @@ std::string largest_tensors(const MemoryUse& memory) {
 }
 
 std::string to_text(const Facts& facts) {
-  const Mesh& mesh = facts.program.mesh;
+  const Mesh& mesh = facts.mesh;
   const MemoryUse& memory = facts.memory;
   std::string text = "Plan for " + counted(mesh.size(), "device");
   if (!mesh.shape().empty()) text += fmt::format(" ({})", mesh_to_string(mesh));
@@ -98,22 +109,33 @@ std::string to_text(const Facts& facts) {
     text += fmt::format("; {} of it is spent on exchanges alone",
                         seconds_to_string(facts.timeline.exchange_seconds));
   }
-  if (facts.program.recomputed_flops > 0) {
+  if (facts.recomputed_flops > 0) {
     text += fmt::format("\n  repeats  {} of that, to meet the memory limit",
-                        flops_to_string(facts.program.recomputed_flops));
+                        flops_to_string(facts.recomputed_flops));
   }
-  if (facts.program.microbatches > 1) {
-    text += fmt::format("\n  batch    in {} microbatches", facts.program.microbatches);
+  if (facts.microbatches > 1) {
+    text += fmt::format("\n  batch    in {} microbatches", facts.microbatches);
+  }
+  if (facts.stages) {
+    const std::optional<Schedule>& schedule = facts.stages->pipeline.schedule;
+    text += fmt::format("\n  stages   {}{}, idle for {} of the time", facts.stages->peaks.size(),
+                        schedule ? fmt::format(" on the {} schedule", name_of(*schedule)) : "",
+                        share_to_string(facts.stages->timeline.idle_share()));
   }
   text += "\n  traffic  ";
   text += moves ? fmt::format("{} in {}", bytes_to_string(facts.traffic.bytes),
                               counted(std::ssize(facts.traffic.collectives), "collective"))
                 : "none";
-  if (const size_t loops = uncounted_loops(facts.program).size(); loops > 0) {
+  if (const size_t loops = facts.uncounted_loops.size(); loops > 0) {
     text += fmt::format("\n  loops    {} of unknown length, counted as one trip each",
                         counted(static_cast<int64_t>(loops), "while loop"));
   }
-  if (!memory.at_peak.empty()) text += "\nAt the peak, per device:\n" + largest_tensors(memory);
+  if (facts.stages) text += "\nStages, with their peaks per device:\n" + stage_table(*facts.stages);
+  if (!memory.at_peak.empty()) {
+    text += fmt::format("\nAt the peak, per device{}:\n{}",
+                        facts.stages ? fmt::format(" of stage {}", facts.stages->fullest) : "",
+                        largest_tensors(memory));
+  }
   if (moves) text += "\nCollectives, over the whole mesh:\n" + largest_collectives(facts);
   return text;
 }

@@ -33,6 +33,8 @@ std::string flops_to_string(double flops) {
                      {"FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP", "EFLOP", "ZFLOP"});
 }
 
+std::string share_to_string(double share) { return fmt::format("{:.1f}%", 100 * share); }
+
 std::string with_commas(int64_t number) {
   if (number < 1000) return std::to_string(number);
   return fmt::format("{},{:03}", with_commas(number / 1000), number % 1000);

@@ -12,6 +12,7 @@ namespace shardwise::report {
 
 std::string seconds_to_string(double seconds);  // "12.5 ms"
 std::string flops_to_string(double flops);      // "1.25 TFLOP"
+std::string share_to_string(double share);      // "15.8%"
 std::string with_commas(int64_t number);        // "4,096"
 
 // "1 device", "4,096 devices".

@@ -16,6 +16,7 @@
 #include "runtime/interrupt.h"
 #include "runtime/processes/process.h"
 #include "runtime/processes/rendezvous.h"
+#include "runtime/processes/stage_names.h"
 
 namespace shardwise {
 namespace {
@@ -158,7 +159,7 @@ std::string name_processes(const std::vector<int>& processes) {
   std::string text;
   for (size_t i = 0; i < named; ++i) {
     if (i > 0) text += i + 1 == processes.size() ? " and " : ", ";
-    text += fmt::format("process {}", processes[i]);
+    text += fmt::format("process {}{}", processes[i], stages_note(processes[i]));
   }
   if (named < processes.size()) text += fmt::format(" and {} more", processes.size() - named);
   return text;
@@ -183,7 +184,7 @@ void end_job(const std::exception& reason) {
   const bool is_about_peers = dynamic_cast<const PeerError*>(&reason) != nullptr;
   const std::string start = is_about_peers
                                 ? "shardwise.PeerError"
-                                : fmt::format("shardwise.Error in process {}", process_index());
+                                : "shardwise.Error in " + name_processes({process_index()});
   std::fputs(fmt::format("{}: {}\n", start, reason.what()).c_str(), stderr);
   end_job();
 }

@@ -10,7 +10,8 @@
 // How this process joins the others of its job, and how the job ends.
 namespace shardwise {
 
-// The transport's tags. Those below kStoreTag belong to rendezvous.
+// The transport's tags. Those below kStageTag belong to rendezvous and roll calls.
+constexpr int kStageTag = 14;
 constexpr int kStoreTag = 15;
 constexpr int kFirstExchangeTag = 16;
 
@@ -27,7 +28,8 @@ bool claim_place_in_job();
 // The bytes of a string, as a message.
 Transport::Buffer buffer_of(std::string& bytes);
 
-// Returns "process 2", or "process 1 and process 3". Of many processes it names only the first few.
+// Returns "process 2", "process 1 and process 3" or, after a pipeline, "process 2 (stage 1)". Of
+// many processes it names only the first few.
 std::string name_processes(const std::vector<int>& processes);
 
 // Throws PeerError, and so does every later use of the transport, since the processes can no longer

@@ -6,13 +6,13 @@
 #include <memory>
 #include <numeric>
 #include <optional>
-#include <thread>
 #include <utility>
 
 #include "base/error.h"
 #include "base/job.h"
 #include "runtime/interrupt.h"
 #include "runtime/processes/peers.h"
+#include "runtime/processes/roll_call.h"
 #include "runtime/processes/tree_gather.h"
 
 namespace shardwise {
@@ -20,10 +20,6 @@ namespace {
 
 // The spin is short, since the caller's thread takes its core from a worker.
 constexpr std::chrono::microseconds kSpin{50};
-
-constexpr std::chrono::seconds kTimeToAnswerRollCall{2};
-constexpr int kFirstRollCallTag = 8;  // one for each channel
-static_assert(kFirstRollCallTag + static_cast<int>(Channel::Cores) < kStoreTag);
 
 std::atomic<void (*)()> job_start = nullptr;
 
@@ -46,17 +42,13 @@ struct Note {
   }
 };
 
-// In a tree, a process cannot tell whether the one that it waits for is missing, or is waiting too.
-// So the first to time out calls the roll: it sends to all, and each that is at the rendezvous does
-// the same. The job ends after that, so nobody ever receives these messages.
 class Rendezvous {
  public:
   Rendezvous(const std::vector<int>& processes, Channel channel, const Note& own)
-      : transport_(transport()),
-        processes_(processes),
+      : processes_(processes),
+        channel_(channel),
         own_(own),
-        roll_call_tag_(kFirstRollCallTag + static_cast<int>(channel)),
-        gather_(transport_, processes, static_cast<int>(channel), own.encode()) {}
+        gather_(transport(), processes, static_cast<int>(channel), own.encode()) {}
 
   const std::vector<TreeGather::Run>& run() {
     Patience patience(kSpin);
@@ -66,72 +58,40 @@ class Rendezvous {
       if (std::chrono::steady_clock::now() - checked < kInterruptPeriod) continue;
       transport();  // throws if another thread has broken the job
       check_interrupt();
-      if (silent_processes().size() + 1 < processes_.size()) answer_roll_call();
+      roll_call().answer_if_called();
       checked = std::chrono::steady_clock::now();
     }
     return gather_.runs();
   }
 
  private:
-  [[noreturn]] void lose_touch(int process, const std::runtime_error& error) const {
-    break_job(fmt::format("{}: process {} lost touch with process {}: {}. See that host's log.",
-                          own_.place(), process_index(), process, error.what()));
-  }
-
   bool poll() {
     try {
       return gather_.poll();
     } catch (const std::runtime_error& error) {
-      lose_touch(gather_.last_peer(), error);
+      lose_touch(own_.place(), gather_.last_peer(), error);
     }
   }
 
-  template <class Action>
-  void for_each_other(Action action) const {
-    for (const int process : processes_) {
-      try {
-        if (process != process_index()) action(process);
-      } catch (const std::runtime_error& error) {
-        lose_touch(process, error);
-      }
-    }
-  }
-
-  void answer_roll_call() {
-    static auto& present = *new std::string("present");  // outlives the messages
-    if (std::exchange(has_answered_, true)) return;
-    for_each_other([&](int to) { transport_.send(to, roll_call_tag_, buffer_of(present)); });
-  }
-
-  std::vector<int> silent_processes() const {
-    std::vector<int> silent;
-    for_each_other([&](int from) {
-      if (!transport_.peek(from, roll_call_tag_)) silent.push_back(from);
-    });
-    return silent;
+  RollCall& roll_call() {
+    if (!roll_call_) roll_call_.emplace(processes_, channel_, own_.place());
+    return *roll_call_;
   }
 
   [[noreturn]] void give_up() {
-    answer_roll_call();
-    const auto deadline = std::chrono::steady_clock::now() + kTimeToAnswerRollCall;
-    std::vector<int> missing = silent_processes();
-    while (!missing.empty() && std::chrono::steady_clock::now() < deadline) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(1));
-      missing = silent_processes();
-    }
+    const std::vector<int> missing = roll_call().call();
     break_job(fmt::format(
-        "{}: process {} has waited for {} {}. Every process must get to this line, so look for one "
-        "that is stuck, cut off or on another branch; or raise the limit.",
-        own_.place(), process_index(),
+        "{}: {} has waited for {} {}. Every process must get to this line, so look for one that is "
+        "stuck, cut off or on another branch; or raise the limit.",
+        own_.place(), name_processes({process_index()}),
         name_processes(missing.empty() ? gather_.awaited() : missing), Patience::describe_limit()));
   }
 
-  Transport& transport_;
   const std::vector<int>& processes_;
+  Channel channel_;
   Note own_;
-  int roll_call_tag_;
   TreeGather gather_;
-  bool has_answered_ = false;
+  std::optional<RollCall> roll_call_;
 };
 
 [[noreturn]] void refuse_purposes(const std::vector<int>& processes,
@@ -143,9 +103,10 @@ class Rendezvous {
   int usual = 0;
   while (std::binary_search(odd.begin(), odd.end(), usual)) ++usual;
   break_job(fmt::format(
-      "process {} is at {}, but process {} is at {}. Computing, reading and saving are collective: "
+      "{} is at {}, but {} is at {}. Computing, reading and saving are collective: "
       "every process must do the same, in the same order (sort any set) and with the same seeds.",
-      processes[odd.front()], notes[odd.front()].place(), processes[usual], notes[usual].place()));
+      name_processes({processes[odd.front()]}), notes[odd.front()].place(),
+      name_processes({processes[usual]}), notes[usual].place()));
 }
 
 }  // namespace

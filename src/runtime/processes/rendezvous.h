@@ -12,10 +12,11 @@ namespace shardwise {
 // The rendezvous of one channel happen in the same order in every process. Those of different
 // channels may happen at the same time, on different threads.
 enum class Channel : uint8_t {
-  Main,   // the program's own thread
-  Saves,  // a background save
-  Queue,  // the CPU backend's work queue
-  Cores,  // used once, to divide the machines' cores
+  Main,     // the program's own thread
+  Saves,    // a background save
+  Queue,    // the CPU backend's work queue
+  Plugins,  // the work queues of PJRT backends, one at a time
+  Cores,    // used once, to divide the machines' cores
 };
 
 // An all-gather of strings: gives `mine` to every process, and returns what each gave, by process

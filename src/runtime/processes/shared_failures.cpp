@@ -4,7 +4,6 @@
 #include <string>
 
 #include "base/error.h"
-#include "runtime/processes/rendezvous.h"
 
 namespace shardwise {
 namespace {
@@ -35,14 +34,14 @@ std::exception_ptr decode_failure(const std::string& text) {
   return std::make_exception_ptr(Error(message));
 }
 
-void share_failures(const std::vector<int>& processes, std::vector<std::exception_ptr>& failures,
-                    Source where) {
+void share_failures(const std::vector<int>& processes, Channel channel,
+                    std::vector<std::exception_ptr>& failures, Source where) {
   std::string mine;
   for (size_t i = 0; i < failures.size(); ++i) {
     if (failures[i]) mine += fmt::format("{}{}{}", i, encode_failure(failures[i]), '\0');
   }
   for (const std::string& theirs :
-       rendezvous_among(processes, Channel::Queue, "running queued work", std::move(mine), where)) {
+       rendezvous_among(processes, channel, "running queued work", std::move(mine), where)) {
     if (theirs.empty()) continue;
     std::istringstream entries(theirs);
     std::string text;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/source.h"
+#include "runtime/processes/rendezvous.h"
 
 namespace shardwise {
 
@@ -15,7 +16,7 @@ std::exception_ptr decode_failure(const std::string& text);
 // The work queue of each of these processes calls this, with equally many entries. Where an entry
 // is null and another process's is not, it becomes an error with that one's message: one device
 // finds a bad index, but the tensor fails everywhere.
-void share_failures(const std::vector<int>& processes, std::vector<std::exception_ptr>& failures,
-                    Source where);
+void share_failures(const std::vector<int>& processes, Channel channel,
+                    std::vector<std::exception_ptr>& failures, Source where);
 
 }  // namespace shardwise

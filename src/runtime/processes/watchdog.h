@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 namespace shardwise {
 
@@ -10,6 +11,11 @@ namespace shardwise {
 class Watchdog {
  public:
   Watchdog(const char* op, bool is_armed);
+
+  // For a wait in a pipeline of these processes, if there are any. The error names those that are
+  // not waiting themselves.
+  explicit Watchdog(const std::vector<int>& processes);
+
   ~Watchdog();
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;

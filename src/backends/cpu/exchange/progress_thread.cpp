@@ -1,10 +1,12 @@
 #include "backends/cpu/exchange/progress_thread.h"
 
+#include <optional>
 #include <thread>
 
 #include "base/error.h"
 #include "runtime/notifier.h"
 #include "runtime/processes/peers.h"
+#include "runtime/processes/roll_call.h"
 
 namespace shardwise::cpu {
 namespace {
@@ -32,23 +34,34 @@ void ProgressThread::start(RemoteTransfer& remote, const Frame& frame) {
   has_work_.notify_one();
 }
 
-void ProgressThread::wait(RemoteTransfer& remote, int64_t runs) {
+void ProgressThread::wait(RemoteTransfer& remote, int64_t runs) try {
   ++waiters_;
   Patience patience(kPeerPatience);
+  std::optional<RollCall> roll_call;
+  auto checked = std::chrono::steady_clock::now();
   for (int64_t seen = -1; remote.runs_finished < runs;) {
     if (const std::unique_lock lock(mutex_, std::try_to_lock); lock && advance_all()) continue;
     if (const int64_t now = remote.advances; now != seen) {
       seen = now;
       patience.renew();
     }
+    if (group_ != nullptr && std::chrono::steady_clock::now() - checked > kInterruptPeriod) {
+      if (!roll_call) roll_call.emplace(*group_, Channel::Queue, "pipeline");
+      roll_call->answer_if_called();
+      checked = std::chrono::steady_clock::now();
+    }
     if (patience.pause() || remote.runs_begun < runs || remote.advances != seen) continue;
     const std::lock_guard lock(mutex_);
     if (remote.runs_finished >= runs) break;
+    std::vector<int> missing = roll_call ? roll_call->call() : std::vector<int>();
+    if (missing.empty()) missing = remote.awaited_processes();
     end_job(PeerError(fmt::format(
         "{} has waited for {} {}. Look for a host that is stuck or cut off, or raise the limit.",
-        remote.subject(), name_processes(remote.awaited_processes()), Patience::describe_limit())));
+        remote.subject(), name_processes(missing), Patience::describe_limit())));
   }
   --waiters_;
+} catch (const PeerError& error) {
+  end_job(error);
 }
 
 void ProgressThread::serve() {

@@ -16,6 +16,16 @@ namespace shardwise::cpu {
 // cannot be unwound: it ends the job with a PeerError.
 class ProgressThread {
  public:
+  // While one exists, a wait that times out blames those of these processes that are not waiting
+  // themselves. In a pipeline, a stage's neighbour may only be passing the delay on.
+  class Group {
+   public:
+    explicit Group(const std::vector<int>& processes) { instance().group_ = &processes; }
+    ~Group() { instance().group_ = nullptr; }
+    Group(const Group&) = delete;
+    Group& operator=(const Group&) = delete;
+  };
+
   // The first call starts its thread, which inherits the caller's cores.
   static ProgressThread& instance();
 
@@ -35,6 +45,7 @@ class ProgressThread {
   std::vector<RemoteTransfer*> active_;
   Staging staging_;
   std::atomic<int> waiters_ = 0;
+  std::atomic<const std::vector<int>*> group_ = nullptr;
 };
 
 }  // namespace shardwise::cpu

@@ -40,7 +40,7 @@ std::byte* Staging::take() {
 
 std::string RemoteTransfer::subject() const {
   const std::string line = source_.is_known() ? " (" + source_.to_string() + ")" : "";
-  return fmt::format("{}{}: process {}", kind_, line, process_index());
+  return fmt::format("{}{}: {}", kind_, line, name_processes({process_index()}));
 }
 
 int RemoteTransfer::first_tag_of(int64_t number) {

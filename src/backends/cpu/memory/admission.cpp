@@ -43,6 +43,16 @@ std::string describe_largest(std::vector<Tensor> tensors) {
   return text.empty() ? text : text + ".";
 }
 
+void add_tensors(const Program& program, std::vector<Tensor>& tensors) {
+  const ir::Graph& graph = program.graph;
+  for (ir::ValueId value = 0; value < graph.value_count(); ++value) {
+    const Storage::Kind kind = program.storage[value].kind;
+    if (kind != Storage::Kind::Output && kind != Storage::Kind::Temporary) continue;
+    tensors.push_back({&graph.type(value), total_bytes(graph.dtype(value), graph.layout(value)),
+                       graph.producer(value).source});
+  }
+}
+
 [[noreturn]] void refuse(std::string_view op, int64_t bytes, const Mesh& mesh,
                          std::vector<Tensor> tensors, const Allocator& allocator) {
   fail<MemoryLimitError>(
@@ -64,15 +74,17 @@ void check_fits(std::string_view op, const TensorType& type, const Layout& layou
 void check_fits(const Program& program, int64_t needed_bytes, const Allocator& allocator,
                 WorkQueue& queue) {
   if (fits(needed_bytes, allocator, queue)) return;
-  const ir::Graph& graph = program.graph;
   std::vector<Tensor> tensors;
-  for (ir::ValueId value = 0; value < graph.value_count(); ++value) {
-    const Storage::Kind kind = program.storage[value].kind;
-    if (kind != Storage::Kind::Output && kind != Storage::Kind::Temporary) continue;
-    tensors.push_back({&graph.type(value), total_bytes(graph.dtype(value), graph.layout(value)),
-                       graph.producer(value).source});
-  }
+  add_tensors(program, tensors);
   refuse("launch", needed_bytes, program.mesh, std::move(tensors), allocator);
+}
+
+void check_fits(const LoadedPipeline& pipeline, const Allocator& allocator, WorkQueue& queue) {
+  if (fits(pipeline.needed_bytes(), allocator, queue)) return;
+  std::vector<Tensor> tensors;
+  for (const auto& task : pipeline.executables()) add_tensors(task->program(), tensors);
+  refuse("launch", pipeline.needed_bytes(), pipeline.pipeline().mesh, std::move(tensors),
+         allocator);
 }
 
 MemoryLimitError out_of_memory(std::string_view op, std::span<const ArrayPtr> results,

@@ -5,6 +5,7 @@
 
 #include "backends/cpu/memory/allocator.h"
 #include "runtime/backend.h"
+#include "runtime/loaded_pipeline.h"
 #include "runtime/work_queue.h"
 #include "shardwise/error.h"
 
@@ -17,6 +18,7 @@ void check_fits(std::string_view op, const TensorType& type, const Layout& layou
                 const Allocator& allocator, WorkQueue& queue);
 void check_fits(const Program& program, int64_t needed_bytes, const Allocator& allocator,
                 WorkQueue& queue);
+void check_fits(const LoadedPipeline& pipeline, const Allocator& allocator, WorkQueue& queue);
 
 // The error for work that was admitted, and then did not get its memory after all.
 MemoryLimitError out_of_memory(std::string_view op, std::span<const ArrayPtr> results,

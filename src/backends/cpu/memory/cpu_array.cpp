@@ -47,6 +47,12 @@ void CpuArray::allocate() {
   allocator_.promise(-bytes_);
 }
 
+void CpuArray::deallocate() {
+  if (!lease_) return;
+  lease_.reset();
+  allocator_.promise(bytes_);
+}
+
 std::exception_ptr CpuArray::failure() const {
   if (!holds_failure_) return nullptr;
   const std::lock_guard lock(failure_mutex_);

@@ -34,6 +34,7 @@ class CpuArray final : public Array {
 
   // Takes the array's memory, unless it already has it. Throws std::bad_alloc.
   void allocate();
+  void deallocate();
   std::byte* shard(int position) const { return shards_[position].data(); }
   int64_t shard_bytes(int position) const { return shards_[position].bytes; }
   int64_t bytes() const { return bytes_; }

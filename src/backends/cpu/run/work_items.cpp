@@ -2,105 +2,17 @@
 
 #include <algorithm>
 #include <iterator>
-#include <new>
 #include <utility>
 
 #include "backends/cpu/exchange/standalone.h"
-#include "backends/cpu/memory/admission.h"
-#include "backends/cpu/memory/host_copy.h"
-#include "base/error.h"
+#include "backends/cpu/run/array_work.h"
 #include "base/job.h"
 #include "mesh/residence.h"
 #include "runtime/counters.h"
-#include "runtime/processes/peers.h"
-#include "runtime/processes/rendezvous.h"
 #include "runtime/processes/shared_failures.h"
-#include "runtime/spans.h"
 
 namespace shardwise::cpu {
 namespace {
-
-// A work item that reads some arrays and writes others. Null stands for an input that is packed. A
-// donor is both an input and an output.
-class ArrayWork : public WorkItem {
- public:
-  ArrayWork(Engine& engine, const char* name, std::vector<ArrayPtr> inputs,
-            std::vector<ArrayPtr> outputs, std::vector<int> partners)
-      : engine_(engine),
-        name_(name),
-        inputs_(std::move(inputs)),
-        outputs_(std::move(outputs)),
-        partners_(std::move(partners)) {}
-
-  // The caller's thread never waits for other processes here, where Ctrl-C would not reach it.
-  static void submit(std::unique_ptr<ArrayWork> item, bool is_brief) {
-    WorkQueue& queue = item->engine_.queue;
-    const bool is_alone = item->partners_.empty();
-    queue.submit(std::move(item), is_brief && is_alone);
-  }
-
-  void on_queued(Event end) noexcept final {
-    for (const ArrayPtr& input : inputs_) {
-      if (input) as_cpu(input).read_until(end);
-    }
-    for (const ArrayPtr& output : outputs_) as_cpu(output).write_until(end);
-  }
-
-  void run() noexcept final {
-    try {
-      const int64_t begin = is_logging_spans() ? now_in_nanoseconds() : 0;
-      check_not_abandoned();
-      for (const ArrayPtr& output : outputs_) as_cpu(output).allocate();
-      execute();
-      if (begin != 0) record(begin);
-      check_not_abandoned();
-    } catch (const std::bad_alloc&) {
-      fail_outputs(std::make_exception_ptr(out_of_memory(name_, outputs_, engine_.allocator)));
-    } catch (...) {
-      fail_outputs(std::current_exception());
-    }
-  }
-
- protected:
-  virtual void execute() = 0;
-
-  // The devices on whose rows a profile shows this work, and the category that it shows there.
-  virtual const Mesh& mesh() const = 0;
-  virtual const char* category() const = 0;
-
-  Engine& engine_;
-  const char* name_;
-  std::vector<ArrayPtr> inputs_;
-  std::vector<ArrayPtr> outputs_;
-  std::vector<int> partners_;  // the processes that take part, if there are several
-  Source source_ = callers_line();
-
- private:
-  void record(int64_t begin) const {
-    const int64_t end = now_in_nanoseconds();
-    const auto activity = std::make_shared<Activity>(Activity{name_, category(), source_});
-    std::vector<Span> spans;
-    for (int position : local_positions(mesh())) {
-      spans.push_back({activity, mesh().devices()[position], begin, end});
-    }
-    log_spans(spans);
-  }
-
-  void check_not_abandoned() const {
-    if (!engine_.queue.is_abandoning()) return;
-    fail<StateError>("{}: the process began to exit before this was done. Sync before exit.",
-                     name_);
-  }
-
-  void fail_outputs(const std::exception_ptr& failure) {
-    try {
-      if (!partners_.empty()) std::rethrow_exception(failure);
-    } catch (const std::exception& error) {
-      end_job(error);
-    }
-    for (const ArrayPtr& output : outputs_) as_cpu(output).set_failure(failure);
-  }
-};
 
 class LaunchWork final : public ArrayWork {
  public:
@@ -116,51 +28,16 @@ class LaunchWork final : public ArrayWork {
   const char* category() const override { return "program"; }
 
   void execute() override {
+    allocate_outputs();
     if (!executable_->has_local_devices) return;
     const Program& program = executable_->program();
-    const Settings& settings = engine_.settings;
-    Workers& workers = engine_.workers(executable_->is_brief);
-    std::unique_ptr<BoundProgram>& bound = executable_->bound;
-    if (!bound) bound = bind_program(program, workers, settings.binder, settings.thresholds);
-
     const std::vector<FailedInput> failed_inputs = find_failed_inputs();
-    pack_arrays(program);
-    const Lease lease(engine_.allocator, executable_->arenas, Allocator::Use::Arena);
-    const Frame frame{inputs_, outputs_, executable_->arenas, packed_.data(),
-                      bound->constants.data()};
+    pack_arrays(program.inputs, packed_);
     std::vector<BadIndex> bad_indices =
-        engine_.executor.run(*bound, frame, workers, engine_.queue.is_abandoning());
-    counters().bytes_exchanged += bound->bytes_exchanged;
-
-    std::vector<std::exception_ptr> failures(outputs_.size());
-    if (!failed_inputs.empty() || !bad_indices.empty()) {
-      failures = failures_of_outputs(program, failed_inputs, std::move(bad_indices));
-    }
-    if (!partners_.empty()) share_failures(partners_, failures, source_);
-    for (size_t i = 0; i < outputs_.size(); ++i) as_cpu(outputs_[i]).set_failure(failures[i]);
-  }
-
-  void pack_arrays(const Program& program) {
-    for (size_t i = 0; i < inputs_.size(); ++i) {
-      const Program::Port& port = program.inputs[i];
-      if (!port.packed_offset || !inputs_[i]) continue;
-      const Download copy(as_cpu(inputs_[i]), whole_box(port.type.shape),
-                          packed_.data() + *port.packed_offset,
-                          dense_strides(port.type.shape, size_of(port.type.dtype)));
-      copy.run(0, 1);
-    }
-  }
-
-  // A failed input is read like any other, so one that failed for want of memory gets some here.
-  std::vector<FailedInput> find_failed_inputs() const {
-    std::vector<FailedInput> failed;
-    for (int i = 0; i < inputs_.size(); ++i) {
-      std::exception_ptr failure = inputs_[i] ? as_cpu(inputs_[i]).failure() : nullptr;
-      if (!failure) continue;
-      as_cpu(inputs_[i]).allocate();
-      failed.push_back({i, std::move(failure)});
-    }
-    return failed;
+        run_program(engine_, *executable_, inputs_, outputs_, packed_.data());
+    const bool has_faults = !failed_inputs.empty() || !bad_indices.empty();
+    set_failures(has_faults ? failures_of_outputs(program, failed_inputs, std::move(bad_indices))
+                            : std::vector<std::exception_ptr>(outputs_.size()));
   }
 
   std::shared_ptr<CpuExecutable> executable_;
@@ -200,7 +77,7 @@ class CopyWork : public ArrayWork {
     if (failure.front()) source.allocate();
     bytes_received_ = move_shards(exchange_, Shards(source, Storage::Kind::Input), to, frame,
                                   engine_.workers(is_brief_), source_);
-    if (!partners_.empty()) share_failures(partners_, failure, source_);
+    if (!partners_.empty()) share_failures(partners_, Channel::Queue, failure, source_);
     return failure.front();
   }
 
@@ -221,6 +98,7 @@ class TransferWork final : public CopyWork {
 
  private:
   void execute() override {
+    allocate_outputs();
     CpuArray& destination = as_cpu(outputs_[0]);
     destination.set_failure(copy(Shards(destination, Storage::Kind::Output), {inputs_, outputs_}));
     counters().bytes_exchanged += bytes_received_;
@@ -249,7 +127,8 @@ class GatherWork final : public CopyWork {
 
 CpuExecutable::CpuExecutable(std::shared_ptr<const Program> program, const Engine& engine)
     : source(std::move(program)),
-      is_brief(engine.is_brief(estimated_nanoseconds(*source))),
+      nanoseconds(estimated_nanoseconds(*source)),
+      is_brief(engine.is_brief(nanoseconds)),
       partners(partners_on(source->mesh)) {
   const std::vector<int>& devices = source->mesh.devices();
   arenas.resize(devices.size());
@@ -262,6 +141,23 @@ CpuExecutable::CpuExecutable(std::shared_ptr<const Program> program, const Engin
     if (output.donor) continue;
     needed_bytes = saturating_add(needed_bytes, total_bytes(output.type.dtype, output.layout));
   }
+}
+
+std::vector<BadIndex> run_program(Engine& engine, CpuExecutable& executable,
+                                  std::span<const ArrayPtr> inputs,
+                                  std::span<const ArrayPtr> outputs, const std::byte* packed) {
+  const Settings& settings = engine.settings;
+  Workers& workers = engine.workers(executable.is_brief);
+  std::unique_ptr<BoundProgram>& bound = executable.bound;
+  if (!bound) {
+    bound = bind_program(executable.program(), workers, settings.binder, settings.thresholds);
+  }
+  const Lease lease(engine.allocator, executable.arenas, Allocator::Use::Arena);
+  const Frame frame{inputs, outputs, executable.arenas, packed, bound->constants.data()};
+  std::vector<BadIndex> bad_indices =
+      engine.executor.run(*bound, frame, workers, engine.queue.is_abandoning());
+  counters().bytes_exchanged += bound->bytes_exchanged;
+  return bad_indices;
 }
 
 void submit_launch(Engine& engine, std::shared_ptr<CpuExecutable> executable,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "backends/cpu/run/engine.h"
@@ -14,6 +15,7 @@ struct CpuExecutable final : Executable {
   const Program& program() const override { return *source; }
 
   std::shared_ptr<const Program> source;
+  double nanoseconds = 0;  // on one thread
   bool is_brief = false;
   bool has_local_devices = false;
   std::vector<int> partners;  // see partners_on
@@ -23,6 +25,12 @@ struct CpuExecutable final : Executable {
   std::vector<Allocation> arenas;       // by position; they have blocks only during a run
   std::unique_ptr<BoundProgram> bound;  // made by the first run
 };
+
+// Runs a Program now, for the running work item, and returns the bad indices that it met. All
+// arrays have their memory.
+std::vector<BadIndex> run_program(Engine& engine, CpuExecutable& executable,
+                                  std::span<const ArrayPtr> inputs,
+                                  std::span<const ArrayPtr> outputs, const std::byte* packed);
 
 void submit_launch(Engine& engine, std::shared_ptr<CpuExecutable> executable,
                    std::vector<ArrayPtr> inputs, std::vector<std::byte> packed,

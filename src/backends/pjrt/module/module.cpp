@@ -288,9 +288,31 @@ Module transfer_module(DType dtype, const Layout& from, const Layout& to, bool r
   return main.finish({moved}, devices);
 }
 
-Module blank_module(DType dtype, const Layout& layout, const std::vector<int>& devices) {
+Module send_module(const ir::Types& blocks, const std::vector<int>& from,
+                   const std::vector<int>& to) {
+  Ints pairs;
+  for (int64_t replica = 0; replica < std::ssize(from); ++replica) {
+    pairs.insert(pairs.end(), {replica, std::ssize(from) + replica});
+  }
   Main main;
-  return main.finish({full(main.writer, block_type(dtype, layout), 0)}, devices);
+  Vals results;
+  for (const TensorType& block : blocks) {
+    const Val x = main.add_argument(block);
+    results.push_back(block.bytes() == 0
+                          ? full(main.writer, block, 0)
+                          : main.writer.emit("collective_permute", {x}, block,
+                                             "source_target_pairs = " + matrix_text(pairs, 2)));
+  }
+  std::vector<int> devices = from;
+  devices.insert(devices.end(), to.begin(), to.end());
+  return main.finish(results, devices);
+}
+
+Module blank_module(const ir::Types& blocks, const std::vector<int>& devices) {
+  Main main;
+  Vals results;
+  for (const TensorType& block : blocks) results.push_back(full(main.writer, block, 0));
+  return main.finish(results, devices);
 }
 
 }  // namespace shardwise::pjrt

@@ -32,7 +32,12 @@ Module module_of(const Program& program, bool shares_checks = false);
 // argument in the new layout gives the result its memory.
 Module transfer_module(DType dtype, const Layout& from, const Layout& to, bool reuses);
 
-// Takes nothing, and gives each of `devices` zeros in place of a shard of that layout.
-Module blank_module(DType dtype, const Layout& layout, const std::vector<int>& devices);
+// Gives the blocks of each device in `from` to the one at its position in `to`. Those must pass
+// blocks too, which are not read.
+Module send_module(const ir::Types& blocks, const std::vector<int>& from,
+                   const std::vector<int>& to);
+
+// Takes nothing, and gives each of `devices` blocks of zeros.
+Module blank_module(const ir::Types& blocks, const std::vector<int>& devices);
 
 }  // namespace shardwise::pjrt
