@@ -65,6 +65,7 @@ void bind_model_layouts(nb::module_& module) {
   module.def("layout_by_patterns", layout_by_patterns, "parameters"_a, "mesh"_a, "patterns"_a);
   module.def("fully_sharded", fully_sharded, "parameters"_a, "mesh"_a, "axes"_a);
   module.def("tensor_parallel", tensor_parallel, "parameters"_a, "mesh"_a, "axis"_a, "others"_a);
+  module.def("axes_within_stage", axes_within_stage, "mesh"_a);
   nb::class_<AxisUses>(module, "AxisUses", "What the axes of a mesh are for, by their names.")
       .def(nb::init<const Mesh&>(), "mesh"_a)
       .def_ro("batch", &AxisUses::batch)

@@ -195,8 +195,23 @@ ModelLayout tensor_parallel(const ModelParameters& parameters, const Mesh& mesh,
   return layout;
 }
 
-AxisUses::AxisUses(const Mesh& mesh) {
+Names axes_within_stage(const Mesh& mesh) {
+  Names axes;
   for (const auto& [name, size] : mesh.shape()) {
+    if (name == mesh.stages()) continue;
+    if (name == "stage") {
+      fail<ShardingError>(
+          R"(shard_module: {} has an axis "stage", but no stages along it. Add stages="stage" )"
+          "to make it a pipeline, or rename the axis.",
+          mesh.to_string());
+    }
+    axes.push_back(name);
+  }
+  return axes;
+}
+
+AxisUses::AxisUses(const Mesh& mesh) {
+  for (const std::string& name : axes_within_stage(mesh)) {
     if (name == "replica") {
       replica = {name};
     } else if (name == "expert") {
@@ -208,8 +223,8 @@ AxisUses::AxisUses(const Mesh& mesh) {
     } else if (name != "data") {
       fail<ShardingError>(
           R"(shard_module: the layout "axes" has no use for the axis "{}". Name the axes )"
-          R"("replica", "data", "expert", "context" and "model", or give another layout, such )"
-          R"(as "fsdp".)",
+          R"("stage", "replica", "data", "expert", "context" and "model", or give another )"
+          R"(layout, such as "fsdp".)",
           name);
     }
     if (name != "model" && name != "context") batch.push_back(name);

@@ -59,7 +59,11 @@ ModelLayout fully_sharded(const ModelParameters& parameters, const Mesh& mesh,
 ModelLayout tensor_parallel(const ModelParameters& parameters, const Mesh& mesh,
                             const std::string& axis, const std::vector<std::string>& others);
 
-// What the axes of a mesh are for, by their names. ShardingError for any other name.
+// The axes that a spec may name: all but that of a pipeline's stages. ShardingError if one of them
+// is called "stage", since a pipeline was then meant.
+std::vector<std::string> axes_within_stage(const Mesh& mesh);
+
+// What those axes are for, by their names. ShardingError for any other name.
 //
 //   "replica" splits the batch and the optimizer's state, "data" those and the weights, and "model"
 //   heads, hidden units, words and the sequence between layers. "expert" splits the experts of a

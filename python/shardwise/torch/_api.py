@@ -12,7 +12,7 @@ from shardwise import _core
 from shardwise.torch._device import steps
 from shardwise.torch._device.geometry import numpy_dtype
 from shardwise.torch._device.masks import structure_of
-from shardwise.torch._device.storage import MarkedView
+from shardwise.torch._device.storage import Fitting, MarkedView
 from shardwise.torch._device.tensor import DEVICE_TYPE, MeshTensor, lay_out, read, tensor_of
 from shardwise.torch._internals import constant_in_graphs, outside_graphs, untraced, whole_in_graphs
 
@@ -100,11 +100,12 @@ def _mark_in_graph(tensor: torch.Tensor, layout: int) -> None:
 
 
 def _is_marked_on(tensor: torch.Tensor, mesh: sw.Mesh) -> bool:
+    """Whether it is marked on the devices of `mesh`. A stage counts as its whole pipeline."""
     mark = read(tensor).annotation if isinstance(tensor, MeshTensor) else None
-    return mark is not None and (mark.mesh.devices, mark.mesh.backend) == (
-        mesh.devices,
-        mesh.backend,
-    )
+    if mark is None:
+        return False
+    own, other = mark.mesh.all_stages, mesh.all_stages
+    return (own.devices, own.backend) == (other.devices, other.backend)
 
 
 def with_default_layout(
@@ -141,12 +142,12 @@ def _default_in_graph(tensor: torch.Tensor, layout: int, weight: Any) -> torch.T
 
 @whole_in_graphs
 def as_batch(
-    tensor: torch.Tensor, memory_limit: int | None, microbatches: int | None
+    tensor: torch.Tensor, memory_limit: int | None, microbatches: int | None, schedule: str | None
 ) -> torch.Tensor:
-    """A view of `tensor` that holds each launch which reads it to that limit and count."""
+    """A view of `tensor` that gives launches which read it that limit, count and schedule."""
     if not isinstance(tensor, MeshTensor):
         return tensor.view_as(tensor) if tensor.device.type == DEVICE_TYPE else tensor  # a fake
-    storage, fitting = tensor._mesh_storage, (memory_limit, microbatches)
+    storage, fitting = tensor._mesh_storage, Fitting(memory_limit, microbatches, schedule)
     is_marked = isinstance(storage, MarkedView) and storage.fitting == fitting
     if is_marked or tensor.is_complex() or structure_of(tensor) is not None:
         return tensor

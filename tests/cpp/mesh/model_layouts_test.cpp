@@ -147,6 +147,15 @@ TEST(ModelLayouts, AxesHaveTheUsesOfTheirNames) {
               ThrowsMessage<ShardingError>(HasSubstr(R"(no use for the axis "x")")));
 }
 
+TEST(ModelLayouts, TheAxisOfTheStagesSplitsNothing) {
+  const Mesh mesh({{"data", 2}, {"stage", 3}, {"model", 2}});
+  EXPECT_THAT(axes_within_stage(mesh.with_stages("stage")), ElementsAre("data", "model"));
+  EXPECT_THAT(AxisUses(mesh.with_stages("stage")).batch, ElementsAre("data"));
+  EXPECT_THAT(AxisUses(mesh.with_stages("stage")).weights, ElementsAre("data"));
+  EXPECT_THAT([&] { return AxisUses(mesh); },
+              ThrowsMessage<ShardingError>(HasSubstr(R"(Add stages="stage")")));
+}
+
 TEST(ModelLayouts, AxisNamesSplitByRoleAndStoreTheRestSplit) {
   const auto weight = [](Shape shape, Role role) {
     return ModelParameter{.names = {"w"}, .shape = std::move(shape), .role = role};

@@ -1,7 +1,7 @@
 """What a tensor and its views share: one Shardwise value, which a write replaces."""
 
 import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -89,7 +89,12 @@ class Storage:
         self.version += 1
 
 
-Fitting = tuple[int | None, int | None]  # a memory limit, and a count of microbatches
+class Fitting(NamedTuple):
+    """What `jit` would be told about a step."""
+
+    memory_limit: int | None = None
+    microbatches: int | None = None  # 0 is "auto"
+    schedule: str | None = None
 
 
 class MarkedView:

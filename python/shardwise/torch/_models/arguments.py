@@ -202,19 +202,17 @@ def mark(model: torch.nn.Module, specs: Specs, axes: BatchAxes | None = None) ->
 
 
 @contextlib.contextmanager
-def fitting(
-    model: torch.nn.Module, memory_limit: int | None, microbatches: int | None
-) -> Iterator[None]:
-    """Holds the model's steps to this limit and count from now on, unless the block fails.
+def fitting(model: torch.nn.Module, asked: Fitting, default: Fitting) -> Iterator[None]:
+    """Holds the model's steps to what is asked from now on, unless the block fails.
 
-    What is None stays as it was.
+    What is None stays as it was, or if it was never asked, takes the default.
     """
-    markers = [] if memory_limit is None and microbatches is None else _markers_for(model)
+    markers = [] if asked == default == Fitting() else _markers_for(model)
     before = [marker.fitting for marker in markers]
     for marker in markers:
         marker.fitted = markers[0].key
-        limit, count = marker.fitting or (None, None)
-        marker.fitting = memory_limit or limit, count if microbatches is None else microbatches
+        choices = zip(asked, marker.fitting or Fitting(), default, strict=True)
+        marker.fitting = Fitting._make(next((x for x in c if x is not None), None) for c in choices)
     try:
         yield
     except BaseException:

@@ -10,6 +10,7 @@ import shardwise as sw
 from shardwise import _core
 from shardwise._leaves import encodable
 from shardwise.torch._api import drop_old_mark, mark_sharding, unwrap
+from shardwise.torch._device.storage import Fitting
 from shardwise.torch._models import arguments as _arguments
 from shardwise.torch._models import auto as _auto
 from shardwise.torch._models import members as _members
@@ -36,6 +37,7 @@ def shard_module(
     memory_limit: float | str | None = None,
     microbatches: int | str | None = None,
     compute_dtype: torch.dtype | None = None,
+    schedule: str | None = None,
 ) -> M:
     """Moves the model to the mesh device, marks its parameters, and returns it.
 
@@ -58,6 +60,10 @@ def shard_module(
     `memory_limit`, per device, and `microbatches` hold for every later step, as they do in `jit`.
     The rows are those of forward's main input, and the count is capped at the rows there are.
 
+    On a mesh with `stages` the model is a pipeline. Its first step puts each weight on a stage, and
+    the layouts apply to the other axes. `microbatches` is "auto" there unless it is given, and
+    `schedule` is as in `jit`.
+
     With `compute_dtype`, the model computes in that dtype, and its weights, gradients and optimizer
     state keep theirs.
 
@@ -68,10 +74,13 @@ def shard_module(
     if not isinstance(mesh, sw.Mesh):
         raise sw.ShardingError(f"shard_module: the mesh is {mesh!r}. Give an sw.Mesh.")
     _precision.check(compute_dtype)
+    _check_stages(mesh, layout, schedule)
     limit, count = _core.memory_limit_of(memory_limit), _core.microbatches_of(microbatches)
+    # With the batch in one piece, only one stage would work at a time.
+    default = Fitting(microbatches=_core.microbatches_of("auto") if _is_pipeline(mesh) else None)
     for tensor in _members.members(module).values():
         drop_old_mark(tensor)
-    with _arguments.fitting(module, limit, count):
+    with _arguments.fitting(module, Fitting(limit, count, schedule), default):
         if layout == "auto":
             _mark_by_search(module, mesh, example, limit)
         elif example is None:
@@ -85,8 +94,25 @@ def shard_module(
     return model
 
 
+def _is_pipeline(mesh: sw.Mesh) -> bool:
+    return mesh.stages is not None and mesh.shape[mesh.stages] > 1
+
+
+def _check_stages(mesh: sw.Mesh, layout: object, schedule: str | None) -> None:
+    _core.check_schedule(schedule)
+    if schedule is not None and mesh.stages is None:
+        raise sw.ShardingError(
+            f"shard_module: a schedule is for a pipeline, and {mesh} has no stages. Give the mesh "
+            'an axis for them, with stages="stage", or leave the schedule out.'
+        )
+    if layout == "auto" and mesh.stages is not None:
+        raise sw.ShardingError(
+            'shard_module: "auto" does not search the layouts of a pipeline. Give "axes", for '
+            "which `shardwise plan --devices` finds the sizes of the axes, or leave out `stages`."
+        )
+
+
 def _mark_by_rule(module: torch.nn.Module, mesh: sw.Mesh, layout: str | Mapping[str, Any]) -> None:
-    axes = tuple(mesh.shape)
     if isinstance(layout, Mapping):
         arguments = _arguments.by_patterns(module, mesh, layout)
         mark(module, by_patterns(module, mesh, layout))
@@ -94,12 +120,14 @@ def _mark_by_rule(module: torch.nn.Module, mesh: sw.Mesh, layout: str | Mapping[
     elif layout == "axes":
         _mark_by_axes(module, mesh)
     elif layout == "fsdp":
+        axes = _core.axes_within_stage(mesh)
         mark(module, _core.fully_sharded(describe(module), mesh, axes[:1]))
         _arguments.mark(module, {}, BatchAxes(mesh, axes[0]) if axes else None)
     elif layout == "tensor":
         way_out = 'Give "auto", or a dict from patterns to specs.'
         mark(module, tensor_parallel(module, mesh, "shard_module: ", way_out))
-        _arguments.mark(module, {}, BatchAxes(mesh, axes[:-1]) if axes[:-1] else None)
+        rows = tuple(_core.axes_within_stage(mesh)[:-1])
+        _arguments.mark(module, {}, BatchAxes(mesh, rows) if rows else None)
     else:
         raise sw.ShardingError(
             f'shard_module: {layout!r} is no layout. Give "axes", "auto", "fsdp", "tensor", or a '
@@ -223,7 +251,11 @@ def tensor_parallel(model: torch.nn.Module, mesh: sw.Mesh, op: str, way_out: str
         raise sw.ShardingError(
             f"{op}transformers has no tensor-parallel plan for {kind}. {way_out}"
         )
-    *others, axis = mesh.shape
+    if not (axes := _core.axes_within_stage(mesh)):
+        raise sw.ShardingError(
+            f'{op}{mesh} has no axis for tensor parallelism. Add one, such as "model".'
+        )
+    *others, axis = axes
     return _core.tensor_parallel(describe(model, role_of=role_of), mesh, axis, others)
 
 
