@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <utility>
 
+#include "base/dtype.h"
 #include "base/error.h"
 #include "compiler/compile.h"
 #include "compiler/debug.h"
@@ -45,6 +46,8 @@ class PipelineCompiler {
   }
 
  private:
+  bool wants_leanest() const { return request_.memory_limit == 0; }
+
   bool fits(const FittedPipeline& fitted) const {
     return fitted.peak_bytes <= request_.memory_limit.value_or(INT64_MAX);
   }
@@ -63,6 +66,7 @@ class PipelineCompiler {
   FittedPipeline fastest() {
     const Ints counts = batcher_->counts_to_try();
     const int64_t last = std::ssize(counts) - 1;
+    if (wants_leanest()) return with_count(counts[last]);
     const int64_t usual = kUsualMicrobatchesPerStage * stage_count(request_.mesh);
     int64_t index =
         std::min<int64_t>(std::ranges::lower_bound(counts, usual) - counts.begin(), last);
@@ -88,7 +92,7 @@ class PipelineCompiler {
   FittedPipeline with_count(int64_t count) {
     if (count == 1) return cut(own_);
     const int64_t gathered = batcher_->bytes_of_gathering_once() / stage_count(request_.mesh);
-    if (gathered > request_.memory_limit.value_or(0)) return cut(batcher_->split(count, false));
+    if (wants_leanest() || gathered > request_.memory_limit.value_or(0)) return cut(batcher_->split(count, false));
     FittedPipeline best = cut(batcher_->split(count, true));
     if (!fits_as_it_is(best)) keep_if_better(best, cut(batcher_->split(count, false)));
     return best;
@@ -142,6 +146,7 @@ class PipelineCompiler {
       if (fits(fitted) && task.program->recomputed_flops == 0) continue;
       if (sizes.empty()) sizes = part_sizes_for(*task.program);
     }
+    if (wants_leanest() && !sizes.empty()) sizes = {sizes.back()};
     if (sizes.size() > 2) sizes = {sizes[1], sizes.back()};
     return sizes;
   }
@@ -154,6 +159,31 @@ class PipelineCompiler {
   std::optional<Microbatcher> batcher_;
 };
 
+// Whether the inputs alone pass the limit, however evenly the stages share them.
+bool cannot_fit(const Request& request) {
+  double bytes = 0;
+  for (size_t i = 0; i < request.inputs.size(); ++i) {
+    if (request.inputs[i].packed) continue;
+    const TensorType& type = request.graph.type(request.graph.inputs()[i]);
+    const std::optional<Sharding>& sharding = request.inputs[i].sharding;
+    const bool is_known = sharding && std::ranges::none_of(sharding->spec(), &Split::any);
+    if (is_known) bytes += static_cast<double>(sharding->layout().element_count(0)) * size_of(type.dtype);
+  }
+  return request.memory_limit && bytes / stage_count(request.mesh) > static_cast<double>(*request.memory_limit);
+}
+
+// The stages are balanced for the limit. The leanest pipeline, which is the last resort, does not
+// depend on it, so a peak that was once reported is a limit that can be met.
+Pipeline best_or_leanest(Request request, const Target& target) {
+  if (!cannot_fit(request)) {
+    FittedPipeline best = PipelineCompiler(request, target).run();
+    const int64_t limit = request.memory_limit.value_or(INT64_MAX);
+    if (best.peak_bytes <= limit || limit == 0) return std::move(best.pipeline);
+  }
+  request.memory_limit = 0;
+  return PipelineCompiler(request, target).run().pipeline;
+}
+
 }  // namespace
 
 Pipeline compile_pipeline(const Request& request, const Target& target) {
@@ -165,7 +195,7 @@ Pipeline compile_pipeline(const Request& request, const Target& target) {
         request.mesh.to_string());
   }
   const BodyCache cache;
-  Pipeline pipeline = PipelineCompiler(request, target).run().pipeline;
+  Pipeline pipeline = best_or_leanest(request, target);
   if (is_dumping()) std::fprintf(stderr, "pipeline:\n%s\n", to_string(pipeline).c_str());
   return pipeline;
 }

@@ -65,14 +65,17 @@ class Program:
     def case(self):
         outputs = sorted({len(self.values) - 1, self.recent().index, self.recent().index})
 
-        def run(inputs, use_numpy):
+        def run(inputs, use_numpy, mesh=None):
             inputs, values = iter(inputs), []
             for step in self.steps:
+                if mesh is not None and step and step[0] == "shard":
+                    (x, _, spec), _ = step[1]
+                    step = "shard", call(x, mesh, spec)
                 values.append(next(inputs) if step is None else _run(*step, values, use_numpy))
             return [+values[index] for index in outputs]
 
         return Case(
-            ours=lambda *tensors: run(tensors, use_numpy=False),
+            ours=lambda *tensors, mesh=None: run(tensors, use_numpy=False, mesh=mesh),
             reference=lambda *arrays: run(arrays, use_numpy=True),
             arrays=self.inputs,
             description="".join(f"{i}: {s}\n" for i, s in enumerate(self.steps)) + str(outputs),

@@ -268,9 +268,18 @@ class Assembler {
       program.inputs.push_back({graph_.type(value), graph_.layout(value), packed_offset_of(value)});
       if (packed_offset_of(value)) program.packed_bytes = pipeline_.packed_bytes;
     }
+    const auto copy_of = [&](ValueId value) {
+      const Node copy{&ops::copy, {}, {}, {value}, graph_.producer(value).source};
+      return copy_node(graph_, graph, copy, {now.at(value)})[0];
+    };
     const auto add = [&](const Node& node) {
-      Values operands = node.operands;
-      for (ValueId& operand : operands) operand = now.at(operand);
+      Values operands;
+      for (const ValueId x : node.operands) {
+        // A loop overwrites its carries, so none may be an input.
+        const bool is_carry = node.is(ops::repeat) && operands.size() < node.results.size();
+        const bool is_input = graph.producer(now.at(x)).is(ops::parameter);
+        operands.push_back(is_carry && is_input ? copy_of(x) : now.at(x));
+      }
       const Values results = copy_node(graph_, graph, node, operands);
       for (size_t i = 0; i < results.size(); ++i) now[node.results[i]] = results[i];
     };
@@ -287,12 +296,8 @@ class Assembler {
         views.push_back(&graph_.producer(x));
       }
       for (auto view = views.rbegin(); view != views.rend(); ++view) add(**view);
-      ValueId value = now.at(output.value);
-      if (!taken.insert(base_of(graph, value)).second) {
-        const Node copy{&ops::copy, {}, {}, {output.value}, graph_.producer(output.value).source};
-        value = copy_node(graph_, graph, copy, {value})[0];
-      }
-      outputs.push_back(value);
+      const bool is_own = taken.insert(base_of(graph, now.at(output.value))).second;
+      outputs.push_back(is_own ? now.at(output.value) : copy_of(output.value));
       program.outputs.push_back(
           {graph_.type(output.value), graph_.layout(output.value), {}, output.donor});
     }

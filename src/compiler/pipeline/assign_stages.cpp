@@ -139,7 +139,9 @@ void StageAssigner::measure_units(double link_rate) {
       cuts_.solve(fixed_by_units(own_levels), static_cast<int>(own_levels.size()));
   unit_of_ = std::move(answer.levels);
   for (size_t index = 0; index < own_levels.size(); ++index) {
-    costs_.push_back({.cut_seconds = static_cast<double>(answer.widths[index]) / link_rate / 2,
+    const double each_way = static_cast<double>(answer.widths[index]) / 2;
+    const int64_t trips = flat_.loops.empty() ? 1 : flat_.loops[0].trips;
+    costs_.push_back({.cut_seconds = each_way / link_rate, .cut_bytes = each_way / static_cast<double>(trips),
                       .has_own_weight = !units_.units[index].is_copy});
   }
 

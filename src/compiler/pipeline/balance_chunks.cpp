@@ -112,7 +112,7 @@ class Balancer {
   }
 
   double slowdown(int stage, int begin, int end) const {
-    if (!options_.memory_limit) return 0;
+    if (options_.memory_limit.value_or(0) == 0) return 0;
     const double room =
         std::max(kUsableShare * static_cast<double>(*options_.memory_limit) * options_.stages /
                      static_cast<double>(std::max<int64_t>(std::ssize(stages_), options_.stages)),
@@ -156,12 +156,22 @@ std::vector<int> stages_of_units(const std::vector<UnitCost>& units, const Chunk
   return Balancer(units, options, std::move(stages)).run();
 }
 
+// Residuals that are recomputed are held for one microbatch at most.
+std::vector<UnitCost> by_memory(std::vector<UnitCost> units) {
+  for (UnitCost& unit : units) {
+    unit.seconds = unit.state_bytes + unit.residual_bytes + 1;
+    unit.cut_seconds = unit.cut_bytes;
+  }
+  return units;
+}
+
 }  // namespace
 
 Chunks balance_chunks(const std::vector<UnitCost>& units, const ChunkOptions& options) {
   Chunks chunks;
   if (units.empty()) return chunks;
-  for (const int stage : stages_of_units(units, options)) {
+  const bool is_by_memory = options.memory_limit == 0;
+  for (const int stage : stages_of_units(is_by_memory ? by_memory(units) : units, options)) {
     if (chunks.stages.empty() || chunks.stages.back() != stage) chunks.stages.push_back(stage);
     chunks.of_unit.push_back(static_cast<int>(chunks.stages.size()) - 1);
   }

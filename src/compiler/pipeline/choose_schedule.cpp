@@ -25,6 +25,7 @@ std::vector<Choice> choices_for(const Request& request, const FlatGraph& flat, c
                                 bool has_open_units) {
   const std::optional<Schedule>& asked = request.schedule;
   if (flat.loops.empty()) return {{}};
+  if (!asked && request.memory_limit == 0) return {{}};
   if (asked && asked != Schedule::Interleaved) return {{*asked}};
   std::vector<Choice> choices;
   if (!asked) choices.push_back({Schedule::OneForwardOneBackward});
