@@ -7,14 +7,14 @@ from pathlib import Path
 
 import shardwise as sw
 from shardwise import _core
-from shardwise._cli.plan_meshes import meshes_for
+from shardwise._cli.plan_meshes import shapes_for
 from shardwise._cli.plan_report import Answer
 from shardwise._jit import Jitted
 from shardwise._mlir import BYTECODE_MAGIC
 from shardwise._stablehlo import read_module
 
 START_OF_TEXT = re.compile(rb'(\xef\xbb\xbf)?\s*(//|#|module\b|func\.|"builtin\.|"func\.)')
-MODEL_FLAGS = "batch", "sequence", "dtype", "autocast", "inference", "lora"
+MODEL_FLAGS = "batch", "sequence", "dtype", "autocast", "inference", "lora", "schedule"
 WAY_OUT = "Try more devices, or export it with a smaller batch."
 
 
@@ -43,8 +43,8 @@ def checked_layout(flags: argparse.Namespace) -> str:
 
 def answers(flags: argparse.Namespace) -> Iterator[Answer]:
     program = read_module(Path(flags.model))
-    for mesh in meshes_for(flags):
-        yield _answer(program, mesh, flags)
+    for shape in shapes_for(flags):
+        yield _answer(program, sw.Mesh(shape, backend=flags.hardware.backend), flags)
 
 
 def _argument_names(program: _core.Imported) -> list[str]:

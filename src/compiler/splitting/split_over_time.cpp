@@ -86,6 +86,7 @@ class TimeSplitter {
         tensor_axes_(options.gathers_once ? tensor_axes_of(graph) : 0),
         builder_(result_),
         now_(graph.value_count(), kNoValue) {
+    layouts_.has_stages = options.has_stages;
     for (const ValueKind kind : value_kinds(graph)) {
       layouts_.is_activation.push_back(kind == ValueKind::Activation);
     }
