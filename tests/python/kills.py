@@ -95,7 +95,8 @@ STEPS = 12
 
 
 def train(folder, shape, fatal_step=None):
-    mesh, optimizer = sw.Mesh(shape), sw.optim.AdamW(1e-2)
+    stages = "stage" if "stage" in shape else None
+    mesh, optimizer = sw.Mesh(shape, stages=stages), sw.optim.AdamW(1e-2)
     params = {
         "up": sw.shard(sw.random.normal(0, (7, 10)), mesh, (None, "model")),
         "down": sw.shard(sw.random.normal(1, (10, 7)), mesh, ("model", None)),
@@ -105,8 +106,8 @@ def train(folder, shape, fatal_step=None):
         hidden = sw.nn.dropout(sw.nn.gelu(x @ params["up"]), 0.25, seed)
         return sw.mean((hidden @ params["down"] - x) ** 2)
 
-    @sw.jit(donate=(0, 1))
-    def update(params, state, x, seed):
+    @sw.jit(donate=(0, 1), microbatches=3 if stages else None)
+    def update(params, state, seed, x):
         return optimizer.update(params, sw.grad(loss)(params, x, seed), state)
 
     series = sw.CheckpointManager(folder, keep=2)
@@ -114,7 +115,7 @@ def train(folder, shape, fatal_step=None):
     params, state, done = series.restore(like=tree) if series.steps() else tree
     for step in range(done, STEPS):
         x = np.random.default_rng(step).standard_normal((9, 7), np.float32)
-        params, state = update(params, state, sw.shard(x, mesh, ("data", None)), np.int32(step))
+        params, state = update(params, state, np.int32(step), sw.shard(x, mesh, ("data", None)))
         series.save(step + 1, [params, state, step + 1])
         if step == fatal_step:
             os.kill(os.getpid(), signal.SIGKILL)
@@ -136,6 +137,12 @@ def same_mesh(folder):
 
 def another_mesh(folder):
     shapes = [{"data": 2, "model": 3}, {"data": 1, "model": 1}, {"data": 4, "model": 2}]
+    compare_resumed(folder, shapes, lambda a, b: np.testing.assert_allclose(a, b, 1e-4, 1e-5))
+
+
+def pipelines(folder):
+    shapes = [{"stage": 2, "data": 2, "model": 2}, {"data": 3, "model": 1}]
+    shapes.append({"data": 1, "stage": 2, "model": 3})
     compare_resumed(folder, shapes, lambda a, b: np.testing.assert_allclose(a, b, 1e-4, 1e-5))
 
 

@@ -33,6 +33,15 @@ class Function:
         return f"Function{self.step}"
 
 
+def _on_mesh(part, mesh):
+    """A step, or a part of one, with `mesh` in place of the program's own."""
+    if isinstance(part, Function):
+        return Function(_on_mesh(part.step, mesh))
+    if type(part) is tuple:
+        return tuple(_on_mesh(item, mesh) for item in part)
+    return mesh if isinstance(part, sw.Mesh) else part
+
+
 class Program:
     def __init__(self, draw, has_control_flow):
         self.draw, self.mesh, self.has_control_flow = draw, draw.mesh(), has_control_flow
@@ -68,9 +77,7 @@ class Program:
         def run(inputs, use_numpy, mesh=None):
             inputs, values = iter(inputs), []
             for step in self.steps:
-                if mesh is not None and step and step[0] == "shard":
-                    (x, _, spec), _ = step[1]
-                    step = "shard", call(x, mesh, spec)
+                step = step if mesh is None else _on_mesh(step, mesh)
                 values.append(next(inputs) if step is None else _run(*step, values, use_numpy))
             return [+values[index] for index in outputs]
 

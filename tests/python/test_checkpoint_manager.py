@@ -294,7 +294,7 @@ def test_a_full_disk_is_reported_once_and_loses_nothing(run_script, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "trial", ["checkpoints", "manager", "weights", "same_mesh", "another_mesh"]
+    "trial", ["checkpoints", "manager", "weights", "same_mesh", "another_mesh", "pipelines"]
 )
 def test_kills(trial, tmp_path):
     command = [sys.executable, Path(__file__).with_name("kills.py"), trial, tmp_path]

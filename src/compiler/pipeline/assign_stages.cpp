@@ -37,13 +37,9 @@ StageAssigner::StageAssigner(const FlatGraph& flat, const Units& units,
       is_connected_(flat.nodes.size()),
       cuts_(static_cast<int>(flat.nodes.size())),
       unit_of_(flat.nodes.size()) {
-  const Graph& graph = flat.graph;
-  for (size_t i = 0; i < pins_.inputs.size(); ++i) {
-    is_all_open_ &= !pins_.inputs[i] || units.sources[graph.inputs()[i]] == kNoValue;
-  }
-  for (size_t i = 0; i < pins_.outputs.size(); ++i) {
-    is_all_open_ &= !pins_.outputs[i] || flat.is_scalar(graph.outputs()[i]);
-  }
+  const auto is_open = [](const std::optional<int>& pin) { return !pin; };
+  is_all_open_ =
+      std::ranges::all_of(pins_.inputs, is_open) && std::ranges::all_of(pins_.outputs, is_open);
   merge_carries();
   add_edges(inputs);
   if (!units.units.empty()) {
@@ -113,8 +109,10 @@ void StageAssigner::spread_outputs(int stages) {
   for (const ValueId output : outputs) total += static_cast<double>(flat_.bytes_of(output));
   double before = 0;
   for (size_t i = 0; i < outputs.size(); ++i) {
-    if (!pins_.outputs[i]) pins_.outputs[i] = static_cast<int>(before * stages / (total + 1));
-    before += static_cast<double>(flat_.bytes_of(outputs[i]));
+    const auto bytes = static_cast<double>(flat_.bytes_of(outputs[i]));
+    const double middle = outputs.size() > 1 ? before + bytes / 2 : 0;
+    pins_.outputs[i] = static_cast<int>(middle * stages / (total + 1));
+    before += bytes;
   }
 }
 
@@ -141,7 +139,8 @@ void StageAssigner::measure_units(double link_rate) {
   for (size_t index = 0; index < own_levels.size(); ++index) {
     const double each_way = static_cast<double>(answer.widths[index]) / 2;
     const int64_t trips = flat_.loops.empty() ? 1 : flat_.loops[0].trips;
-    costs_.push_back({.cut_seconds = each_way / link_rate, .cut_bytes = each_way / static_cast<double>(trips),
+    costs_.push_back({.cut_seconds = each_way / link_rate,
+                      .cut_bytes = each_way / static_cast<double>(trips),
                       .has_own_weight = !units_.units[index].is_copy});
   }
 

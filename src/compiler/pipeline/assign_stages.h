@@ -37,7 +37,7 @@ class StageAssigner {
 
   Assignment assign(const ChunkOptions& options) const;
 
-  // Whether any weight has yet to get its stage, and whether nothing large has one.
+  // Whether any weight has yet to get its stage, and whether no tensor has one.
   bool has_open_units() const;
   bool is_all_open() const { return is_all_open_; }
 

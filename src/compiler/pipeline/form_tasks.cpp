@@ -42,7 +42,7 @@ class TaskFormer {
       for (const ValueId operand : graph_.node(id).operands) {
         const NodeId from = graph_.producer_id(base_of(graph_, operand));
         const FlatGraph::NodeInfo& other = flat_.nodes[from];
-        if (other.role != Role::Placed || other.segment != info.segment) continue;
+        if (other.role != Role::Placed || other.loop != info.loop) continue;
         before_[id].push_back(from);
         after_[from].push_back(id);
       }
@@ -87,6 +87,7 @@ class TaskFormer {
     for (const NodeId id : nodes) {
       int level = 0;
       for (const NodeId from : before_[id]) {
+        if (!levels.contains(from)) continue;  // it is of an earlier segment
         level = std::max(level, levels.at(from) + (place_of(from) != place_of(id) ? 1 : 0));
       }
       levels[id] = level;
@@ -261,7 +262,7 @@ class TaskFormer {
   const Graph& graph_;
   const Units& units_;
   const Assignment& assignment_;
-  std::vector<std::vector<NodeId>> before_;  // by node: the Placed nodes of its segment it reads
+  std::vector<std::vector<NodeId>> before_;  // by node: the Placed nodes of its loop that it reads
   std::vector<std::vector<NodeId>> after_;
   std::vector<int> task_of_;
   std::vector<TaskOutline> tasks_;
