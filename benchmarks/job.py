@@ -12,6 +12,7 @@ GPU_CALLS = 10  # steps in one turn on a GPU
 BACKEND_VARIABLE = "SHARDWISE_BENCH_BACKEND"  # takes the driver's --backend to its workers
 SMALL_ELEMENTS = 1024  # of the small all-reduce
 TRIPS = 1000  # small all-reduces in one Program
+MICROBATCHES = 8  # of the pipeline workload
 ROTARY_BASE = 500_000.0
 LEARNING_RATE, WEIGHT_DECAY = 1e-4, 0.01
 
@@ -110,6 +111,12 @@ LLAMA_SIZES = {
 
 # In the step-fitted workload, activations must outweigh the weights' gradients.
 FITTED_SIZES = SIZES | {"gpt2": replace(SIZES["gpt2"], length=512)}
+
+# In the pipeline workload, each microbatch is one row, and there may be four chunks.
+PIPELINE_SIZES = {
+    "gpt2": replace(SIZES["gpt2"], batch=MICROBATCHES),
+    "tiny": replace(SIZES["tiny"], batch=MICROBATCHES, layers=4),
+}
 
 # By workload. A GPU needs more tokens to be busy, and all contenders share its memory.
 GPU_SIZES = {

@@ -1,7 +1,9 @@
 """The workloads in Shardwise."""
 
 import json
+import statistics
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from job import (
     DEVICES,
     LEARNING_RATE,
     MESHES,
+    MICROBATCHES,
     SIZES,
     SMALL_ELEMENTS,
     TRIPS,
@@ -148,15 +151,16 @@ def training_step(loss_of, size, memory_limit=None):
     return sw.jit(step, donate=(0, 1), memory_limit=memory_limit)
 
 
-def initial_params(table, mesh, rng):
-    params = {}
-    for key, (shape, spec) in table.items():
+def initial_arrays(table, rng):
+    for key, (shape, _) in table.items():
         if len(shape) > 1:
-            array = 0.02 * rng.standard_normal(shape, np.float32)
+            yield key, 0.02 * rng.standard_normal(shape, np.float32)
         else:
-            array = np.full(shape, key.endswith("gain"), np.float32)
-        params[key] = resident(array, mesh, spec)
-    return params
+            yield key, np.full(shape, key.endswith("gain"), np.float32)
+
+
+def initial_params(table, mesh, rng):
+    return {key: resident(x, mesh, table[key][1]) for key, x in initial_arrays(table, rng)}
 
 
 def staged_model(name, variant, size, backend=None, memory_limit=None):
@@ -224,6 +228,42 @@ def microbatches_job(variant, size):
             sw.sync(step(params, batch))
 
     return Job(run)
+
+
+def measured_idle_share(run, scratch):
+    """Of one more step, from the profiles of all processes."""
+    with sw.profile(Path(scratch, "trace.json")):
+        run()
+    sw.barrier()
+    traces = [json.loads(path.read_text()) for path in Path(scratch).glob("trace*.json")]
+    events = [event for trace in traces for event in trace["traceEvents"] if event["ph"] == "X"]
+    sw.barrier()
+    step = max(event["dur"] for event in events if event["cat"] == "program")
+    return 1 - sum(event["dur"] for event in events if event["cat"] == "task") / step / DEVICES
+
+
+def pipeline_job(size, scratch, schedule=None):
+    mesh, rng = sw.Mesh({"stage": DEVICES}, stages="stage"), np.random.default_rng(0)
+    _, table, text = model_of("step", size, rng)
+    params = {key: sw.shard(array, mesh, ()) for key, array in initial_arrays(table, rng)}
+    state, batch, shares = OPTIMIZER.init(params), tuple(text), []
+
+    @sw.jit(donate=(0, 1), microbatches=MICROBATCHES, schedule=schedule)
+    def step(params, state, batch):
+        loss, grads = sw.value_and_grad(lambda params: gpt_loss(size, params, *batch))(params)
+        return *OPTIMIZER.update(params, grads, state), loss
+
+    def train():
+        nonlocal params, state
+        params, state, loss = step(params, state, batch)
+        sw.sync(params, state, loss)
+
+    def note():
+        shares.append(measured_idle_share(train, scratch))
+        plan, measured = step.compile(params, state, batch).plan, statistics.median(shares)
+        return f"{plan.schedule}, idle for {measured:.1%}, and planned {plan.idle_share:.1%}"
+
+    return Job(train, before=sw.barrier, note=note)
 
 
 def decoding_job(variant, size):
@@ -322,6 +362,8 @@ def prepare(workload, variant, size, rank, scratch):
         return Job(placeholder_step(gpt_loss, sw.Mesh(COMPILE_MESHES[workload]), size))
     if workload == "microbatches":
         return microbatches_job(variant, size)
+    if variant == "stages":
+        return pipeline_job(size, scratch)
     if variant in ("half", "layer"):
         return fitted_job(variant, size)
     if workload in ("forward", "step"):

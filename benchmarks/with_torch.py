@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import with_mixture
+import with_pipelining
 from job import (
     CHAIN,
     CORES,
@@ -218,6 +219,9 @@ def prepare(workload, variant, size, rank, scratch):
     torch.set_num_threads(max(CORES // DEVICES, 1))
     store = dist.FileStore(f"{scratch}/store", DEVICES)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=DEVICES)
+    if variant.startswith("stages-"):
+        torch.manual_seed(0)
+        return with_pipelining.training_job(Model(size), variant.removeprefix("stages-"), size)
     mesh = init_device_mesh("cpu", (DEVICES,))
     if workload in ("forward", "step"):
         return Job(model_call(workload, variant, size, mesh), before=dist.barrier)

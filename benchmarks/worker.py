@@ -12,7 +12,7 @@ import sys
 import time
 from pathlib import Path
 
-from job import FITTED_SIZES, GPU_SIZES, LLAMA_SIZES, SIZES
+from job import FITTED_SIZES, GPU_SIZES, LLAMA_SIZES, PIPELINE_SIZES, SIZES
 
 
 def turns_under_mpirun(rank, scratch):
@@ -41,7 +41,8 @@ def main(library, variant, workload, size, rank, scratch):
         turns = turns_under_mpirun(rank, scratch)
     module = importlib.import_module(f"with_{library}")
     # These are "step" at sizes of their own.
-    steps = {"step-llama": LLAMA_SIZES, "step-fitted": FITTED_SIZES, **GPU_SIZES}
+    steps = {"step-llama": LLAMA_SIZES, "step-fitted": FITTED_SIZES, "pipeline": PIPELINE_SIZES}
+    steps |= GPU_SIZES
     workload, sizes = ("step", steps[workload]) if workload in steps else (workload, SIZES)
     job = module.prepare(workload, variant, sizes[size], int(rank), scratch)
     first_seconds = None

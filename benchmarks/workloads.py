@@ -3,10 +3,16 @@
 import dataclasses
 
 from contest import Contender
-from job import CHAIN, DEVICES
+from job import CHAIN, DEVICES, MICROBATCHES
 
 PEERS = ("torch", "jax")
 ON_MPI = {"processes": DEVICES, "is_under_mpirun": True}
+PIPELINING = {
+    "1f1b": "1F1B",
+    "interleaved": "interleaved 1F1B",
+    "zero-bubble": "interleaved zero-bubble",
+    "zbv": "zero-bubble V",
+}
 CONTENDERS = {
     contender.key: contender
     for contender in [
@@ -16,6 +22,7 @@ CONTENDERS = {
         Contender("shardwise", "tp-bfloat16", "Shardwise, tensor-parallel, bfloat16", 4.5),
         Contender("shardwise", "mpi-tp", "Shardwise on MPI, tensor-parallel", 4.5, **ON_MPI),
         Contender("shardwise", "mpi-dp", "Shardwise on MPI, data-parallel", 8, **ON_MPI),
+        Contender("shardwise", "stages", "Shardwise on MPI, two stages", 3, **ON_MPI),
         Contender("shardwise", "half", "Shardwise, half the temporaries", 4.5),
         Contender("shardwise", "layer", "Shardwise, the peak of remat on each layer", 4.5),
         Contender("shardwise", "singles", "Shardwise, a call for each row", 4.5),
@@ -44,6 +51,10 @@ CONTENDERS = {
         Contender("torch", "autocast", "torch eager, autocast", 3.3),
         Contender("torch", "dtensor", "DTensor, tensor-parallel", 4.5, processes=DEVICES),
         Contender("torch", "fsdp", "FSDP2", 8.5, processes=DEVICES),
+        *(
+            Contender("torch", f"stages-{schedule}", f"pipelining, {title}", 4, processes=DEVICES)
+            for schedule, title in PIPELINING.items()
+        ),
         Contender("torch", "gpu-eager", "torch eager", 2),
         Contender("torch", "gpu-compile", "torch.compile", 2),
         Contender("jax", "one", "JAX, one device", 3.3),
@@ -124,6 +135,11 @@ WORKLOADS = {
     "gpu-peaks": Workload("Peak memory of a device, MiB", ""),
     "hosts-step": training(
         ", 2 processes", "shardwise-mpi-tp shardwise-mpi-dp torch-dtensor torch-fsdp", 3
+    ),
+    "pipeline": training(
+        f", 2 stages, {MICROBATCHES} microbatches",
+        " ".join(["shardwise-stages", *(f"torch-stages-{schedule}" for schedule in PIPELINING)]),
+        work=None,
     ),
     "hosts-reduce": Workload(
         "All-reduce, {n} x {n}, 2 processes",
