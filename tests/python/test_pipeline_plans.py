@@ -58,7 +58,8 @@ def test_the_json_adds_up(schedule):
     own = {x["name"] for x in facts["inputs"] if x.get("stage") == memory["stage"]}
     assert {t["name"] for t in memory["at_peak"] if t["role"] in ("input", "donated")} == own
     assert any("['layers']" in name for name in own)
-    assert [x["stage"] for x in facts["outputs"]] == [s.mesh.stage for s in plan.output_shardings]
+    shardings = sw.tree_leaves(plan.output_shardings)
+    assert sorted(x["stage"] for x in facts["outputs"]) == sorted(s.mesh.stage for s in shardings)
 
 
 def test_the_text_has_a_line_for_each_stage(plan):

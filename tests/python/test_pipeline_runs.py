@@ -165,9 +165,9 @@ def go_wrong(how):
     mesh = pipeline(stage=3)
 
     def slow(params, batch):
-        x = params["words"][batch] @ params["layers"][0]
+        x = params["words"][batch]
         x, _ = sw.scan(lambda x, _: (sw.sin(x), ()), x, None, length=trips)
-        for w in params["layers"][1:]:
+        for w in params["layers"]:
             x = x @ w
         return sw.mean(x)
 
