@@ -21,6 +21,7 @@
 #include "program/plan.h"
 #include "program/rates.h"
 #include "runtime/counters.h"
+#include "runtime/processes/stage_names.h"
 #include "runtime/spans.h"
 
 namespace shardwise::execution {
@@ -91,6 +92,7 @@ CompiledPtr compile(const compiler::Request& request) {
                     .memory_limit = request.memory_limit};
   const Target target = target_of(request.mesh);
   if (is_pipeline(request.mesh)) {
+    name_stages_of(request.mesh);
     compiled.pipeline =
         std::make_shared<const Pipeline>(compiler::compile_pipeline(request, target));
     compiled.pipeline_memory = memory_of(*compiled.pipeline);

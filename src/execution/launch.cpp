@@ -13,6 +13,8 @@
 #include "mesh/residence.h"
 #include "mesh/stages.h"
 #include "runtime/interrupt.h"
+#include "runtime/processes/lifeline.h"
+#include "runtime/processes/stage_names.h"
 
 namespace shardwise::execution {
 namespace {
@@ -128,6 +130,10 @@ std::vector<ResidentPtr> launch_as_agreed(const Compiled& compiled, const Values
     handover.confirm();
     return results;
   };
+  if (is_in_job() && compiled.pipeline) {
+    name_stages_of(compiled.mesh());
+    watch_lifelines();
+  }
   if (is_in_job() && compiled.mesh().plugin()) agree_on_code(compiled);
   const auto launch_beside_save = [&]() -> std::optional<std::vector<ArrayPtr>> {
     try {

@@ -4,8 +4,6 @@ import json
 import os
 import re
 import signal
-import sys
-import time
 
 import numpy as np
 import pytest
@@ -180,8 +178,7 @@ def go_wrong(how):
     step = sw.jit(slow)
     sw.sync(step(params, tokens()))
     if sw.process_index() == 0:
-        sys.exit(0) if how == "leaves" else os.kill(os.getpid(), signal.SIGKILL)
-        time.sleep(600)
+        os.kill(os.getpid(), signal.SIGKILL)
     print("finished", step(params, tokens()).item())
 
 
@@ -189,12 +186,12 @@ def go_wrong(how):
     "how, message",
     [
         ("stalls", r"PeerError: pipeline.* has waited for process 0 \(stage 0\) for 8 s"),
-        ("leaves", r"PeerError: process 0 \(stage 0\) is at the end of the script"),
+        ("dies", r"PeerError: process 0 \(stage 0\) has died"),
     ],
-    ids=["stalls", "leaves"],
+    ids=["stalls", "dies"],
 )
 def test_a_bad_stage_ends_the_job_and_is_named(how, message):
     limit = "8" if how == "stalls" else "600"
     output = run_job(go_wrong, how, processes=3, fails=True, SHARDWISE_TIMEOUT=limit)
     assert re.search(message, output), output
-    assert not re.search(r"waited for process [12]|(?m:^finished)", output)
+    assert not re.search(r"waited for process [12]|[12]\) has died|(?m:^finished)", output)

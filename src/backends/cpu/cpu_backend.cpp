@@ -17,7 +17,6 @@
 #include "mesh/residence.h"
 #include "runtime/counters.h"
 #include "runtime/processes/process.h"
-#include "runtime/processes/stage_names.h"
 #include "runtime/spans.h"
 
 namespace shardwise::cpu {
@@ -157,7 +156,6 @@ class CpuBackend final : public Backend, public PipelineBackend {
     const Pipeline& pipeline = loaded->pipeline();
     check_inputs(pipeline, inputs, packed);
     check_fits(*loaded, engine_.allocator, engine_.queue);
-    if (is_in_job()) name_stages_of(pipeline.mesh);
     spread_packed_inputs(*this, pipeline, inputs);
     std::vector<ArrayPtr> outputs =
         loaded->outputs_for(inputs, [&](const TensorType& type, const Layout& layout) {

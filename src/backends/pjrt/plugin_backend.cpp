@@ -15,7 +15,6 @@
 #include "runtime/counters.h"
 #include "runtime/processes/rendezvous.h"
 #include "runtime/processes/shared_failures.h"
-#include "runtime/processes/stage_names.h"
 #include "runtime/processes/watchdog.h"
 #include "runtime/strided_copy.h"
 
@@ -332,7 +331,6 @@ std::vector<ArrayPtr> PluginBackend::launch(const std::shared_ptr<const LoadedPi
                                             std::vector<std::byte> packed) {
   begin_device_use();
   const Pipeline& pipeline = loaded->pipeline();
-  if (is_in_job()) name_stages_of(pipeline.mesh);
   wait_for_turn(*loaded);
   spread_packed_inputs(*this, pipeline, inputs);
   std::vector<ArrayPtr> outputs = loaded->outputs_for(

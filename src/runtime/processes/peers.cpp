@@ -14,6 +14,7 @@
 #include "base/error.h"
 #include "base/job.h"
 #include "runtime/interrupt.h"
+#include "runtime/processes/lifeline.h"
 #include "runtime/processes/process.h"
 #include "runtime/processes/rendezvous.h"
 #include "runtime/processes/stage_names.h"
@@ -90,6 +91,19 @@ Transport* open_in_time(OpenTransport open) {
   }
 }
 
+[[noreturn]] void abort_job() {
+  std::fflush(stdout);
+  if (opened != nullptr && !devices_lost_in_fork()) {
+    // The launcher may be out of reach.
+    std::thread([] {
+      std::this_thread::sleep_for(kTimeToAbort);
+      std::_Exit(EXIT_FAILURE);
+    }).detach();
+    opened.load()->abort();
+  }
+  std::_Exit(EXIT_FAILURE);
+}
+
 void leave() {
   static std::atomic<bool> has_left = false;
   if (has_left.exchange(true)) return;
@@ -97,6 +111,7 @@ void leave() {
   try {
     const InterruptPause pause;
     rendezvous(Channel::Main, "the end of the script");
+    release_lifeline();
     opened.load()->close();
   } catch (const std::exception& error) {
     end_job(error);
@@ -169,6 +184,7 @@ void mark_job_broken(const std::string& message) {
   auto first = std::make_unique<const std::string>(message);
   const std::string* none = nullptr;
   if (!breakage.compare_exchange_strong(none, first.get())) return;
+  release_lifeline();
   std::thread([kept = std::move(first)] {
     std::this_thread::sleep_for(kTimeToReport);
     end_job(PeerError(*kept));
@@ -185,21 +201,17 @@ void end_job(const std::exception& reason) {
   const std::string start = is_about_peers
                                 ? "shardwise.PeerError"
                                 : "shardwise.Error in " + name_processes({process_index()});
+  if (is_about_peers) release_lifeline();
   std::fputs(fmt::format("{}: {}\n", start, reason.what()).c_str(), stderr);
-  end_job();
+  abort_job();
 }
 
 void end_job() {
-  std::fflush(stdout);
-  if (opened != nullptr && !devices_lost_in_fork()) {
-    // The launcher may be out of reach.
-    std::thread([] {
-      std::this_thread::sleep_for(kTimeToAbort);
-      std::_Exit(EXIT_FAILURE);
-    }).detach();
-    opened.load()->abort();
+  if (breakage == nullptr && !stages_note(process_index()).empty()) {
+    end_job(PeerError(fmt::format("{} has failed, as it says above, so the pipeline cannot go on.",
+                                  name_processes({process_index()}))));
   }
-  std::_Exit(EXIT_FAILURE);
+  abort_job();
 }
 
 bool Patience::pause() {
