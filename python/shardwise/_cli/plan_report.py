@@ -23,6 +23,7 @@ class Answer:
     model_flops: float | None = None  # of a step, as MFU counts them
     memory_parts: Mapping[str, int] = dataclasses.field(default_factory=dict)
     instructions: str = ""  # how to run the plan
+    comparison: str = ""  # with the other settings that a search has found
 
     @property
     def fits(self) -> bool:
@@ -66,6 +67,8 @@ def to_text(answer: Answer) -> str:
         rows.append(("Memory at the peak", ", ".join(sizes)))
         rows.append(("", "(weights include their cast and gathered copies)"))
     parts += ["\n".join(f"  {name:<20}{value}" for name, value in rows), str(answer.plan)]
+    if answer.comparison:
+        parts.append(answer.comparison)
     if not answer.fits:
         parts.append(
             f"The time is that of the leanest schedule, not of the fastest.\n{answer.way_out}"

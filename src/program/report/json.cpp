@@ -111,6 +111,23 @@ Json collectives_of(const Traffic& traffic, LayoutTable& layouts) {
   return list;
 }
 
+Json loops_of(const Program& program, const Timeline& timeline) {
+  Json list = Json::array();
+  for (size_t i = 0; i < program.instructions.size(); ++i) {
+    const Instruction& instruction = program.instructions[i];
+    if (!instruction.body) continue;
+    const Timeline::Step& step = timeline.steps[i];
+    const auto& fullest =
+        std::ranges::max(instruction.body->classes, {}, &DeviceClass::arena_bytes);
+    list.push_back(
+        {{"trips", trips_of(program.graph, instruction)},
+         {"estimated_seconds", step.end - (i == 0 ? 0 : timeline.steps[i - 1].end)},
+         {"exchange_seconds", step.exchange},
+         {"arena_bytes", fullest.arena_bytes}});
+  }
+  return list;
+}
+
 void add_stages(const Facts& facts, const StageFacts& stages, Json& plan) {
   const Pipeline& pipeline = stages.pipeline;
   plan["schedule"] = pipeline.schedule ? Json(name_of(*pipeline.schedule)) : Json();
@@ -154,6 +171,10 @@ std::string to_json(const Facts& facts) {
   plan["outputs"] = ports_of(facts.outputs, facts.names.outputs, layouts);
   plan["memory"] = memory_of(facts, layouts);
   plan["collectives"] = collectives_of(facts.traffic, layouts);
+  if (facts.program != nullptr) {
+    Json loops = loops_of(*facts.program, facts.timeline);
+    if (!loops.empty()) plan["loops"] = std::move(loops);
+  }
   for (const Source& source : facts.uncounted_loops) {
     plan["uncounted_loops"].push_back(source.to_string());
   }

@@ -61,7 +61,9 @@ def plan(model: Any, batch: Mapping[str, Any], recipe: Recipe) -> ModelPlan:
     found = _plan_of(step, recipe)
     # A plan that does not fit is the one that the compiler makes for its own peak.
     limit = recipe.memory_limit and max(recipe.memory_limit, found.peak_bytes)
-    recipe = dataclasses.replace(recipe, memory_limit=limit, microbatches=found.microbatches)
+    recipe = dataclasses.replace(
+        recipe, memory_limit=limit, microbatches=found.microbatches, schedule=found.schedule
+    )
     trained = {tuple(sorted(p.shape)) for p in model.parameters() if p.requires_grad}
     main = next(value for value in batch.values() if isinstance(value, torch.Tensor))
     tokens = main.shape[:2].numel() // found.microbatches
@@ -75,10 +77,10 @@ def parts_of_batch(recipe: Recipe) -> int:
 
 def _leading_spec(recipe: Recipe) -> list[Any]:
     """How the first dimensions of the batch are split. Of patterns, the first for it decides."""
-    axes = tuple(recipe.mesh.shape)
+    axes = tuple(_core.axes_within_stage(recipe.mesh))
     if isinstance(recipe.layout, Mapping):
         specs = (spec for pattern, spec in recipe.layout.items() if _arguments.name_in(pattern))
-        return next((spec or [None] for spec in specs if isinstance(spec, list)), [axes[0]])
+        return next((spec or [None] for spec in specs if isinstance(spec, list)), [*axes, None][:1])
     if recipe.layout == "axes":
         axes = tuple(_core.AxisUses(recipe.mesh).batch)
     return [(axes[:-1] if recipe.layout == "tensor" else axes) or None]
@@ -88,7 +90,8 @@ def _layout_for_shard_module(
     model: Any, batch: Mapping[str, Any], recipe: Recipe
 ) -> str | Mapping[str, Any]:
     layout, mesh = recipe.layout, recipe.mesh
-    if layout in ("axes", "tensor") or (layout == "fsdp" and len(mesh.shape) == 1):
+    within_stage = tuple(_core.axes_within_stage(mesh))
+    if layout in ("axes", "tensor") or (layout == "fsdp" and len(within_stage) <= 1):
         return layout
     if layout == "auto":
         return _searched(model, batch, recipe)
@@ -97,7 +100,7 @@ def _layout_for_shard_module(
     specs = {name: [*leading, *[None] * x.ndim][: x.ndim] for name, x in tensors.items()}
     if isinstance(layout, Mapping):
         return _arguments.as_patterns(specs) | dict(layout)
-    axes = tuple(mesh.shape) if layout == "fsdp" else ()
+    axes = within_stage if layout == "fsdp" else ()
     shardings: list[Any] = _core.fully_sharded(_layouts.describe(model), mesh, axes)
     by_name = dict(zip(dict(model.named_parameters()), shardings, strict=True))
     return _arguments.as_patterns(specs) | _core.patterns_of(_layouts.describe(model, by_name))

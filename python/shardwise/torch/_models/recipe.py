@@ -29,6 +29,7 @@ class Recipe:
     compute_dtype: torch.dtype | None = None
     autocast: torch.dtype | None = None
     microbatches: int | str = "auto"
+    schedule: str | None = None  # of a pipeline; by default the fastest
     recompute: str = "auto"  # or "none", or "full"
     lora: int | None = None  # the rank
     trains: bool = True
@@ -60,6 +61,7 @@ class Recipe:
             "memory_limit": self.memory_limit,
             "microbatches": self.microbatches,
             "compute_dtype": self.compute_dtype,
+            "schedule": self.schedule,
         }
         return {name: value for name, value in options.items() if value is not None}
 
@@ -74,6 +76,7 @@ class Recipe:
             *[f"with LoRA of rank {self.lora}"] * bool(self.lora),
             *["with checkpointing"] * self.checkpoints,
             *[f"in {self.microbatches} microbatches"] * (self.microbatches not in (1, "auto")),
+            *[f"with the {self.schedule} schedule"] * bool(self.schedule),
         ]
 
     def as_python(self, name: str, batch: Mapping[str, Any]) -> str:
@@ -100,7 +103,8 @@ class Recipe:
             adapters = f'peft.LoraConfig(r={self.lora}, target_modules="all-linear")'
             lines.append(f"model = peft.get_peft_model(model, {adapters})")
         backend = "" if self.mesh.backend is None else ', backend=sw.PjrtBackend("cuda")'
-        lines.append(f"mesh = sw.Mesh({json.dumps(dict(self.mesh.shape))}{backend})")
+        stages = f", stages={json.dumps(self.mesh.stages)}" * bool(self.mesh.stages)
+        lines.append(f"mesh = sw.Mesh({json.dumps(dict(self.mesh.shape))}{backend}{stages})")
         layout = json.dumps(self.layout)
         if not isinstance(self.layout, str):
             entries = [f"  {json.dumps(p)}: {json.dumps(spec)}" for p, spec in self.layout.items()]
