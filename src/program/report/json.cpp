@@ -5,6 +5,7 @@
 #include "program/report/groups.h"
 #include "program/report/report.h"
 #include "program/report/wording.h"
+#include "program/work.h"
 
 // docs/reference/plans.md describes the format. Within a version, keys may only be added.
 namespace shardwise::report {
@@ -119,11 +120,10 @@ Json loops_of(const Program& program, const Timeline& timeline) {
     const Timeline::Step& step = timeline.steps[i];
     const auto& fullest =
         std::ranges::max(instruction.body->classes, {}, &DeviceClass::arena_bytes);
-    list.push_back(
-        {{"trips", trips_of(program.graph, instruction)},
-         {"estimated_seconds", step.end - (i == 0 ? 0 : timeline.steps[i - 1].end)},
-         {"exchange_seconds", step.exchange},
-         {"arena_bytes", fullest.arena_bytes}});
+    list.push_back({{"trips", trips_of(program.graph, instruction)},
+                    {"estimated_seconds", step.end - (i == 0 ? 0 : timeline.steps[i - 1].end)},
+                    {"exchange_seconds", step.exchange},
+                    {"arena_bytes", fullest.arena_bytes}});
   }
   return list;
 }
