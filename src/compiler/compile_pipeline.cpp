@@ -3,6 +3,8 @@
 // mean just what they do without stages.
 #include <algorithm>
 #include <cstdio>
+#include <limits>
+#include <set>
 #include <utility>
 
 #include "base/dtype.h"
@@ -39,10 +41,13 @@ class PipelineCompiler {
         tasks_(target) {}
 
   FittedPipeline run() {
-    if (request_.microbatches == 1) return with_count(1);
-    batcher_.emplace(own_, /*has_stages=*/true);
-    if (request_.microbatches == ir::kFastestCount) return fastest();
-    return with_count(batcher_->checked_count(request_.microbatches));
+    if (request_.microbatches != 1) batcher_.emplace(own_, /*has_stages=*/true);
+    if (request_.microbatches == ir::kFastestCount) {
+      try_counts();
+    } else {
+      try_count(batcher_ ? batcher_->checked_count(request_.microbatches) : 1);
+    }
+    return std::move(best_.value());
   }
 
  private:
@@ -56,85 +61,91 @@ class PipelineCompiler {
     return fits(fitted) && fitted.pipeline.recomputed_flops == 0;
   }
 
-  bool keep_if_better(FittedPipeline& best, FittedPipeline other) const {
-    if (!is_better(other, best, request_.memory_limit)) return false;
-    best = std::move(other);
-    return true;
+  bool has_fit() const { return best_ && fits(*best_); }
+
+  // There is no result if it cannot beat the best so far.
+  std::optional<FittedPipeline> scheduled(const Unscheduled& step) {
+    const double to_beat = has_fit() ? best_->seconds : std::numeric_limits<double>::infinity();
+    return choose_schedule(step, request_, pins_, tasks_, to_beat);
+  }
+
+  void keep_if_better(FittedPipeline other) {
+    if (!best_ || is_better(other, *best_, request_.memory_limit)) best_ = std::move(other);
   }
 
   // More microbatches shrink the bubble and the residuals, until their products get too thin.
-  FittedPipeline fastest() {
+  void try_counts() {
     const Ints counts = batcher_->counts_to_try();
     const int64_t last = std::ssize(counts) - 1;
-    if (wants_leanest()) return with_count(counts[last]);
     const int64_t usual = kUsualMicrobatchesPerStage * stage_count(request_.mesh);
-    int64_t index =
-        std::min<int64_t>(std::ranges::lower_bound(counts, usual) - counts.begin(), last);
-    FittedPipeline best = with_count(counts[index]);
+    int64_t index = std::ranges::lower_bound(counts, usual) - counts.begin();
+    if (wants_leanest() || index > last) index = last;
+    try_count(counts[index]);
     int64_t tries = own_.graph.node_count() > kManyNodes ? 2 : last;
-    if (index < last && !fits_as_it_is(best)) {
-      if (keep_if_better(best, with_count(counts[last]))) index = last;
-      --tries;
+    std::set<int64_t> tried = {index};
+    const auto moves_to = [&](int64_t other) {
+      if (other < 0 || other > last || !tried.insert(other).second || tries-- <= 0) return false;
+      try_count(counts[other]);
+      if (best_->pipeline.microbatches != counts[other]) return false;
+      index = other;
+      return true;
+    };
+    if (!fits_as_it_is(best_.value())) moves_to(last);
+    while (has_fit() && (moves_to(index + 1) || moves_to(index - 1))) {
     }
-    for (const int64_t step : {1, -1}) {
-      const int64_t start = index;
-      while (fits(best) && index + step >= 0 && index + step <= last && tries-- > 0 &&
-             keep_if_better(best, with_count(counts[index + step]))) {
-        index += step;
-      }
-      if (index != start) break;
-    }
-    return best;
   }
 
   // Weights are cast once for all microbatches, unless that takes room that the step needs. They
   // are also gathered once, if a limit says that there is room.
-  FittedPipeline with_count(int64_t count) {
-    if (count == 1) return cut(own_);
+  void try_count(int64_t count) {
+    if (count == 1) {
+      try_graph(own_);
+      return;
+    }
     const int64_t gathered = batcher_->bytes_of_gathering_once() / stage_count(request_.mesh);
-    if (wants_leanest() || gathered > request_.memory_limit.value_or(0)) return cut(batcher_->split(count, false));
-    FittedPipeline best = cut(batcher_->split(count, true));
-    if (!fits_as_it_is(best)) keep_if_better(best, cut(batcher_->split(count, false)));
-    return best;
+    const bool may_have_room = !wants_leanest() && gathered <= request_.memory_limit.value_or(0);
+    if (!may_have_room || !try_graph(batcher_->split(count, true))) {
+      try_graph(batcher_->split(count, false));
+    }
   }
 
-  FittedPipeline cut(Request request) {
+  // Returns false if a leaner form of the graph might do better.
+  bool try_graph(Request request) {
     if (std::optional<ir::Graph> graph = without_batch_markers(request.graph)) {
       request.graph = std::move(*graph);
     }
     const ir::Graph laid_out = lay_out(request, target_);
     const ir::Graph partitioned = defer_reductions(
         partition_bodies(partition(laid_out, target_.platform), request.mesh, target_));
-    const auto chosen = [&](const Unscheduled& step) {
-      return choose_schedule(step, request_, pins_, tasks_);
-    };
-    FittedPipeline best = chosen(lowered(request, target_, laid_out, partitioned, Thrift::Fastest));
-    if (fits_as_it_is(best) || !request.may_recompute) return best;
+    std::optional<FittedPipeline> whole =
+        scheduled(lowered(request, target_, laid_out, partitioned, Thrift::Fastest));
+    if (!whole) return true;
+    const bool is_enough = fits_as_it_is(*whole);
+    const double least_flops = total_flops(whole->pipeline) - whole->pipeline.recomputed_flops;
+    const Ints sizes = is_enough ? Ints() : part_sizes_in(*whole);
+    keep_if_better(std::move(*whole));
+    if (is_enough || !request.may_recompute) return is_enough;
 
     // The same last resorts as without stages: logits in parts, and fewer keys at once.
-    const double least_flops = total_flops(best.pipeline) - best.pipeline.recomputed_flops;
-    const auto consider = [&](const Unscheduled& step) {
-      FittedPipeline other = chosen(step);
-      other.pipeline.recomputed_flops = std::max(total_flops(other.pipeline) - least_flops, 0.0);
-      keep_if_better(best, std::move(other));
+    const auto consider = [&](const std::optional<Unscheduled>& step) {
+      std::optional<FittedPipeline> other = step ? scheduled(*step) : std::nullopt;
+      if (!other) return;
+      other->pipeline.recomputed_flops = std::max(total_flops(other->pipeline) - least_flops, 0.0);
+      keep_if_better(std::move(*other));
     };
-    const Ints sizes = part_sizes_in(best);
-    const bool has_leaner_attention =
-        spread_attention_bytes(partitioned, target_, Thrift::Leanest) <
-        spread_attention_bytes(partitioned, target_, Thrift::Fastest);
-    for (const Thrift thrift : {Thrift::Fastest, Thrift::Leanest}) {
-      if (thrift != Thrift::Fastest) {
-        if (fits(best) || !has_leaner_attention) break;
-        consider(lowered(request, target_, laid_out, partitioned, thrift));
-      }
+    const auto try_parts = [&](Thrift thrift) {
       for (const int64_t bytes : sizes) {
-        if (const auto step = lowered_in_parts(request, target_, laid_out, bytes, thrift)) {
-          consider(*step);
-        }
-        if (fits(best)) break;
+        consider(lowered_in_parts(request, target_, laid_out, bytes, thrift));
+        if (has_fit()) break;
       }
+    };
+    try_parts(Thrift::Fastest);
+    if (!has_fit() && spread_attention_bytes(partitioned, target_, Thrift::Leanest) <
+                          spread_attention_bytes(partitioned, target_, Thrift::Fastest)) {
+      consider(lowered(request, target_, laid_out, partitioned, Thrift::Leanest));
+      if (!has_fit()) try_parts(Thrift::Leanest);
     }
-    return best;
+    return false;
   }
 
   // Only the task that ends the model has the logits. Parts are of no use if its stage has room.
@@ -157,6 +168,7 @@ class PipelineCompiler {
   const Target& target_;
   TaskCompiler tasks_;
   std::optional<Microbatcher> batcher_;
+  std::optional<FittedPipeline> best_;
 };
 
 // Whether the inputs alone pass the limit, however evenly the stages share them.
@@ -167,9 +179,11 @@ bool cannot_fit(const Request& request) {
     const TensorType& type = request.graph.type(request.graph.inputs()[i]);
     const std::optional<Sharding>& sharding = request.inputs[i].sharding;
     const bool is_known = sharding && std::ranges::none_of(sharding->spec(), &Split::any);
-    if (is_known) bytes += static_cast<double>(sharding->layout().element_count(0)) * size_of(type.dtype);
+    if (is_known)
+      bytes += static_cast<double>(sharding->layout().element_count(0)) * size_of(type.dtype);
   }
-  return request.memory_limit && bytes / stage_count(request.mesh) > static_cast<double>(*request.memory_limit);
+  return request.memory_limit &&
+         bytes / stage_count(request.mesh) > static_cast<double>(*request.memory_limit);
 }
 
 // The stages are balanced for the limit. The leanest pipeline, which is the last resort, does not

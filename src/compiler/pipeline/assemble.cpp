@@ -56,7 +56,7 @@ class Assembler {
     }
   }
 
-  Assembly run(const Mesh& mesh) {
+  Pipeline run(const Mesh& mesh, const CompileTask& compile) {
     const Program& signature = flat_.signature;
     pipeline_ = {.inputs = signature.inputs,
                  .outputs = signature.outputs,
@@ -72,7 +72,6 @@ class Assembler {
     add_inputs_and_outputs();
     give_donors();
 
-    Assembly assembly;
     for (int task = 0; task < std::ssize(tasks_); ++task) {
       const TaskOutline& outline = tasks_[task];
       pipeline_.tasks.push_back(
@@ -80,10 +79,11 @@ class Assembler {
       for (const Ports::Output& output : ports_[task].outputs) {
         pipeline_.tasks.back().writes.push_back(output.buffer);
       }
-      assembly.programs.push_back(program_of(task));
+      const std::vector<NodeId> nodes = nodes_of(task);
+      pipeline_.tasks.back().program = compile(task, key_of(ports_[task], nodes),
+                                               [&] { return program_of(ports_[task], nodes); });
     }
-    assembly.pipeline = std::move(pipeline_);
-    return assembly;
+    return std::move(pipeline_);
   }
 
  private:
@@ -257,8 +257,49 @@ class Assembler {
     }
   }
 
-  Unscheduled program_of(int task) const {
-    const Ports& ports = ports_[task];
+  // An output may be a view that the task itself does not read.
+  std::vector<NodeId> nodes_of(int task) const {
+    std::vector<NodeId> nodes = graphs_[task].nodes;
+    for (const Ports::Output& output : ports_[task].outputs) {
+      const int64_t end = std::ssize(nodes);
+      for (NodeId id = graph_.producer_id(output.value);
+           graph_.node(id).op->has(kView) && !contains(nodes, id);
+           id = graph_.producer_id(graph_.node(id).operands[0])) {
+        nodes.insert(nodes.begin() + end, id);
+      }
+    }
+    return nodes;
+  }
+
+  // A digest of all that program_of reads.
+  Digest key_of(const Ports& ports, const std::vector<NodeId>& nodes) {
+    Hasher hasher;
+    numbers_.resize(graph_.value_count());
+    int count = 0;
+    const auto define = [&](ValueId value) {
+      numbers_[value] = count++;
+      hasher.add(static_cast<int>(graph_.dtype(value))).add(graph_.shape(value));
+      hasher.add(graph_.layout(value).hash());
+    };
+    hasher.add(ports.inputs.size()).add(nodes.size()).add(pipeline_.packed_bytes);
+    for (const ValueId value : ports.inputs) {
+      define(value);
+      hasher.add(packed_offset_of(value).value_or(-1));
+    }
+    for (const NodeId id : nodes) {
+      const Node& node = graph_.node(id);
+      hasher.add(node.op->name).add(node.attrs.hash()).add(node.source.hash()).add(node.reason);
+      hasher.add(reinterpret_cast<uintptr_t>(flat_.nodes[id].body.get())).add(node.operands.size());
+      for (const ValueId x : node.operands) hasher.add(numbers_[x]);
+      for (const ValueId y : node.results) define(y);
+    }
+    for (const Ports::Output& output : ports.outputs) {
+      hasher.add(numbers_[output.value]).add(output.donor.value_or(-1));
+    }
+    return hasher.digest();
+  }
+
+  Unscheduled program_of(const Ports& ports, const std::vector<NodeId>& nodes) const {
     Unscheduled result{{.mesh = flat_.signature.mesh, .platform = flat_.signature.platform}};
     Program& program = result.program;
     Graph& graph = program.graph;
@@ -283,7 +324,7 @@ class Assembler {
       const Values results = copy_node(graph_, graph, node, operands);
       for (size_t i = 0; i < results.size(); ++i) now[node.results[i]] = results[i];
     };
-    for (const NodeId id : graphs_[task].nodes) {
+    for (const NodeId id : nodes) {
       add(graph_.node(id));
       if (flat_.nodes[id].body) result.bodies.push_back(flat_.nodes[id].body);
     }
@@ -291,11 +332,6 @@ class Assembler {
     Values outputs;
     std::set<ValueId> taken;
     for (const Ports::Output& output : ports.outputs) {
-      std::vector<const Node*> views;
-      for (ValueId x = output.value; !now.contains(x); x = views.back()->operands[0]) {
-        views.push_back(&graph_.producer(x));
-      }
-      for (auto view = views.rbegin(); view != views.rend(); ++view) add(**view);
       const bool is_own = taken.insert(base_of(graph, now.at(output.value))).second;
       outputs.push_back(is_own ? now.at(output.value) : copy_of(output.value));
       program.outputs.push_back(
@@ -317,15 +353,16 @@ class Assembler {
   std::map<std::pair<int, int>, int> copies_;  // by buffer and stage
   std::map<std::tuple<int, int, int>, size_t> transfers_;
   std::vector<int> last_readers_;  // by buffer
+  std::vector<int> numbers_;       // by value, inside the task that key_of is at
   Pipeline pipeline_;
 };
 
 }  // namespace
 
-Assembly assemble(const FlatGraph& flat, const Assignment& assignment,
+Pipeline assemble(const FlatGraph& flat, const Assignment& assignment,
                   const std::vector<TaskOutline>& tasks, const std::vector<TaskGraph>& graphs,
-                  const Mesh& mesh) {
-  return Assembler(flat, assignment, tasks, graphs).run(mesh);
+                  const Mesh& mesh, const CompileTask& compile) {
+  return Assembler(flat, assignment, tasks, graphs).run(mesh, compile);
 }
 
 }  // namespace shardwise::compiler

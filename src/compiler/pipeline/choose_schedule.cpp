@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "ir/batch.h"
 #include "mesh/stages.h"
 
 namespace shardwise::compiler {
@@ -85,8 +86,9 @@ bool is_better(const FittedPipeline& one, const FittedPipeline& other,
          std::pair(std::max(other.peak_bytes, limit), other.seconds);
 }
 
-FittedPipeline choose_schedule(const Unscheduled& step, const Request& request, const Pins& pins,
-                               TaskCompiler& compiler) {
+std::optional<FittedPipeline> choose_schedule(const Unscheduled& step, const Request& request,
+                                              const Pins& pins, TaskCompiler& compiler,
+                                              double seconds_to_beat) {
   const Target& target = compiler.target();
   const int stages = stage_count(request.mesh);
   FlatGraph flat = flatten(step, target);
@@ -106,7 +108,8 @@ FittedPipeline choose_schedule(const Unscheduled& step, const Request& request, 
     Assignment assignment = assigner.assign(
         {stages, choice.rounds, request.memory_limit,
          microbatches_in_flight(choice.schedule, stages, choice.rounds, microbatches)});
-    check_order(flat, assignment);
+    if (request.schedule || request.microbatches != ir::kFastestCount)
+      check_order(flat, assignment);
     const bool goes_round = assignment.model_chunks > stages;
     const bool is_1f1b = choice.schedule == Schedule::OneForwardOneBackward;
     fitters.emplace_back(flat, units, std::move(assignment),
@@ -114,19 +117,28 @@ FittedPipeline choose_schedule(const Unscheduled& step, const Request& request, 
                          request.mesh, compiler);
   }
 
-  // Fitting only adds time, so it is spared for those that cannot win.
   const std::optional<int64_t>& limit = request.memory_limit;
   std::optional<FittedPipeline> best;
   PipelineFitter* winner = nullptr;
+  // Fitting only adds time, so it is spared for those that cannot win. Those that need none go
+  // first, and of the others the fastest.
+  fitters.sort([&](const PipelineFitter& one, const PipelineFitter& other) {
+    const auto rank = [&](const FittedPipeline& fitted) {
+      const bool fits = fitted.peak_bytes <= limit.value_or(INT64_MAX);
+      return fits ? 0 : fitted.seconds;
+    };
+    return rank(one.unlimited()) < rank(other.unlimited());
+  });
   for (PipelineFitter& fitter : fitters) {
-    const bool has_fit = best && best->peak_bytes <= limit.value_or(INT64_MAX);
-    if (has_fit && fitter.unlimited().seconds >= best->seconds) continue;
+    if (fitter.unlimited().seconds >= seconds_to_beat) continue;
     FittedPipeline fitted = fitter.within(limit.value_or(INT64_MAX), request.may_recompute);
     if (best && !is_better(fitted, *best, limit)) continue;
+    if (fitted.peak_bytes <= limit.value_or(INT64_MAX)) seconds_to_beat = fitted.seconds;
     best = std::move(fitted);
     winner = &fitter;
   }
-  FittedPipeline result = std::move(best.value());
+  if (!best) return std::nullopt;
+  FittedPipeline result = std::move(*best);
   if (limit) result = winner->with_more_overlap(std::move(result), *limit);
   result.pipeline.is_provisional = is_provisional;
   return result;

@@ -10,11 +10,13 @@ bool is_better(const FittedPipeline& one, const FittedPipeline& other,
 
 // Cuts a step, which has been lowered as if one stage did all of it, into the fastest pipeline that
 // fits. It tries the request's schedule or else all that can win, and each number of chunks for an
-// interleaved one. `request` is the one for the whole pipeline.
+// interleaved one. `request` is the one for the whole pipeline. There is no result if even with no
+// limit none would take less than `seconds_to_beat`.
 //
 // ShardingError if a model has fewer weights than there are stages, or its microbatches cannot flow
 // through the stages in the order in which its weights are pinned.
-FittedPipeline choose_schedule(const Unscheduled& step, const Request& request, const Pins& pins,
-                               TaskCompiler& compiler);
+std::optional<FittedPipeline> choose_schedule(const Unscheduled& step, const Request& request,
+                                              const Pins& pins, TaskCompiler& compiler,
+                                              double seconds_to_beat);
 
 }  // namespace shardwise::compiler

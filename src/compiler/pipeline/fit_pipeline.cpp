@@ -17,23 +17,6 @@ using Kind = Pipeline::Task::Kind;
 // A ladder's savings are estimates, so the exact peak is taken again after each descent.
 constexpr int kMostDescents = 6;
 
-Digest key_of(const Unscheduled& task, std::optional<int64_t> memory_limit, bool may_recompute) {
-  const Program& program = task.program;
-  Hasher hasher;
-  program.graph.hash_into(hasher.add(memory_limit.value_or(-1)).add(may_recompute));
-  for (const ir::Node& node : program.graph.nodes()) {
-    hasher.add(node.source.hash()).add(node.reason);
-    for (const ir::ValueId y : node.results) hasher.add(program.graph.layout(y).hash());
-  }
-  for (const auto* ports : {&program.inputs, &program.outputs}) {
-    for (const Program::Port& port : *ports) {
-      hasher.add(port.packed_offset.value_or(-1)).add(port.donor.value_or(-1));
-    }
-  }
-  for (const auto& body : task.bodies) hasher.add(reinterpret_cast<uintptr_t>(body.get()));
-  return hasher.add(program.packed_bytes).digest();
-}
-
 bool has_exchanges(const Program& program) {
   return std::ranges::any_of(program.instructions, [](const Instruction& instruction) {
     return instruction.kind == Instruction::Kind::ExchangeStart ||
@@ -50,11 +33,15 @@ int64_t room_of(const FittedPipeline& fitted, size_t task, int64_t limit) {
 
 }  // namespace
 
-std::shared_ptr<const Program> TaskCompiler::compile(Unscheduled task,
+std::shared_ptr<const Program> TaskCompiler::compile(const Digest& key,
+                                                     const std::function<Unscheduled()>& make,
                                                      std::optional<int64_t> memory_limit,
                                                      bool may_recompute) {
-  Entry& entry = known_[key_of(task, memory_limit, may_recompute)];
+  Hasher hasher;
+  hasher.add(key.low).add(key.high).add(memory_limit.value_or(-1)).add(may_recompute);
+  Entry& entry = known_[hasher.digest()];
   if (entry.program) return entry.program;
+  Unscheduled task = make();
   after_pass("task", task.program.graph, ir::verify_partitioned);
   entry.bodies = task.bodies;
   return entry.program = std::make_shared<const Program>(
@@ -76,14 +63,12 @@ PipelineFitter::PipelineFitter(const FlatGraph& flat, const Units& units, Assign
       unlimited_(build()) {}
 
 FittedPipeline PipelineFitter::build() const {
-  Assembly assembly =
-      assemble(flat_, assignment_, tasks_, task_graphs(flat_, tasks_, is_dropped_), mesh_);
-  FittedPipeline fitted{std::move(assembly.pipeline)};
+  const auto compile = [&](int task, const Digest& key, const std::function<Unscheduled()>& make) {
+    return compiler_.compile(key, make, limits_[task].bytes, limits_[task].may_recompute);
+  };
+  FittedPipeline fitted{assemble(flat_, assignment_, tasks_,
+                                 task_graphs(flat_, tasks_, is_dropped_), mesh_, compile)};
   Pipeline& pipeline = fitted.pipeline;
-  for (size_t task = 0; task < tasks_.size(); ++task) {
-    pipeline.tasks[task].program = compiler_.compile(
-        std::move(assembly.programs[task]), limits_[task].bytes, limits_[task].may_recompute);
-  }
   for (const FlatGraph::Loop& loop : flat_.loops) {
     pipeline.schedule = schedule_;
     pipeline.microbatches = std::max(pipeline.microbatches, loop.first_microbatch + loop.trips);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <unordered_map>
@@ -25,8 +26,10 @@ class TaskCompiler {
  public:
   explicit TaskCompiler(const Target& target) : target_(target) {}
 
-  std::shared_ptr<const Program> compile(Unscheduled task, std::optional<int64_t> memory_limit,
-                                         bool may_recompute);
+  // The first two arguments are those of a CompileTask.
+  std::shared_ptr<const Program> compile(const Digest& key,
+                                         const std::function<Unscheduled()>& make,
+                                         std::optional<int64_t> memory_limit, bool may_recompute);
 
   const Target& target() const { return target_; }
 
