@@ -18,6 +18,13 @@ LLAMA_70B = {
     "num_key_value_heads": 8,
     "vocab_size": 128256,
 }
+LLAMA_405B = LLAMA_70B | {
+    "num_hidden_layers": 126,
+    "hidden_size": 16384,
+    "intermediate_size": 53248,
+    "num_attention_heads": 128,
+}
+STEP_405B = "--batch 2048 --sequence 8192"
 STEP = "--batch 512 --sequence 8192"
 
 # A title, a configuration, the flags that choose a mesh, and the others.
@@ -25,6 +32,8 @@ CASES = {
     "gpt2": [
         ("Llama 3 70B", LLAMA_70B, "--mesh data=32,model=8", STEP),
         ("Llama 3 70B", LLAMA_70B, "--devices 256", STEP),
+        ("Llama 3 405B", LLAMA_405B, "--mesh stage=16,data=64,model=8", STEP_405B),
+        ("Llama 3 405B", LLAMA_405B, "--devices 8192", STEP_405B),
         (
             "DeepSeek-V3",
             {"model_type": "deepseek_v3"},

@@ -3,6 +3,7 @@
 import json
 import math
 import statistics
+from pathlib import Path
 
 from rich import box
 from rich.table import Column, Table
@@ -10,6 +11,7 @@ from rich.table import Column, Table
 import auto_sharding
 import breakdown
 import checkpoints
+import published_runs
 import with_transformers
 from gpu_peaks import planned_and_compiled
 from growth import growth_costs
@@ -114,6 +116,22 @@ def table_of_command(title, size, rounds, announce):
     return table
 
 
+def table_of_published(title, size, _rounds, announce):
+    if not (runs := published_runs.read_runs()):
+        return f"{title}: skipped, since SHARDWISE_TEST_DATA has no published_runs/runs.csv."
+    results = list(published_runs.planned_runs(runs, size, announce))
+    table = new_table(title, "published", "fits", "planned / it", "search / planned")
+    for result in results:
+        ratio = f"{result.ratio:.2f}" if result.run.is_timed else f"({result.ratio:.2f})"
+        cells = "yes" if result.fits else "no", ratio, f"{result.searched / result.planned:.2f}"
+        table.add_row(result.run.title, f"{result.run.published:,.0f}", *cells)
+    table.caption = published_runs.summary_of(results)
+    if size != "tiny":
+        published_runs.write_chart(Path(__file__).parents[1] / "build/published.png", results)
+        table.caption += " build/published.png has the plot."
+    return table
+
+
 def table_of_growth(title, size, rounds, announce):
     table = new_table(title, "time", "x 10", "ratio", "RSS", "x 10")
     for case, small, large in growth_costs(size, rounds, announce):
@@ -195,6 +213,7 @@ OWN_TABLES = {
     "plans": table_of_plans,
     "llama": table_of_llama,
     "command": table_of_command,
+    "published": table_of_published,
     "growth": table_of_growth,
     "checkpoints": table_of_checkpoints,
     "transformers": table_of_transformers,

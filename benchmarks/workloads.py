@@ -154,6 +154,7 @@ WORKLOADS = {
     "plans": Workload("Measured, and planned / measured", "", rounds=5),
     "llama": Workload("Planning a Llama 3 70B step", "", rounds=3),
     "command": Workload("shardwise plan", "", rounds=3),
+    "published": Workload("Tokens a second on each GPU", ""),
     "growth": Workload("At one and ten times the size", "", rounds=3),
     "h100": Workload("For H100s, data x model", ""),
     "transformers": Workload("transformers on the mesh, and on the CPU", "", rounds=3),

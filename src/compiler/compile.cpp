@@ -67,8 +67,12 @@ Program with_parts_if_better(Program whole, const Request& request, const Target
   if (fits_as_it_is(whole, limit)) return whole;
   const double least_flops = total_flops(whole) - whole.recomputed_flops;
   Ints sizes = part_sizes_for(whole);
-  // Each size fits the whole graph again, and the smallest frees the most.
-  if (sizes.size() > 1 && nodes_in(laid_out) > kManyNodes) sizes = {sizes.back()};
+  // Each size lays out and fits the whole graph again, and the smallest frees the most.
+  if (!sizes.empty() && nodes_in(laid_out) > kManyNodes) {
+    const bool frees_little = 4 * sizes.front() < limit / kWorthwhileSaving;
+    if (frees_little && peak_bytes(whole) <= limit) return whole;
+    sizes = {sizes.back()};
+  }
   Program best = std::move(whole);
   for (const int64_t part_bytes : sizes) {
     auto unscheduled = lowered_in_parts(request, target, laid_out, part_bytes, thrift);

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import math
 import re
 
 import pytest
@@ -12,6 +13,9 @@ import shardwise as sw
 import shardwise.torch as swt
 from shardwise._cli import main, plan_step
 from shardwise._core import parse_byte_count
+from shardwise.torch._models.estimates import Estimator
+from shardwise.torch._models.mesh_choice import possible_sizes
+from shardwise.torch._models.recipe import Recipe
 from summaries import bytes_in, summary_in
 
 LLAMA = {
@@ -161,20 +165,52 @@ def test_a_number_of_devices_splits_long_rows(figures):
     assert {axis["name"]: axis["size"] for axis in found["mesh"]}.get("context", 1) >= 4
 
 
-def test_experts_are_tried_inside_a_host_and_as_widely_as_they_go(figures, monkeypatch):
-    from shardwise.torch._models import estimates
+def test_the_search_considers_every_axis():
+    sizes = {"num_hidden_layers": 2, "num_key_value_heads": 4, "num_local_experts": 6}
+    config = hf.MixtralConfig.from_dict(LLAMA | sizes | {"architectures": None})
+    mesh = sw.Mesh({"data": 32}, backend=sw.Hardware.named("h100"))
+    estimator = Estimator(config, Recipe(mesh, "axes", 1 << 30, torch.float32), 8, 4096)
+    found = list(possible_sizes(32, estimator))
+    assert {math.prod(sizes) for sizes in found} == {32}
+    assert [max(axis) for axis in zip(*found, strict=True)] == [2, 8, 8, 2, 4, 8]
+    assert max(sizes.parts_of_batch for sizes in found) == 8
 
-    tried = []
 
-    def estimate(self, recipe, to_beat):
-        tried.append(dict(recipe.mesh.shape))
-        return estimates.Estimate(0, len(tried), 1)
+def test_the_search_finds_a_pipeline_where_links_are_slow_and_says_why_others_lost(
+    figures, tmp_path
+):
+    rates = RATES | {"devices_per_host": 1, "inter_host": 2e9, "memory": "40GiB"}
+    (tmp_path / "slow.json").write_text(json.dumps(rates))
+    step = f"--batch 32 --sequence 512 --hardware {tmp_path / 'slow.json'}"
+    found = figures(f"--devices 2 {step}", WIDE)
+    assert found["mesh"] == [{"name": "stage", "size": 2}] and found["microbatches"] >= 4
+    assert found["estimated_seconds"] < figures(f"--mesh data=2 {step}", WIDE)["estimated_seconds"]
+    assert re.search(r"stage=2 +\d+ +\S+ +[\d.]+ +chosen\n", found["text"])
+    assert re.search(r"data=2 .*% slower: it waits longer for weights", found["text"])
+    assert "Planning stage=2 in" in found["text"]
 
-    monkeypatch.setattr(estimates.Estimator, "estimate", estimate)
-    mixture = {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"]}
-    sizes = {"num_hidden_layers": 1, "num_key_value_heads": 4, "num_local_experts": 48}
-    figures("--devices 32 --sequence 8", LLAMA | mixture | sizes)
-    assert tried[:2] == [{"data": 4, "expert": 8}, {"data": 2, "expert": 16}]
+
+@pytest.mark.parametrize("flags", ["--checkpointing", "--lora 2", "--inference", "--layout fsdp"])
+def test_an_axis_named_stage_makes_a_pipeline(figures, flags):
+    step = f"--sequence 64 --batch 8 --microbatches 4 {flags}"
+    whole = figures(f"--mesh data=2 {step}")
+    staged = figures(f"--mesh stage=2,data=2 --schedule gpipe {step}")
+    assert staged["schedule"] == "gpipe" and 0.15 < staged["idle_share"] < 0.5
+    assert max(stage["peak_bytes"] for stage in staged["stages"]) == staged["peak_bytes"]
+    assert work_of(staged, 4) == pytest.approx(work_of(whole, 2))
+    parts, whole_parts = memory_parts(staged["text"]), memory_parts(whole["text"])
+    assert sum(parts.values()) == pytest.approx(staged["peak_bytes"], rel=0.01)
+    assert 0.3 < parts["weights"] / whole_parts["weights"] < 0.8
+    assert 'stages="stage"' in staged["text"] and 'schedule="gpipe"' in staged["text"]
+
+
+def test_weights_are_cast_once_and_gathered_once_over_a_context_axis(figures):
+    config, step = LLAMA | {"num_hidden_layers": 1}, "--mesh context=2 --batch 8 --sequence 2048"
+    whole, parts = (figures(f"{step} --microbatches {count}", config) for count in (1, 8))
+    assert parts["bytes_exchanged"] < 1.05 * whole["bytes_exchanged"]
+    casts = figures("--mesh data=1 --batch 8 --sequence 8 --microbatches 8", config)
+    weights = casts["memory"]["input_bytes"] / 12
+    assert memory_parts(casts["text"])["weights"] > 5.5 * weights
 
 
 def test_the_usual_step_has_sixteen_bytes_a_weight_whatever_the_configuration_says(figures):
@@ -249,6 +285,7 @@ def test_weights_that_are_never_read_count_in_the_dtype_of_a_nested_configuratio
         ("--mesh data=2 --recompute none", 0.8),
         ("--mesh x=2,y=2 --autocast --checkpointing", None),
         ("--mesh data=2 --lora 2 --dtype float32", None),
+        ("--mesh stage=2,data=2 --microbatches 2", None),
     ],
 )
 def test_the_printed_lines_run_the_very_plan(figures, flags, share):
@@ -452,7 +489,10 @@ def test_other_architectures(plan, architecture, settings):
         ("--recompute none --checkpointing", LLAMA, "not allowed with"),
         ("--microbatches 0", LLAMA, "not a whole number"),
         ("--lora 0", LLAMA, "not a whole number"),
-        ("--mesh stage=2,data=2", LLAMA, "'stage' axis yet"),
+        ("--schedule 1f1b", LLAMA, "is for a pipeline"),
+        ("--mesh stage=2 --schedule ring", LLAMA, "invalid choice"),
+        ("--mesh stage=2 --layout auto", LLAMA, "does not search a pipeline"),
+        ("--mesh stage=64 --sequence 8", LLAMA | SMALL, "Use fewer stages"),
         ("--layout axes", LLAMA, '"x"'),
         ("--batch 1000000", LLAMA, "Lower --batch"),
         ("--sequence 1025", {"model_type": "gpt2"}, "has 1024 positions"),

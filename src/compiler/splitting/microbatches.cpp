@@ -207,7 +207,8 @@ LoopPlan Microbatcher::plan_to_gather_once() const {
 
 Request Microbatcher::split(int64_t parts, bool gathers_once) const {
   const TimeSplitOptions options{mesh_,        cuts_for(parts),        parts,
-                                 gathers_once, !request_.is_automatic, has_stages_};
+                                 gathers_once, !request_.is_automatic, has_stages_,
+                                 gathers_once};
   Request request = request_;
   request.graph =
       split_over_time(request_.graph, gathers_once ? plan_to_gather_once() : plan_, options);

@@ -83,7 +83,7 @@ class TimeSplitter {
         options_(options),
         runs_(PartRun::of(options.mesh, options.cuts, options.parts)),
         kept_(axes_kept_by_mixtures(graph)),
-        tensor_axes_(options.gathers_once ? tensor_axes_of(graph) : 0),
+        tensor_axes_(options.gathers_over_sequence ? tensor_axes_of(graph) : 0),
         builder_(result_),
         now_(graph.value_count(), kNoValue) {
     layouts_.has_stages = options.has_stages;
@@ -156,8 +156,9 @@ class TimeSplitter {
 
   void emit_loop(const PartLoop& loop, Vals inputs) {
     // Over the rows' axes that split no weight, as with split optimizer state, sums stay local.
-    AxisSet local = options_.gathers_once ? token_axes(graph_, loop, options_.cuts, tensor_axes_)
-                                          : options_.cuts.axis_set();
+    AxisSet local = options_.gathers_over_sequence
+                        ? token_axes(graph_, loop, options_.cuts, tensor_axes_)
+                        : options_.cuts.axis_set();
     for (size_t i = 0; i < inputs.size(); ++i) {
       const auto& [value, share] = loop.work.inputs[i];
       const Layout& layout = graph_.layout(value);

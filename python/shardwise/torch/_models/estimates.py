@@ -16,7 +16,13 @@ from shardwise.torch._models.recipe import Recipe
 LEAST_KEPT = 1 / 16  # of the activations, which recomputation cannot free
 FORWARD_SHARE = 1 / 3  # of a microbatch's time
 CUTS_IN_A_LAYER = 2  # the places where a stage may end
-CHUNKS = 2  # of the model on each stage of an interleaved schedule
+MOST_CHUNKS = 8  # of the model, on each stage of an interleaved schedule
+TRANSFER_DELAY = 1.5  # by which transfers and unequal chunks lengthen an interleaved bubble
+GATHER_SHARE = 1 / 4  # of a layer's exchanges: those that gather the inputs of its products
+
+# What a deferred weight gradient holds, over what the forward pass has kept. It is the operands of
+# each product, on the last stage, and no recomputation frees them.
+DEFERRED_SHARE = 1.2
 
 ROWS_STEP = 4  # probes have a power of this many rows, and stand for the counts up to the next
 MANY_TOKENS = 1 << 14  # on a device; more in a microbatch make its kernels no more efficient
@@ -104,7 +110,7 @@ class Estimator:
                 schedules = [self.recipe.schedule or "1f1b"]
                 if self.recipe.schedule is None and self.recipe.trains:
                     schedules += ["zero-bubble"]
-                    schedules += ["interleaved"] * (self.prober.layers >= CHUNKS * sizes.stage)
+                    schedules += ["interleaved"] * (self._chunks(sizes) > 1)
             for schedule in schedules:
                 yield Setting(sizes, count, schedule)
 
@@ -187,9 +193,7 @@ class Estimator:
         # Parts may be uneven, and the fullest device has this many of the largest part's size.
         full_parts = math.ceil(self.rows / sizes.parts_of_batch) / rows
         exchanging = full_parts * part.exchange_seconds
-        # The compiler frees first what is cheapest to compute again, so the cost rises faster than
-        # the share that it frees.
-        repeated = full_parts * part.seconds * FORWARD_SHARE * (1 - kept) ** 2
+        repeated = full_parts * self._repeated(part, per_row, kept)
         if gathers_once:
             upkeep = state.cast_seconds + count * state.whole_add_seconds
             waits, at_ends = 0.0, state.gather_seconds + state.reduce_seconds
@@ -211,6 +215,16 @@ class Estimator:
         )
         return Estimate(excess, sum(parts), setting, parts)
 
+    def _repeated(self, part: Probe, per_row: Probe, kept: float) -> float:
+        """The seconds that a microbatch takes to make again the activations that are not kept.
+
+        The compiler frees first what is cheapest. That is the copies which devices have gathered
+        from each other, and after those the cost rises faster than the share that it frees.
+        """
+        own = min(self._whole.saved_bytes / max(per_row.saved_bytes, 1), 1) or 1
+        gathering = GATHER_SHARE * part.exchange_seconds * min((1 - kept) / max(1 - own, 1e-9), 1)
+        return gathering + part.seconds * FORWARD_SHARE * (1 - min(kept / own, 1)) ** 2
+
     def _exposed(self, state: _State, seconds: float, count: int) -> float:
         """How long a microbatch of that many seconds waits for weights and gradients to travel."""
         if not self.recipe.trains:
@@ -230,6 +244,8 @@ class Estimator:
             room -= state.gradient_bytes + state.copy_bytes * gathers_once
         may_free = self.recipe.trains and self.recipe.recompute == "auto"
         least = activations * (LEAST_KEPT if may_free else 1)
+        if setting.schedule == "zero-bubble":
+            least = max(least, DEFERRED_SHARE * part.saved_bytes * self._in_flight(setting))
         if count == 1:  # gradients take the place of activations
             least = max(least, state.gradient_bytes / sizes.replica)
         kept = min(max(room, 0) / max(activations, 1), 1) if may_free else 1
@@ -242,11 +258,20 @@ class Estimator:
             return 1
         if setting.schedule == "gpipe":
             return count
-        return min(count, stages + (stages - 1) / CHUNKS * (setting.schedule == "interleaved"))
+        further = (stages - 1) / self._chunks(setting.sizes)
+        return min(count, stages + further * (setting.schedule == "interleaved"))
+
+    def _chunks(self, sizes: Sizes) -> int:
+        """On each stage, if it is interleaved: a power of two, with about a layer or more in each."""
+        layers = max(self.prober.layers / sizes.stage, 1)
+        return int(min(2 ** round(math.log2(layers)), MOST_CHUNKS))
 
     def _bubble(self, setting: Setting) -> float:
         """The time in which the pipeline fills and drains, over that of the slowest stage's work."""
-        shares = {"interleaved": 1 / CHUNKS, "zero-bubble": FORWARD_SHARE}
+        shares = {
+            "interleaved": min(TRANSFER_DELAY / self._chunks(setting.sizes), 1),
+            "zero-bubble": FORWARD_SHARE,
+        }
         stages, count = setting.sizes.stage, setting.microbatches
         share = shares.get(setting.schedule or "", 1) if count >= stages else 1
         return share * (stages - 1) / count

@@ -18,6 +18,7 @@ from shardwise.torch._models.recipe import Recipe
 from shardwise.torch._models.stacked_experts import stacked_experts
 
 AMPLE_MEMORY = 1 << 60
+PARTS = 8  # so many that the compiler gathers weights once, outside the microbatches
 LARGE_TENSOR = 1 << 28  # in elements: the time of a pass over it is all bandwidth
 
 
@@ -75,7 +76,7 @@ class Prober:
     def probe(self, group: Group) -> Probe:
         if self.can_split:
             try:
-                return self._probe(group, 2)
+                return self._probe(group, PARTS)
             except sw.ShardingError:  # the model needs all its rows at once
                 self.can_split = False
         return self._probe(group, 1)
@@ -97,11 +98,12 @@ class Prober:
             rows = count * group.expert * group.rows
             batch = pretrained.example_batch(model, rows, self.length, recipe.trains)
             found.append(_figures_of(model_plan.plan(model, batch, recipe).plan))
-        seconds, exchanging, temporaries, results, outside = self._extended(found)
+        working, exchanging, temporaries, results, outside = self._extended(found)
+        seconds = working + exchanging
         if group[:3] == (1, 1, 1):
             self.update_seconds = outside
             if len(found) > 1:
-                self.layer_share = max(found[1][0] - found[0][0], 0) / seconds
+                self.layer_share = max(found[1][0] - found[0][0], 0) / working
         saved = max(found[-1][2] - found[0][2], 0) * self.layers
         saved = min(saved, temporaries) if len(found) > 1 else temporaries
         return Probe(seconds, exchanging, saved, temporaries - saved, results)
@@ -155,14 +157,15 @@ def _weights_of(model: Any, are_routed: bool) -> Weights:
 
 
 def _figures_of(plan: sw.Plan) -> list[float]:
-    """One microbatch's seconds, exchange seconds, temporaries and results; and all other seconds."""
+    """One microbatch's seconds of work and of exchanges, temporaries and results; and the rest."""
     facts, count = json.loads(plan.to_json()), plan.microbatches
     whole = {key: facts[key] for key in ("estimated_seconds", "exchange_seconds")}
     loops = facts["loops"] if count > 1 else [whole | facts["memory"]]
     seconds = sum(loop["estimated_seconds"] for loop in loops)
+    exchanging = sum(loop["exchange_seconds"] for loop in loops)
     return [
-        seconds / count,
-        sum(loop["exchange_seconds"] for loop in loops) / count,
+        (seconds - exchanging) / count,
+        exchanging / count,
         max(loop["arena_bytes"] for loop in loops),
         facts["memory"]["output_bytes"] / count,
         plan.estimated_seconds - seconds,
