@@ -127,6 +127,33 @@ def test_generate_gives_the_cpus_tokens(build, options):
     assert generated(model, prompt, **options).tolist() == expected.tolist()
 
 
+def test_a_tied_table_does_not_cross_for_each_token():
+    model = llama(**WIDE, tie_word_embeddings=True)
+    swt.shard_module(model, pipeline(stage=3), microbatches=2)
+    sw.reset_metrics()
+    generated(model, token_rows(2, 3), 8)
+    assert sw.metrics()["bytes_exchanged"] < 2 * MATRIX_BYTES  # once, for the prompt
+
+
+def test_a_model_from_scratch_keeps_gradients_and_state_with_their_weights():
+    with torch.device("meta"):
+        model = llama(**WIDE, tie_word_embeddings=True)
+    swt.shard_module(model, pipeline(stage=3), microbatches=2, schedule="1f1b")
+    model.to_empty(device="mesh").init_weights()
+    model.tie_weights()
+    optimizer, tokens = torch.optim.AdamW(model.parameters()), token_rows(2, 3)
+    model(input_ids=tokens, labels=tokens).loss.backward()
+    swt.sync()
+    matrices = [weight for weight in model.parameters() if weight.ndim == 2]
+    stages = stages_of(matrices)
+    assert stages == sorted(stages) and set(stages) == {0, 1, 2}
+    assert stages_of(weight.grad for weight in matrices[1:]) == stages[1:]  # but for the table
+    optimizer.step()
+    swt.sync()
+    assert stages_of(matrices) == stages
+    assert stages_of(optimizer.state[weight]["exp_avg"] for weight in matrices[1:]) == stages[1:]
+
+
 def test_keys_and_values_lie_on_the_stage_of_their_layer():
     model = swt.shard_module(llama(**WIDE), pipeline(stage=3))
     cache = generated(model, token_rows(2), return_dict_in_generate=True).cache

@@ -49,6 +49,7 @@ StageAssigner::StageAssigner(const FlatGraph& flat, const Units& units,
   if (!units.units.empty()) {
     measure_units(link_rate);
     pin_units();
+    keep_light_heads_with_tables(link_rate);
   } else if (is_all_open_) {
     spread_outputs(stages);
   }
@@ -127,6 +128,7 @@ std::vector<int> StageAssigner::fixed_by_units(const std::vector<int>& level_of_
     };
     if (!unit.is_copy) fix(vertex_of(unit.weight));
     for (const NodeId id : unit.uses) fix(vertices_[id]);
+    for (const NodeId id : unit.followers) fix(vertices_[id]);
   }
   return fixed;
 }
@@ -141,7 +143,8 @@ void StageAssigner::measure_units(double link_rate) {
   for (size_t index = 0; index < own_levels.size(); ++index) {
     const double each_way = static_cast<double>(answer.widths[index]) / 2;
     const int64_t trips = flat_.loops.empty() ? 1 : flat_.loops[0].trips;
-    costs_.push_back({.cut_seconds = each_way / link_rate, .cut_bytes = each_way / static_cast<double>(trips),
+    costs_.push_back({.cut_seconds = each_way / link_rate,
+                      .cut_bytes = each_way / static_cast<double>(trips),
                       .has_own_weight = !units_.units[index].is_copy});
   }
 
@@ -192,6 +195,20 @@ void StageAssigner::pin_units() {
     const Unit& unit = units_.units[index];
     const auto found = stages.find(unit.weight);
     if (!unit.is_copy && found != stages.end()) costs_[index].stage = found->second;
+  }
+}
+
+// In decoding, a tied head takes less time than its copy would take to cross, for every token.
+void StageAssigner::keep_light_heads_with_tables(double link_rate) {
+  if (units_.has_backward || has_open_units()) return;
+  const std::vector<Unit>& units = units_.units;
+  for (size_t index = 0; index < units.size(); ++index) {
+    const ValueId table = units[index].weight;
+    const double crossing = static_cast<double>(flat_.bytes_of(table)) / link_rate;
+    if (!units[index].is_copy || (!flat_.loops.empty() && costs_[index].seconds > crossing))
+      continue;
+    costs_[index].stage =
+        costs_[std::ranges::find(units, table, &Unit::weight) - units.begin()].stage;
   }
 }
 

@@ -48,6 +48,7 @@ class StageAssigner {
   std::vector<int> fixed_by_units(const std::vector<int>& level_of_unit) const;
   void measure_units(double link_rate);
   void pin_units();
+  void keep_light_heads_with_tables(double link_rate);
   void fix_pinned(std::vector<int>& fixed, const Chunks& chunks, Assignment& assignment) const;
   void place_unconnected(const std::vector<int>& fixed, Assignment& assignment) const;
   int vertex_of(ir::ValueId value) const;

@@ -106,7 +106,10 @@ FittedPipeline choose_schedule(const Unscheduled& step, const Request& request, 
     Assignment assignment = assigner.assign(
         {stages, choice.rounds, request.memory_limit,
          microbatches_in_flight(choice.schedule, stages, choice.rounds, microbatches)});
-    check_order(flat, assignment);
+    // A model that only runs forward may read a part of its weights, as a decoder does.
+    if (units.has_backward || std::ranges::any_of(request.inputs, &Input::is_batch)) {
+      check_order(flat, assignment);
+    }
     const bool goes_round = assignment.model_chunks > stages;
     const bool is_1f1b = choice.schedule == Schedule::OneForwardOneBackward;
     fitters.emplace_back(flat, units, std::move(assignment),

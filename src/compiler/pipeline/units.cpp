@@ -54,6 +54,8 @@ class UnitFinder {
       const auto turn = turns_.find(flat_.nodes[id].loop);
       found_.is_forward.push_back(turn != turns_.end() && id <= turn->second);
     }
+    follow_with_gradients();
+    follow_with_updates();
     return std::move(found_);
   }
 
@@ -199,6 +201,55 @@ class UnitFinder {
     }
     uses.push_back(id);
     must_be_placed_[id] = true;
+  }
+
+  // A weight multiplies an activation and then a cotangent. The product of those two is its
+  // gradient.
+  void follow_with_gradients() {
+    std::map<ValueId, std::set<size_t>> units_reading;
+    for (size_t index = 0; index < found_.units.size(); ++index) {
+      for (const NodeId id : found_.units[index].uses) {
+        for (const ValueId x : graph_.node(id).operands) {
+          if (weight_behind(x, id) == kNoValue) units_reading[found_.sources[x]].insert(index);
+        }
+      }
+    }
+    units_reading.erase(kNoValue);
+    for (NodeId id = 0; id < graph_.node_count(); ++id) {
+      const Node& node = graph_.node(id);
+      if (!node.op->has(kHeavy) || node.operands.size() != 2 || !weights_read_by(id).empty())
+        continue;
+      const std::set<size_t>& others = units_reading[found_.sources[node.operands[1]]];
+      for (const size_t index : units_reading[found_.sources[node.operands[0]]]) {
+        Unit& unit = found_.units[index];
+        if (others.contains(index) && have_one_size(node.results[0], unit.weight)) {
+          unit.followers.push_back(id);
+        }
+      }
+    }
+  }
+
+  // An output that is made from a weight element by element, whether or not that is donated.
+  void follow_with_updates() {
+    std::vector<std::optional<size_t>> updated(graph_.value_count());  // the unit, by value
+    for (const auto& [key, index] : unit_of_) {
+      if (!found_.units[index].is_copy) updated[key.first] = index;
+    }
+    for (const Node& node : graph_.nodes()) {
+      const ValueId y = node.results[0];
+      for (const ValueId x : node.operands) {
+        if (!updated[y] && keeps_elements(node) && have_one_size(x, y)) updated[y] = updated[x];
+      }
+    }
+    for (const ValueId output : graph_.outputs()) {
+      if (const std::optional<size_t> index = updated[output]) {
+        found_.units[*index].followers.push_back(graph_.producer_id(base_of(graph_, output)));
+      }
+    }
+  }
+
+  bool have_one_size(ValueId a, ValueId b) const {
+    return element_count(graph_.type(a).shape) == element_count(graph_.type(b).shape);
   }
 
   FlatGraph& flat_;

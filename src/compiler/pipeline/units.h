@@ -12,6 +12,10 @@ struct Unit {
   ir::ValueId weight = ir::kNoValue;
   bool is_copy = false;
   std::vector<ir::NodeId> uses;
+
+  // What belongs on its stage too, though this step may gain nothing by that: the products that
+  // give the weight's gradient, and an output that is its next value.
+  std::vector<ir::NodeId> followers;
 };
 
 // The model in a step, as far as a graph shows it.

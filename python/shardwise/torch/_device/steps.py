@@ -140,6 +140,15 @@ def before_read(value: sw.Tensor) -> sw.Tensor:
     return value
 
 
+def _launch_first_values(model: torch.nn.Module) -> None:
+    """A pipeline is cut by the weights that a step reads, so the step must not also make them."""
+    weights: list[Any] = [w for w in model.parameters() if isinstance(w, torch.nn.Parameter)]
+    values = [w._mesh_storage.root.value for w in weights if hasattr(w, "_mesh_storage")]
+    pending = [value for value in values if value.state == "pending"]
+    if staged := [v for v in pending if v.annotation is not None and v.annotation.mesh.stages]:
+        sw.sync(staged, wait=False)
+
+
 def before_forward(model: int, trains: bool, fitted: int | None) -> None:
     """Ends the step that an optimizer has finished, or this model's last batch of inference.
 
@@ -159,6 +168,8 @@ def before_forward(model: int, trains: bool, fitted: int | None) -> None:
     if fitted is None or (whole := models.get(fitted)) is None:
         return
     never_marked.discard(whole)
+    if fitted not in _recorded.fitted and not _recorded.update:
+        _launch_first_values(whole)
     _recorded.fitted.add(fitted)
     if trains and any(weight.requires_grad for weight in whole.parameters()):
         _recorded.awaiting.add(fitted)

@@ -224,7 +224,8 @@ class Decoder(cache_utils.Cache):
 
     def _run_traced(self, buffers: Buffers, inputs: Inputs, numbers: sw.Tensor) -> Any:
         if self._traced is None:
-            self._traced = sw.jit(self._run, donate=(0,))
+            # One token is bound by reading the weights, which each microbatch would do again.
+            self._traced = sw.jit(self._run, donate=(0,), microbatches=1)
             try:
                 return self._traced(buffers, inputs, numbers)
             except sw.StateError:  # the model reads a value, so it is recorded for each token
