@@ -1,4 +1,4 @@
-"""The meshes that `shardwise plan` tries for a layout that does not go by the names of axes."""
+"""The meshes that `shardwise plan` is given, or tries for a layout other than "axes"."""
 
 import argparse
 import math
@@ -9,9 +9,14 @@ SHAPES_TO_TRY = 3
 HOST_DEVICES = 8
 
 
-def meshes_for(flags: argparse.Namespace) -> list[sw.Mesh]:
-    shapes = [flags.mesh] if flags.mesh else _shapes(flags.devices, flags.layout)
-    return [sw.Mesh(shape, backend=flags.hardware.backend) for shape in shapes]
+def shapes_for(flags: argparse.Namespace) -> list[dict[str, int]]:
+    return [flags.mesh] if flags.mesh else _shapes(flags.devices, flags.layout)
+
+
+def mesh_for_a_model(shape: dict[str, int], flags: argparse.Namespace) -> sw.Mesh:
+    """It is a pipeline if it has an axis named "stage"."""
+    stages = "stage" if "stage" in shape else None
+    return sw.Mesh(shape, backend=flags.hardware.backend, stages=stages)
 
 
 def _shapes(devices: int, layout: object) -> list[dict[str, int]]:

@@ -12,6 +12,7 @@ from typing import Any
 
 import shardwise as sw
 from shardwise import _core
+from shardwise._cli.plan_meshes import mesh_for_a_model
 from shardwise._cli.plan_report import Answer
 from shardwise._command_line import InputError, integer, json_object
 
@@ -22,8 +23,8 @@ LAYOUTS = {
     "data": "data-parallel",
     "tensor": "tensor-parallel",
 }
-AXES = "replica", "data", "expert", "context", "model"
-RESERVED_AXES = ("stage",)
+AXES = "stage", "replica", "data", "expert", "context", "model"
+SCHEDULES = "gpipe", "1f1b", "interleaved", "zero-bubble"
 SEQUENCE = 2048
 MAX_TOKENS = 1 << 28  # in a batch, whose tokens and mask are real arrays
 MAX_RANK = 1 << 16
@@ -34,15 +35,17 @@ def add_arguments(group: Any) -> None:
     add(
         "--layout",
         type=layout,
-        help="axes (the default, if all axes are named replica, data, expert, context or model): "
-        "by those names; fsdp (the default otherwise) or data: over all axes; tensor: over the "
-        "last axis, and fully sharded over the others; auto: by search; or a JSON file of "
-        "patterns, with the batch over the first axis unless they say otherwise",
+        help="axes (the default, if all axes are named stage, replica, data, expert, context or "
+        "model): by those names; fsdp (the default otherwise) or data: over all axes; tensor: over "
+        "the last axis, and fully sharded over the others; auto: by search; or a JSON file of "
+        "patterns, with the batch over the first axis unless they say otherwise. Under any of "
+        "them, an axis named stage makes a pipeline",
     )
+    add("--schedule", choices=SCHEDULES, help="of a pipeline; default: the fastest that fits")
     add(
         "--batch",
         type=integer(1, MAX_TOKENS),
-        help="rows; default: one per part of the batch, or per device",
+        help="rows; default: one per part of the batch (in a pipeline, four per stage), or per device",
     )
     add("--sequence", type=integer(1, MAX_TOKENS), help=f"default: {SEQUENCE}, or the model's most")
     add(
@@ -78,18 +81,21 @@ def checked_layout(flags: argparse.Namespace) -> str | dict[str, Any]:
     if flags.lora and importlib.util.find_spec("peft") is None:
         raise InputError("--lora needs PEFT. Run: pip install peft")
     axes = flags.mesh or {}
-    by_names = all(axis in AXES + RESERVED_AXES for axis in axes)
+    by_names = all(axis in AXES for axis in axes)
     chosen: str | dict[str, Any] = flags.layout
     if chosen is None:
         chosen = "axes" if by_names else "fsdp"
-    if chosen != "axes":
-        return chosen
-    if reserved := [axis for axis in axes if axis in RESERVED_AXES]:
+    if flags.schedule and "stage" not in axes and not (flags.devices and chosen == "axes"):
         raise InputError(
-            f"a model cannot be split over a {reserved[0]!r} axis yet. Use {', '.join(AXES)}, or "
-            "give --layout fsdp."
+            "--schedule is for a pipeline. Give --mesh an axis named stage, or leave it out."
         )
-    _core.AxisUses(sw.Mesh(axes, backend=flags.hardware.backend))
+    if chosen == "auto" and "stage" in axes:
+        raise InputError(
+            "--layout auto does not search a pipeline. Give --devices in place of both it and "
+            "--mesh, or leave out the stage axis."
+        )
+    if chosen == "axes":
+        _core.AxisUses(mesh_for_a_model(axes, flags))
     return chosen
 
 

@@ -8,59 +8,61 @@ from typing import Any
 import torch
 
 import shardwise as sw
-from shardwise._cli.plan_meshes import meshes_for
+from shardwise._cli.plan_meshes import mesh_for_a_model, shapes_for
 from shardwise._cli.plan_model import LAYOUTS, MAX_TOKENS, SEQUENCE
 from shardwise._cli.plan_report import Answer
+from shardwise._cli.plan_search import search
 from shardwise.torch._integrations import pretrained
 from shardwise.torch._models import model_plan
-from shardwise.torch._models.estimates import Estimator
-from shardwise.torch._models.mesh_choice import likely_meshes
+from shardwise.torch._models.estimates import Estimator, Setting
+from shardwise.torch._models.mesh_choice import sizes_of
 from shardwise.torch._models.recipe import Recipe
 
 MANY_LAYERS = 12  # beyond which the compiler takes long to try counts of microbatches
+ROWS_PER_STAGE = 4  # by default; a pipeline is then idle for less than a fifth of the time
 
 
 class StepPlanner:
     def __init__(self, config: Any, flags: argparse.Namespace) -> None:
         self._config, self._flags = config, flags
-        mesh = sw.Mesh(flags.mesh or {"data": flags.devices}, backend=flags.hardware.backend)
+        mesh = mesh_for_a_model(flags.mesh or {"data": flags.devices}, flags)
         self._recipe = _recipe(config, mesh, flags)
-        self._rows = flags.batch or flags.devices or model_plan.parts_of_batch(self._recipe)
+        self._rows = flags.batch or flags.devices or _usual_rows(self._recipe)
         self._length = _sequence(flags, pretrained.longest_sequence(config), self._rows)
 
     def answers(self) -> list[Answer]:
-        """One for each mesh that was planned."""
-        if not (self._flags.devices and self._flags.layout == "axes"):
-            return [self._answer(mesh) for mesh in meshes_for(self._flags)]
-        found: list[Answer] = []
-        for mesh in likely_meshes(self._estimator, self._recipe):
-            if not any(answer.fits for answer in found):
-                found.append(self._answer(mesh))
-        return found
+        """One for each mesh that is left to choose from."""
+        flags = self._flags
+        if flags.devices and flags.layout == "axes":
+            return [search(flags.devices, self._estimator, self._for_setting)]
+        return [self._for_mesh(mesh_for_a_model(shape, flags)) for shape in shapes_for(flags)]
 
     @functools.cached_property
     def _estimator(self) -> Estimator:
-        return Estimator(self._config, self._rows, self._length)
+        return Estimator(self._config, self._recipe, self._rows, self._length)
 
-    def _answer(self, mesh: sw.Mesh) -> Answer:
+    def _for_setting(self, setting: Setting) -> Answer:
+        mesh = mesh_for_a_model(setting.sizes.axes(), self._flags)
+        return self._planned(_with_setting(self._recipe, mesh, setting))
+
+    def _for_mesh(self, mesh: sw.Mesh) -> Answer:
         """Only the compiler's own choice may find that a step does not fit."""
         recipe = dataclasses.replace(self._recipe, mesh=mesh)
-        if (count := self._likely_count(recipe)) is not None:
-            answer = self._planned(dataclasses.replace(recipe, microbatches=count))
+        if (setting := self._likely_setting(recipe)) is not None:
+            answer = self._planned(_with_setting(recipe, mesh, setting))
             if answer.fits:
                 return answer
         return self._planned(recipe)
 
-    def _likely_count(self, recipe: Recipe) -> int | None:
+    def _likely_setting(self, recipe: Recipe) -> Setting | None:
         """The count of microbatches for a deep model, unless the compiler is to choose it."""
-        is_regular = isinstance(recipe.layout, str) and recipe.layout != "auto"
-        if recipe.microbatches != "auto" or not is_regular:
+        sizes = sizes_of(recipe)
+        if recipe.microbatches != "auto" or sizes is None or self._rows <= sizes.parts_of_batch:
             return None
-        has_rows = self._rows > model_plan.parts_of_batch(recipe)
-        if not has_rows or self._estimator.layers <= MANY_LAYERS:
+        if self._estimator.prober.layers <= MANY_LAYERS:
             return None
-        estimate = self._estimator.estimate(recipe)
-        return None if estimate.excess else estimate.microbatches
+        best = next(self._estimator.ranked(self._estimator.settings(sizes)))
+        return None if best.excess else best.setting
 
     def _planned(self, recipe: Recipe) -> Answer:
         flags, model = self._flags, pretrained.build(self._config, recipe.dtype)
@@ -94,6 +96,17 @@ class StepPlanner:
         )
 
 
+def _with_setting(recipe: Recipe, mesh: sw.Mesh, setting: Setting) -> Recipe:
+    return dataclasses.replace(
+        recipe, mesh=mesh, microbatches=setting.microbatches, schedule=setting.schedule
+    )
+
+
+def _usual_rows(recipe: Recipe) -> int:
+    stages = recipe.mesh.shape.get("stage", 1)
+    return model_plan.parts_of_batch(recipe) * (ROWS_PER_STAGE * stages if stages > 1 else 1)
+
+
 def _recipe(config: Any, mesh: sw.Mesh, flags: argparse.Namespace) -> Recipe:
     trains = not flags.inference
     is_mixed = trains and not flags.dtype and not flags.autocast
@@ -111,6 +124,7 @@ def _recipe(config: Any, mesh: sw.Mesh, flags: argparse.Namespace) -> Recipe:
         compute_dtype=torch.bfloat16 if is_mixed else None,
         autocast=torch.bfloat16 if flags.autocast else None,
         microbatches=flags.microbatches,
+        schedule=flags.schedule,
         recompute=flags.recompute,
         lora=flags.lora,
         trains=trains,
@@ -134,6 +148,7 @@ def _way_out(flags: argparse.Namespace) -> str:
     options = [
         *["--recompute auto"] * (trains and flags.recompute == "none"),
         *["--microbatches auto"] * (flags.microbatches != "auto"),
+        *["no --schedule"] * bool(flags.schedule),
         *["--layout fsdp"] * (flags.layout == "data"),
         *["--devices in place of --mesh"] * bool(flags.mesh),
         *["--lora"] * (trains and not flags.lora),

@@ -31,6 +31,9 @@ class Microbatcher {
   // What `gathers_once` adds on a device. It is 0 if there is nothing to gather.
   int64_t bytes_of_gathering_once() const;
 
+  // What it adds beyond that, by casting each weight once. It is 0 if none is cast.
+  int64_t bytes_of_casting_once() const;
+
  private:
   bool can_split() const { return !plan_.obstacle; }
   void check_can_split() const;
