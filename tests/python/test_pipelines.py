@@ -162,6 +162,49 @@ def test_what_no_model_has_placed_moves_to_where_the_first_one_reads_it():
     assert stages_of(layers) == [0, 0, 1, 1, 2, 2]
 
 
+def test_a_transfer_into_weights_leaves_their_stages_open():
+    layers = on(pipeline(stage=3), [np.zeros_like(w) for w in LAYERS])[::-1]
+    sw.transfer([sw.asarray(w) for w in LAYERS[::-1]], layers[::-1])
+    assert stages_of(layers) == [2, 2, 1, 1, 0, 0]
+    close(loss(layers, ROWS), loss(LAYERS, ROWS).numpy())
+    assert stages_of(layers) == [0, 0, 1, 1, 2, 2]
+
+
+def test_weights_stay_in_a_loop_that_reads_only_the_loss_and_in_two_steps_at_once():
+    layers, wanted = on(pipeline(stage=3)), LAYERS
+    for count in range(6):
+        if count == 4:
+            sw.reset_metrics()
+        layers, value = descend(layers, ROWS)
+        value.item()
+    assert sw.metrics()["compiles"] == 0
+    sw.sync(layers)
+    assert stages_of(layers) == [0, 0, 1, 1, 2, 2]
+    for _ in range(6):
+        wanted = descend(wanted, ROWS)[0]
+    close(layers[3], wanted[3].numpy())
+
+    twice = sw.jit(lambda layers, x: descend(descend(layers, x)[0], x), donate=0)
+    assert stages_of(twice(on(pipeline(stage=3)), ROWS)[0]) == [0, 0, 1, 1, 2, 2]
+
+
+@pytest.mark.parametrize("scale", [1, np.nan])
+def test_an_update_that_may_be_skipped_leaves_the_state_on_its_stages(scale):
+    def guarded(layers, sums, x):
+        value, gradients = sw.value_and_grad(loss)(layers, x)
+
+        def update(layers, sums, gradients):
+            sums = sw.tree_map(sw.add, sums, gradients)
+            return sw.tree_map(sw.subtract, layers, sums), sums
+
+        return sw.cond(sw.isfinite(value), update, lambda *old: old[:2], layers, sums, gradients)
+
+    mesh, x = pipeline(stage=3), ROWS * np.float32(scale)
+    results = sw.jit(guarded, donate=(0, 1), microbatches=2)(on(mesh), on(mesh), x)
+    assert stages_of(results) == [0, 0, 1, 1, 2, 2] * 2
+    sw.tree_map(lambda a, b: close(a, b.numpy()), results, sw.jit(guarded)(LAYERS, LAYERS, x))
+
+
 def test_first_values_are_spread_over_the_stages():
     mesh = pipeline(stage=3)
     layers = sw.jit(lambda: on(mesh, [sw.random.normal(i, (24, 24)) for i in range(6)]))()
@@ -346,6 +389,14 @@ def test_an_unknown_schedule_is_refused_at_once():
 def test_more_stages_than_weights_are_refused():
     with pytest.raises(sw.ShardingError, match="has 7 stages, but the step has only 6 weights"):
         sw.jit(descend, microbatches=2)(on(pipeline(stage=7)), ROWS)
+
+
+def test_a_model_inside_a_loop_is_refused():
+    def by_rows(layers, x):
+        return sw.scan(lambda total, row: (total + loss(layers, row), None), sw.zeros(()), x)[0]
+
+    with pytest.raises(sw.ShardingError, match="weights are read inside a loop"):
+        sw.jit(by_rows)(on(pipeline(stage=3)), ROWS)
 
 
 def test_weights_that_are_pinned_in_no_order_are_refused_only_under_a_schedule():

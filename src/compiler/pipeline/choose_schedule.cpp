@@ -41,12 +41,17 @@ std::vector<Choice> choices_for(const Request& request, const FlatGraph& flat, c
 }
 
 void check_enough_work(const Request& request, const Units& units) {
-  const bool is_a_step =
-      units.has_backward
-          ? request.microbatches != 1 ||
-                std::ranges::any_of(request.inputs,
-                                    [](const Input& input) { return input.donated_to.has_value(); })
-          : std::ranges::any_of(request.inputs, &Input::is_batch);
+  if (units.weights_in_loops + std::ssize(units.units) >= stage_count(request.mesh)) {
+    fail<ShardingError>(
+        "pipeline: the model's {} weights are read inside a loop or a branch, which runs on one of "
+        "the {} stages. Write the loop in Python or, if it adds up gradients, give jit "
+        "`microbatches` in its place.",
+        units.weights_in_loops + std::ssize(units.units), stage_count(request.mesh));
+  }
+  const bool is_a_step = (units.has_backward && request.microbatches != 1) ||
+                         std::ranges::any_of(request.inputs, [](const Input& input) {
+                           return input.donated_to || input.is_batch;
+                         });
   if (!is_a_step && !request.schedule) return;
   const size_t count = units.units.size();
   fail<ShardingError>(
@@ -55,6 +60,13 @@ void check_enough_work(const Request& request, const Units& units) {
       "stage, and a stack of layers under `scan` is one weight. Use fewer stages, or a weight for "
       "each layer.",
       stage_count(request.mesh), count == 1 ? "1 weight" : fmt::format("{} weights", count));
+}
+
+// A model that only runs forward may read a part of its weights, as a decoder does. And "auto"
+// makes the best of any order.
+bool must_be_in_order(const Request& request, const Units& units) {
+  return (units.has_backward || std::ranges::any_of(request.inputs, &Input::is_batch)) &&
+         (request.schedule || request.microbatches != ir::kFastestCount);
 }
 
 void check_order(const FlatGraph& flat, const Assignment& assignment) {
@@ -108,8 +120,7 @@ std::optional<FittedPipeline> choose_schedule(const Unscheduled& step, const Req
     Assignment assignment = assigner.assign(
         {stages, choice.rounds, request.memory_limit,
          microbatches_in_flight(choice.schedule, stages, choice.rounds, microbatches)});
-    if (request.schedule || request.microbatches != ir::kFastestCount)
-      check_order(flat, assignment);
+    if (must_be_in_order(request, units)) check_order(flat, assignment);
     const bool goes_round = assignment.model_chunks > stages;
     const bool is_1f1b = choice.schedule == Schedule::OneForwardOneBackward;
     fitters.emplace_back(flat, units, std::move(assignment),

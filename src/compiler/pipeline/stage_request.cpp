@@ -1,11 +1,15 @@
 #include "compiler/pipeline/stage_request.h"
 
+#include <algorithm>
 #include <memory>
 #include <unordered_map>
 #include <utility>
 
 #include "compiler/rewrite.h"
-#include "ir/ops.h"
+#include "compiler/value_kinds.h"
+#include "ir/call.h"
+#include "ir/cond.h"
+#include "ir/region.h"
 #include "mesh/stages.h"
 
 namespace shardwise::compiler {
@@ -21,6 +25,39 @@ std::optional<int> stage_asked_for(const Graph& graph, const Pins& pins, ValueId
     if (node->is(ops::parameter)) return pins.inputs[node->attrs.integer("index")];
   }
   return std::nullopt;
+}
+
+bool is_light_throughout(const Graph& graph) {
+  return std::ranges::all_of(graph.nodes(), [](const Node& node) {
+    if (node.is(ops::call)) return is_light_throughout(*node.attrs.get<Region>("body"));
+    return is_light(node) || node.operands.empty() || node.is(ops::reduce);
+  });
+}
+
+// A branch runs on one stage, so one that skips an optimizer's update would draw all its state
+// there. If both sides are light, both run, and each result is selected where it lies.
+Graph with_light_branches_selected(const Graph& graph) {
+  Graph result;
+  Builder builder(result);
+  rewrite(graph, result, [&](const Node& node, const Values& operands) {
+    const auto side = [&](const char* name) -> const Graph& {
+      return *node.attrs.get<Region>(name);
+    };
+    if (!node.is(ops::cond) || !is_light_throughout(side("if_true")) ||
+        !is_light_throughout(side("if_false"))) {
+      return copy_node(graph, result, node, operands);
+    }
+    const Vals inputs = builder.wrap({operands.begin() + 1, operands.end()});
+    Vals chosen = inline_body(builder, side("if_true"), inputs);
+    const Vals others = inline_body(builder, side("if_false"), inputs);
+    builder.set_source(node.source);
+    for (size_t i = 0; i < chosen.size(); ++i) {
+      chosen[i] =
+          select(broadcast({builder, operands[0]}, chosen[i].shape(), {}), chosen[i], others[i]);
+    }
+    return ids_of(chosen);
+  });
+  return result;
 }
 
 class Mover {
@@ -74,7 +111,7 @@ Pins pins_of(const Request& request) {
 
 Request on_first_stage(Request request) {
   request.mesh = plain_mesh(stage_of(request.mesh, 0));
-  request.graph = Mover(request.mesh).moved(request.graph);
+  request.graph = Mover(request.mesh).moved(with_light_branches_selected(request.graph));
   for (Input& input : request.inputs) {
     if (input.sharding) input.sharding = on_mesh(*input.sharding, request.mesh);
   }
