@@ -160,7 +160,10 @@ Digest cache_key(const Request& request, const Target& target) {
   for (const std::optional<int>& stage : request.output_stages) hasher.add(stage.value_or(-1));
   request.graph.hash_into(hasher);
   for (const Input& input : request.inputs) {
-    hasher.add(input.packed).add(input.is_batch).add(input.sharding ? input.sharding->hash() : 0);
+    hasher.add(input.packed)
+        .add(input.is_batch)
+        .add(input.is_pinned)
+        .add(input.sharding ? input.sharding->hash() : 0);
     hasher.add(input.donated_to.value_or(-1)).add(input.offered_to.value_or(-1));
   }
   return hasher.digest();

@@ -28,6 +28,9 @@ struct Input {
 
   // Whether it has the batch's rows on dimension 0, as a value has that `ops::batch` marks.
   bool is_batch = false;
+
+  // Whether the user has chosen its stage of a pipeline.
+  bool is_pinned = false;
 };
 
 struct Request {

@@ -144,7 +144,7 @@ bool Compiled::serves(const Mesh& devices, const std::vector<compiler::Input>& g
     const std::optional<Sharding>& wish = asked[i].sharding;
     if (given[i].sharding == wish) continue;
     const bool was_fixed = wish && lazy::is_exact(*wish) && !is_pipeline(wish->mesh());
-    if (was_fixed || given[i].sharding != inputs[i] || is_provisional()) return false;
+    if (was_fixed || given[i].sharding != inputs[i] || is_provisional_input(i)) return false;
   }
   return true;
 }

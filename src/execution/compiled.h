@@ -44,8 +44,9 @@ struct Compiled {
   int64_t packed_bytes() const;
   int64_t node_count() const;
 
-  // Whether the stages that it has chosen may yet change; see lazy::Resident.
-  bool is_provisional() const { return pipeline && pipeline->is_provisional; }
+  // Whether the stage that it has chosen may yet change; see lazy::Resident.
+  bool is_provisional_input(size_t i) const { return pipeline && pipeline->provisional_inputs[i]; }
+  bool is_provisional_output(size_t i) const { return pipeline && pipeline->provisional_outputs[i]; }
 
   // Either is loaded by the first call, so that a dry run never meets the backend.
   std::shared_ptr<Executable> executable() const;

@@ -81,6 +81,7 @@ Computation::Placed Computation::place(const Values& inputs,
     const bool is_open = request_.is_automatic && (is_movable_[i] || !inputs[i]->lineage.mesh);
     if (!input.sharding && !is_open)
       input.sharding = place_on(placed.mesh, *inputs[i], contents[i]);
+    input.is_pinned |= contents[i].source && input.sharding && input.sharding->mesh().stage();
     if (input.sharding || !contents[i].source || input.donated_to || input.offered_to) continue;
     const int64_t bytes = inputs[i]->type->bytes();
     input.packed = bytes <= kMaxTinyBytes;

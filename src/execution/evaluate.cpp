@@ -193,7 +193,7 @@ void rehearse(const Group& group, std::unordered_map<const Value*, Sharding>& la
   for (size_t i = 0; i < work.outputs.size(); ++i) {
     const Sharding& layout = compiled->outputs[i];
     layouts.emplace(work.outputs[i].get(),
-                    compiled->is_provisional() ? on_mesh(layout, compiled->mesh()) : layout);
+                    compiled->is_provisional_output(i) ? on_mesh(layout, compiled->mesh()) : layout);
   }
 }
 

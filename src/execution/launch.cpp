@@ -92,7 +92,7 @@ std::vector<ResidentPtr> launch_as_agreed(const Compiled& compiled, const Values
         arrays[i] = copy_to(contents[i], compiled.inputs[i]);
       } else if (!port.packed_offset) {
         arrays[i] =
-            array_to_read(inputs[i], contents[i], compiled.inputs[i], compiled.is_provisional());
+            array_to_read(inputs[i], contents[i], compiled.inputs[i], compiled.is_provisional_input(i));
       } else if (contents[i].resident) {
         const Resident& held = *contents[i].resident;
         const bool is_near = held.sharding.mesh().plugin() == compiled.mesh().plugin() &&
@@ -154,7 +154,7 @@ std::vector<ResidentPtr> launch_as_agreed(const Compiled& compiled, const Values
   outputs.reserve(arrays.size());
   for (size_t i = 0; i < arrays.size(); ++i) {
     outputs.push_back(std::make_shared<const Resident>(Resident{
-        std::move(arrays[i]), compiled.outputs[i], new_content_id(i), compiled.is_provisional()}));
+        std::move(arrays[i]), compiled.outputs[i], new_content_id(i), compiled.is_provisional_output(i)}));
   }
   return outputs;
 }
@@ -190,19 +190,20 @@ bool is_overwritten(const Value& donor, const Contents& contents, const Sharding
   return owns_memory(donor, &contents);
 }
 
-ResidentPtr resident_copy(const Contents& contents, const Sharding& sharding) {
+ResidentPtr resident_copy(const Contents& contents, const Sharding& sharding, int64_t turn) {
+  const auto stage = static_cast<int>(turn % stage_count(sharding.mesh()));
   const bool is_open = is_pipeline(sharding.mesh());
-  const Sharding placed = is_open ? on_mesh(sharding, stage_of(sharding.mesh(), 0)) : sharding;
+  const Sharding placed = is_open ? on_mesh(sharding, stage_of(sharding.mesh(), stage)) : sharding;
   return std::make_shared<const Resident>(
       Resident{copy_to(contents, placed), placed, content_id_of(contents), is_open});
 }
 
-ResidentPtr settle(const ValuePtr& value, const Contents& contents, const Sharding& sharding) {
+ResidentPtr settle(const ValuePtr& value, const Contents& contents, const Sharding& sharding, int64_t turn) {
   // The same value may be several inputs of one launch, or of another thread's.
   ResidentPtr resident = contents_of(value).resident;
   if (resident && resident->sharding == sharding) return resident;
 
-  resident = resident_copy(contents, sharding);
+  resident = resident_copy(contents, sharding, turn);
   const auto lock = lock_graph();
   if (value->contents.resident == contents.resident) {
     value->contents.resident = resident;

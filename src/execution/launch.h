@@ -40,9 +40,9 @@ bool is_overwritten(const Value& donor, const Contents& contents, const Sharding
 
 // Copies a virtual or resident value to new memory in `sharding`. If that leaves the stage open, it
 // is the first, provisionally.
-ResidentPtr resident_copy(const Contents& contents, const Sharding& sharding);
+ResidentPtr resident_copy(const Contents& contents, const Sharding& sharding, int64_t turn = 0);
 
 // Puts `value`, which has these contents, in `sharding`, where it then stays.
-ResidentPtr settle(const ValuePtr& value, const Contents& contents, const Sharding& sharding);
+ResidentPtr settle(const ValuePtr& value, const Contents& contents, const Sharding& sharding, int64_t turn = 0);
 
 }  // namespace shardwise::execution

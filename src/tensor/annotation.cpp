@@ -1,6 +1,7 @@
 #include "tensor/annotation.h"
 
 #include <algorithm>
+#include <atomic>
 
 #include "base/error.h"
 #include "base/hash.h"
@@ -44,7 +45,10 @@ ValuePtr move_to_devices(const ValuePtr& value, const Sharding& sharding) {
   if (is_in_job()) {
     agree_on("shard", hash_combine(from.resident->sharding.hash(), sharding.hash()), {from});
   }
-  return resident_value(resident_copy(from, Sharding(sharding.layout())), sharding.mesh());
+  // The weights of a model that moves to a pipeline must not all wait on one stage.
+  static std::atomic<int64_t> moves = 0;
+  const int64_t move = is_pipeline(sharding.mesh()) ? moves++ : 0;
+  return resident_value(resident_copy(from, Sharding(sharding.layout()), move), sharding.mesh());
 }
 
 ValuePtr constrain(const ValuePtr& value, const Sharding& sharding) {

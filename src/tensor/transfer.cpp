@@ -15,7 +15,6 @@
 #include "lazy/layouts.h"
 #include "lazy/pending.h"
 #include "lazy/scopes.h"
-#include "mesh/stages.h"
 #include "tensor/annotation.h"
 #include "tensor/copy.h"
 #include "tensor/read_check.h"
@@ -104,17 +103,13 @@ Values readers_of(const Values& values) {
   return readers;
 }
 
-// Those that await their stage get one for now, and each stage about as many.
-void spread_over_stages(Values values) {
-  std::erase_if(values, [](const ValuePtr& value) { return !awaits_its_stage(value); });
-  for (size_t i = 0; i < values.size(); ++i) {
-    const ValuePtr& value = resolve(values[i]);
-    const Sharding layout(value->upload_layout.value().layout());
-    const auto stage = static_cast<int>(i * stage_count(layout.mesh()) / values.size());
-    const ResidentPtr resident =
-        settle(value, contents_of(value), on_mesh(layout, stage_of(layout.mesh(), stage)));
-    const auto lock = lock_graph();
-    resident->is_provisional = true;
+// Those that await their stage get one for now, in turn.
+void spread_over_stages(const Values& values) {
+  int64_t turn = 0;
+  for (const ValuePtr& given : values) {
+    if (!awaits_its_stage(given)) continue;
+    const ValuePtr& value = resolve(given);
+    settle(value, contents_of(value), Sharding(value->upload_layout.value().layout()), turn++);
   }
 }
 

@@ -165,22 +165,22 @@ def test_what_no_model_has_placed_moves_to_where_the_first_one_reads_it():
 def test_a_transfer_into_weights_leaves_their_stages_open():
     layers = on(pipeline(stage=3), [np.zeros_like(w) for w in LAYERS])[::-1]
     sw.transfer([sw.asarray(w) for w in LAYERS[::-1]], layers[::-1])
-    assert stages_of(layers) == [2, 2, 1, 1, 0, 0]
+    assert stages_of(layers) == [2, 1, 0, 2, 1, 0]
     close(loss(layers, ROWS), loss(LAYERS, ROWS).numpy())
     assert stages_of(layers) == [0, 0, 1, 1, 2, 2]
 
 
 def test_weights_stay_in_a_loop_that_reads_only_the_loss_and_in_two_steps_at_once():
     layers, wanted = on(pipeline(stage=3)), LAYERS
-    for count in range(6):
-        if count == 4:
+    for count in range(8):
+        if count == 6:
             sw.reset_metrics()
         layers, value = descend(layers, ROWS)
         value.item()
     assert sw.metrics()["compiles"] == 0
     sw.sync(layers)
     assert stages_of(layers) == [0, 0, 1, 1, 2, 2]
-    for _ in range(6):
+    for _ in range(8):
         wanted = descend(wanted, ROWS)[0]
     close(layers[3], wanted[3].numpy())
 
@@ -203,6 +203,43 @@ def test_an_update_that_may_be_skipped_leaves_the_state_on_its_stages(scale):
     results = sw.jit(guarded, donate=(0, 1), microbatches=2)(on(mesh), on(mesh), x)
     assert stages_of(results) == [0, 0, 1, 1, 2, 2] * 2
     sw.tree_map(lambda a, b: close(a, b.numpy()), results, sw.jit(guarded)(LAYERS, LAYERS, x))
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_weights_that_are_made_in_the_first_step_find_their_stages(trains):
+    def biased(layers, x):
+        return loss([w + bias for w, bias in layers], x)
+
+    mesh = pipeline(stage=3)
+    layers = [on(mesh, [sw.random.normal(i, (24, 24)) / 5, sw.zeros(24)]) for i in range(6)]
+    if trains:
+        layers = [[w, bias] for w, (_, bias) in zip(descend([w for w, _ in layers], ROWS)[0], layers)]
+        sw.sync(layers)
+    else:
+        sw.sync(biased(layers, ROWS))
+    assert stages_of([w for w, _ in layers]) == [0, 0, 1, 1, 2, 2]
+    sw.sync(sw.jit(sw.grad(biased))(layers, ROWS))
+    assert stages_of([bias for _, bias in layers]) == [0, 0, 1, 1, 2, 2]
+
+
+def test_a_model_from_another_mesh_waits_on_all_stages():
+    layers = on(sw.Mesh({"data": 2}))
+    sw.sync(layers)
+    assert sorted(stages_of(on(pipeline(stage=3), layers))) == [0, 0, 1, 1, 2, 2]
+
+
+def test_a_matrix_that_every_layer_multiplies_by_is_copied_to_their_stages():
+    def rotated(layers, rotation, x):
+        for w in layers:
+            x = sw.tanh(x @ w) @ rotation
+        return sw.mean(x * x)
+
+    mesh = pipeline(H100, stage=4)
+    *layers, rotation, x = (
+        sw.placeholder((rows, 4096), sw.bfloat16, mesh, ()) for rows in [4096] * 17 + [16 * 8192]
+    )
+    step = sw.jit(sw.grad(rotated), microbatches=16, schedule="1f1b")
+    assert step.compile(layers, rotation, x).plan.idle_share < 0.22
 
 
 def test_first_values_are_spread_over_the_stages():
@@ -228,6 +265,22 @@ def test_work_follows_pinned_weights(pins):
     assert stages == [0, 0, 0, 0, 1, 2] if None in pins else stages == list(pins)
     cuts = sum(a != b for a, b in itertools.pairwise(stages))
     assert cuts <= crossings <= cuts + 0.5  # a second stage may read the batch
+
+
+@pytest.mark.parametrize("pins", [{0: 2}, {0: 0, 5: 0}, {5: 1}])
+def test_a_few_pins_leave_no_stage_without_work(pins):
+    mesh = pipeline(stage=3)
+    homes = [stage_of(mesh, pins[i]) if i in pins else mesh for i in range(6)]
+    layers = [sw.shard(w, home, ()) for w, home in zip(LAYERS, homes, strict=True)]
+    stages = stages_of(sw.jit(descend, donate=0, microbatches=7)(layers, ROWS)[0])
+    assert all(stages[i] == pin for i, pin in pins.items())
+    assert set(stages) == {0, 1, 2} and max(map(stages.count, stages)) <= 3
+
+
+def test_a_model_trains_in_whatever_order_its_parts_have_run_before():
+    layers = on(pipeline(stage=3))
+    sw.sync(loss([layers[i] for i in (3, 1, 4, 2)], ROWS))
+    close(sw.jit(descend, microbatches=7)(layers, ROWS)[0][0], descend(LAYERS, ROWS)[0][0].numpy())
 
 
 def test_tensors_of_different_stages_meet_anywhere():

@@ -40,6 +40,12 @@ StageAssigner::StageAssigner(const FlatGraph& flat, const Units& units,
   const auto is_open = [](const std::optional<int>& pin) { return !pin; };
   is_all_open_ =
       std::ranges::all_of(pins_.inputs, is_open) && std::ranges::all_of(pins_.outputs, is_open);
+  // A tensor's next value stays on its stage, or a loop of steps would wander and recompile.
+  for (size_t i = 0; i < pins_.outputs.size(); ++i) {
+    const ValueId old = units.updated[i];
+    if (pins_.outputs[i] || old == kNoValue || flat.info_of(old).role != Role::Input) continue;
+    pins_.outputs[i] = pins_.inputs[flat.graph.producer(old).attrs.integer("index")];
+  }
   merge_carries();
   add_edges(inputs);
   if (!units.units.empty()) {
@@ -208,6 +214,10 @@ void StageAssigner::keep_light_heads_with_tables(double link_rate) {
     costs_[index].stage =
         costs_[std::ranges::find(units, table, &Unit::weight) - units.begin()].stage;
   }
+}
+
+bool StageAssigner::is_adrift(ValueId value) const {
+  return units_.sources[value] != kNoValue && !is_connected_[vertex_of(value)];
 }
 
 bool StageAssigner::has_open_units() const {

@@ -41,6 +41,10 @@ class StageAssigner {
   bool has_open_units() const;
   bool is_all_open() const { return is_all_open_; }
 
+  // Whether no other tensor has a say in the stage of an input or an output, such as zeros that
+  // were folded into their readers.
+  bool is_adrift(ir::ValueId value) const;
+
  private:
   void merge_carries();
   void add_edges(const std::vector<Input>& inputs);

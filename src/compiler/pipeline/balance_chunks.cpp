@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 #include <numeric>
+#include <utility>
 
 #include "base/lists.h"
 
@@ -16,6 +17,9 @@ constexpr double kEmptyChunkCost = 1e9;
 
 // Open units simply follow their neighbours if the pins go round more often than this.
 constexpr int kMostRounds = 16;
+
+// Another way round the stages must be this many times as fast as the plain one.
+constexpr double kWorthAnotherWay = 1.1;
 
 // Recomputing all residuals repeats the forward pass.
 constexpr double kForwardShare = 1.0 / 3;
@@ -59,6 +63,10 @@ class Balancer {
       before_.push_back({sum.seconds + unit.seconds, sum.state_bytes + unit.state_bytes,
                          sum.residual_bytes + unit.residual_bytes});
       has_pins_ |= unit.stage.has_value();
+    }
+    crowding_.resize(options.stages);
+    for (const int stage : stages_) {
+      crowding_[stage] += static_cast<double>(options.stages) / static_cast<double>(stages_.size());
     }
     mean_ = std::max(before_.back().seconds / static_cast<double>(stages_.size()), 1e-30);
   }
@@ -106,6 +114,7 @@ class Balancer {
     double seconds = before_[end].seconds - before_[begin].seconds;
     seconds *= 1 + slowdown(stage, begin, end);
     seconds += units_[end - 1].cut_seconds + (begin > 0 ? units_[begin - 1].cut_seconds : 0);
+    seconds *= crowding_[stage];
     const double square = (seconds / mean_) * (seconds / mean_);
     const double cost = square * square * square * square;
     return cost < kEmptyChunkCost / 4 ? cost : kEmptyChunkCost / 4 + std::min(square, 1e8);
@@ -129,6 +138,7 @@ class Balancer {
   const ChunkOptions& options_;
   const std::vector<int> stages_;  // by chunk
   std::vector<UnitCost> before_;   // sums, by the number of units
+  std::vector<double> crowding_;  // by stage: its number of chunks, over the mean
   double mean_ = 0;
   bool has_pins_ = false;
 };
@@ -141,19 +151,55 @@ std::vector<int> following_the_pins(const std::vector<UnitCost>& units) {
   return stages;
 }
 
-std::vector<int> stages_of_units(const std::vector<UnitCost>& units, const ChunkOptions& options) {
-  const auto count_of = [&](const auto& is_so) { return std::ranges::count_if(units, is_so); };
-  const int64_t open = count_of([](const UnitCost& unit) { return !unit.stage; });
-  const std::vector<int> cycle = cycle_of(units, options.stages);
-  int rounds = rounds_of_pins(units, cycle);
-  if (open == 0 || rounds > kMostRounds) return following_the_pins(units);
-  if (count_of([](const UnitCost& unit) { return !unit.stage && unit.has_own_weight; }) > 0) {
-    rounds = std::max(rounds, std::min<int>(options.rounds, std::ssize(units) / options.stages));
-  }
+std::vector<int> going_round(const std::vector<int>& cycle, int rounds) {
   std::vector<int> stages;
   for (int round = 0; round < rounds; ++round) append(stages, cycle);
-  if (open == std::ssize(units)) stages.resize(std::min(stages.size(), units.size()));
-  return Balancer(units, options, std::move(stages)).run();
+  return stages;
+}
+
+// Lower is better: an order that a schedule can run, and then the time of the busiest stage.
+std::pair<bool, double> rank_of(std::vector<int> stages, const std::vector<UnitCost>& units) {
+  std::vector<double> seconds(std::ranges::max(stages) + 1);
+  for (size_t unit = 0; unit < units.size(); ++unit) seconds[stages[unit]] += units[unit].seconds;
+  stages.erase(std::ranges::unique(stages).begin(), stages.end());
+  return {!period_of(stages), std::ranges::max(seconds)};
+}
+
+std::vector<int> stages_of_units(const std::vector<UnitCost>& units, const ChunkOptions& options) {
+  const auto is_open = [](const UnitCost& unit) { return !unit.stage; };
+  const int wanted = std::clamp<int>(std::ssize(units) / options.stages, 1, options.rounds);
+  std::vector<int> cycle = cycle_of(units, options.stages);
+  if (std::ranges::all_of(units, is_open)) {
+    std::vector<int> stages = going_round(cycle, wanted);
+    stages.resize(std::min(stages.size(), units.size()));
+    return Balancer(units, options, std::move(stages)).run();
+  }
+  if (std::ranges::none_of(units, is_open) || rounds_of_pins(units, cycle) > kMostRounds) {
+    return following_the_pins(units);
+  }
+  const auto balanced = [&](int rounds, int more_chunks) {
+    std::vector<int> stages = going_round(cycle, std::max(rounds, rounds_of_pins(units, cycle)));
+    stages.insert(stages.end(), cycle.begin(), cycle.begin() + more_chunks);
+    return Balancer(units, options, std::move(stages)).run();
+  };
+  const auto is_movable = [](const UnitCost& unit) { return !unit.stage && unit.has_own_weight; };
+  if (std::ranges::none_of(units, is_movable)) return balanced(1, 0);
+
+  // A few pins may call for a way round that starts at another stage, or ends in mid-round.
+  std::vector<int> best = balanced(wanted, 0);
+  const int first = std::ranges::find_if_not(units, is_open)->stage.value_or(0);
+  const int last = std::find_if_not(units.rbegin(), units.rend(), is_open)->stage.value_or(0);
+  for (int turn = 0; turn < 2; ++turn) {
+    for (const int more : {0, static_cast<int>(index_of(cycle, last)) + 1}) {
+      std::vector<int> other = balanced(wanted, more);
+      const auto [is_irregular, seconds] = rank_of(other, units);
+      if (std::pair(is_irregular, kWorthAnotherWay * seconds) < rank_of(best, units)) {
+        best = std::move(other);
+      }
+    }
+    std::ranges::rotate(cycle, std::ranges::find(cycle, first));
+  }
+  return best;
 }
 
 // Residuals that are recomputed are held for one microbatch at most.

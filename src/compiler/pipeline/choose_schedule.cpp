@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "base/error.h"
-#include "ir/batch.h"
 #include "mesh/stages.h"
 
 namespace shardwise::compiler {
@@ -62,13 +61,7 @@ void check_enough_work(const Request& request, const Units& units) {
       stage_count(request.mesh), count == 1 ? "1 weight" : fmt::format("{} weights", count));
 }
 
-// A model that only runs forward may read a part of its weights, as a decoder does. And "auto"
-// makes the best of any order.
-bool must_be_in_order(const Request& request, const Units& units) {
-  return (units.has_backward || std::ranges::any_of(request.inputs, &Input::is_batch)) &&
-         (request.schedule || request.microbatches != ir::kFastestCount);
-}
-
+// An order that earlier work has left is none of the user's doing, and gets a staggered schedule.
 void check_order(const FlatGraph& flat, const Assignment& assignment) {
   std::vector<int> stages = assignment.stages;
   stages.resize(assignment.model_chunks);
@@ -120,7 +113,7 @@ std::optional<FittedPipeline> choose_schedule(const Unscheduled& step, const Req
     Assignment assignment = assigner.assign(
         {stages, choice.rounds, request.memory_limit,
          microbatches_in_flight(choice.schedule, stages, choice.rounds, microbatches)});
-    if (must_be_in_order(request, units)) check_order(flat, assignment);
+    if (std::ranges::any_of(request.inputs, &Input::is_pinned)) check_order(flat, assignment);
     const bool goes_round = assignment.model_chunks > stages;
     const bool is_1f1b = choice.schedule == Schedule::OneForwardOneBackward;
     fitters.emplace_back(flat, units, std::move(assignment),
@@ -151,7 +144,15 @@ std::optional<FittedPipeline> choose_schedule(const Unscheduled& step, const Req
   if (!best) return std::nullopt;
   FittedPipeline result = std::move(*best);
   if (limit) result = winner->with_more_overlap(std::move(result), *limit);
-  result.pipeline.is_provisional = is_provisional;
+  const auto provisional = [&](const ir::Values& ports, const std::vector<std::optional<int>>& pinned) {
+    std::vector<bool> flags;
+    for (size_t i = 0; i < ports.size(); ++i) {
+      flags.push_back(is_provisional || (!pinned[i] && assigner.is_adrift(ports[i])));
+    }
+    return flags;
+  };
+  result.pipeline.provisional_inputs = provisional(flat.graph.inputs(), pins.inputs);
+  result.pipeline.provisional_outputs = provisional(flat.graph.outputs(), pins.outputs);
   return result;
 }
 

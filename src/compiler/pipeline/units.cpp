@@ -59,11 +59,13 @@ class UnitFinder {
   }
 
   Units run() {
+    place_random_weights();
     for (NodeId id = 0; id < graph_.node_count(); ++id) visit(id);
     for (NodeId id = 0; id < graph_.node_count(); ++id) {
       const auto turn = turns_.find(flat_.nodes[id].loop);
       found_.is_forward.push_back(turn != turns_.end() && id <= turn->second);
     }
+    free_later_uses_of_shared_weights();
     follow_with_gradients();
     follow_with_updates();
     return std::move(found_);
@@ -95,7 +97,8 @@ class UnitFinder {
     const ValueId source = found_.sources[x];
     const bool is_hoisted =
         source != kNoValue && is_in_loop(reader) && !is_in_loop(graph_.producer_id(source));
-    return is_hoisted ? source : kNoValue;
+    if (!is_hoisted) return kNoValue;
+    return updated_[source] != kNoValue ? updated_[source] : source;
   }
 
   void visit(NodeId id) {
@@ -234,6 +237,53 @@ class UnitFinder {
     must_be_placed_[id] = true;
   }
 
+  // Weights that are drawn in this very graph, as in a first step without jit, are no inputs.
+  void place_random_weights() {
+    std::vector<bool> has_data(graph_.node_count());
+    std::vector<bool> is_random(graph_.node_count());
+    for (NodeId id = 0; id < graph_.node_count(); ++id) {
+      const Node& node = graph_.node(id);
+      has_data[id] = is_in_loop(id) || (node.is(ops::parameter) && !flat_.is_scalar(node.results[0]));
+      is_random[id] = node.is(ops::threefry);
+      for (const ValueId x : node.operands) {
+        const NodeId from = graph_.producer_id(base_of(graph_, x));
+        has_data[id] = has_data[id] || has_data[from];
+        is_random[id] = is_random[id] || is_random[from];
+        if (is_random[from] && !has_data[from] && (is_heavy(node) || is_lookup(graph_, node))) {
+          must_be_placed_[from] = true;
+        }
+      }
+      has_data[id] = has_data[id] || is_heavy(node);
+    }
+  }
+
+  // A weight that the forward pass comes back to, such as a rotation in every layer, would draw all
+  // that work to its stage. Those uses go with their activations instead, and read a copy.
+  void free_later_uses_of_shared_weights() {
+    std::set<NodeId> firsts;  // of any unit in any loop
+    const auto is_first = [&](const std::vector<NodeId>& uses, size_t i) {
+      return i == 0 || flat_.nodes[uses[i]].loop != flat_.nodes[uses[i - 1]].loop;
+    };
+    for (const Unit& unit : found_.units) {
+      for (size_t i = 0; i < unit.uses.size(); ++i) {
+        if (is_first(unit.uses, i)) firsts.insert(unit.uses[i]);
+      }
+    }
+    for (Unit& unit : found_.units) {
+      std::vector<NodeId> kept;
+      bool is_shared = false;
+      for (size_t i = 0; i < unit.uses.size(); ++i) {
+        const NodeId use = unit.uses[i];
+        if (is_first(unit.uses, i)) {
+          kept.push_back(use);
+        } else if (found_.is_forward[use] && *firsts.upper_bound(unit.uses[i - 1]) < use) {
+          is_shared = true;
+        }
+      }
+      if (is_shared) unit.uses = std::move(kept);
+    }
+  }
+
   // A weight multiplies an activation and then a cotangent. The product of those two is its
   // gradient.
   void follow_with_gradients() {
@@ -263,6 +313,7 @@ class UnitFinder {
   // An output that is a weight's next value, whether or not that is donated.
   void follow_with_updates() {
     for (const ValueId output : graph_.outputs()) {
+      found_.updated.push_back(batches_.contains(updated_[output]) ? kNoValue : updated_[output]);
       for (const bool looks_up : {false, true}) {
         const auto found = unit_of_.find({updated_[output], looks_up});
         if (found == unit_of_.end() || found_.units[found->second].is_copy) continue;

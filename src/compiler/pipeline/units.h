@@ -30,6 +30,9 @@ struct Units {
   // By value: the weight that it is a view, cast or gathered copy of, if any.
   ir::Values weights;
 
+  // By output: the input that it is a later value of, if any.
+  ir::Values updated;
+
   // By node: whether it comes no later than the first use of the last unit in its loop.
   std::vector<bool> is_forward;
   bool has_backward = false;

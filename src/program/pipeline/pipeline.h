@@ -95,8 +95,9 @@ struct Pipeline {
   int chunks = 1;
   double recomputed_flops = 0;
 
-  // Whether no model chose the stages, so that what it reads and writes may move later.
-  bool is_provisional = false;
+  // By input and by output: whether no model and no pin chose its stage, so that it may move later.
+  std::vector<bool> provisional_inputs;
+  std::vector<bool> provisional_outputs;
 };
 
 // The Program of a task, for the devices of its stage.

@@ -168,6 +168,7 @@ std::vector<compiler::Input> Trace::wishes() const {
   for (const Argument& argument : arguments_) {
     if (!argument.input) continue;
     wishes[*argument.input].is_batch = argument.is_batch;
+    wishes[*argument.input].is_pinned = argument.annotation && argument.annotation->mesh().stage();
     if (context_->automatic) wishes[*argument.input].sharding = argument.annotation;
   }
   for (const Result& result : results_) {

@@ -114,7 +114,7 @@ std::vector<Tensor> Trace::run(const std::vector<Tensor>& arguments) const {
     for (size_t i = 0; i < compiled->outputs.size(); ++i) {
       outputs.push_back(
           lazy::absent_memory(compiled->output_ports()[i].type, compiled->outputs[i]));
-      outputs.back()->is_provisional = compiled->is_provisional();
+      outputs.back()->is_provisional = compiled->is_provisional_output(i);
     }
     return results_of(call, outputs);
   }
