@@ -341,3 +341,24 @@ def test_threads_that_share_a_pending_update_apply_it_once(pair):
             views = [shared * (i + 1) for i in range(4)]
             for i, array in enumerate(threads.map(sw.Tensor.numpy, views)):
                 assert (array == (start + 1) * (i + 1)).all()
+
+
+@pytest.mark.parametrize("depth", [40, 256, 700])
+@pytest.mark.parametrize("spec", [(), ("x", None), (None, "x")])
+def test_a_product_that_adds_to_a_sum_in_place_rounds_as_a_separate_addition(depth, spec, tmp_path):
+    rng, mesh = np.random.default_rng(depth), sw.Mesh({"x": 3})
+    total, x, y = (
+        rng.standard_normal(s, np.float32) for s in [(400, 500), (depth, 400), (depth, 500)]
+    )
+    expected = total + sw.jit(lambda x, y: sw.shard(x.T @ y, mesh, spec))(x, y).numpy()
+    add = sw.jit(lambda total, x, y: total + sw.shard(x.T @ y, mesh, spec), donate=0)
+    with sw.profile(tmp_path / "trace.json"):
+        actual = add(sw.shard(total, mesh, spec), x, y).numpy()
+    np.testing.assert_array_equal(actual, expected)
+    assert ("fused add" in (tmp_path / "trace.json").read_text()) == (depth > 256)
+
+
+def test_a_product_of_the_sum_itself_reads_it_before_it_is_overwritten():
+    x = np.random.default_rng(0).standard_normal((200, 200), np.float32)
+    actual = sw.jit(lambda x: x + x @ x.T, donate=0)(sw.asarray(x) + 0).numpy()
+    np.testing.assert_allclose(actual, x + x @ x.T, atol=1e-3)

@@ -195,3 +195,21 @@ def test_a_bad_stage_ends_the_job_and_is_named(how, message):
     output = run_job(go_wrong, how, processes=3, fails=True, SHARDWISE_TIMEOUT=limit)
     assert re.search(message, output), output
     assert not re.search(r"waited for process [12]|[12]\) has died|(?m:^finished)", output)
+
+
+def use_a_plugin_in_a_job(spy_path):
+    """The CPU plugin cannot run across processes, so the second pipeline only starts."""
+    spy = Spy(spy_path)
+    check_losses(pipeline(spy.mesh.backend, [1, 3], stage=2), microbatches=2)
+    print("alone it ran", flush=True)
+    spy["stalls_in_call"] = 1
+    value = sw.jit(loss)(weights(pipeline(spy.mesh.backend, [0, 1], stage=2)), tokens())
+    if sw.process_index() == 1:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    sw.sync(value)
+
+
+def test_a_stage_that_freezes_on_a_plugin_is_named(spy_path):
+    output = run_job(use_a_plugin_in_a_job, spy_path, processes=2, fails=True, SHARDWISE_TIMEOUT="8")
+    assert output.count("alone it ran") == 2
+    assert "PeerError: pipeline: process 0 (stage 0) has waited for process 1 (stage 1)" in output

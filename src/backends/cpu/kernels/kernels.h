@@ -22,8 +22,9 @@ KernelPtr bind_cumulative(const Binding& binding);
 KernelPtr bind_sort(const Binding& binding);  // and top_k
 
 KernelPtr bind_dot(const Binding& binding);
-KernelPtr bind_grouped(const Binding& binding);  // grouped_dot and grouped_outer
-KernelPtr bind_conv(const Binding& binding);     // and its two gradients
+KernelPtr bind_adding_dot(const Binding& binding);  // adds to its result; null if it cannot
+KernelPtr bind_grouped(const Binding& binding);     // grouped_dot and grouped_outer
+KernelPtr bind_conv(const Binding& binding);        // and its two gradients
 
 // These take float32 only, and work over the last axis. Each also binds its op's gradient.
 KernelPtr bind_softmax(const Binding& binding);

@@ -5,7 +5,9 @@
 #include <utility>
 
 #include "backends/cpu/exchange/remote.h"
+#include "backends/cpu/kernels/kernels.h"
 #include "backends/cpu/memory/body_frame.h"
+#include "backends/cpu/run/accumulation.h"
 #include "base/job.h"
 #include "base/saturating.h"
 #include "ir/grouped.h"
@@ -26,6 +28,10 @@ struct KernelPlan {
   const BodyFrame* body_frame = nullptr;
   const Instruction* instruction = nullptr;
   int step = 0;
+
+  // For a dot that may add to this sum. The plan is then also that of the next instruction and
+  // step.
+  std::optional<ir::ValueId> sum;
 };
 
 // A step that waits for the signal which came `lag` before the latest.
@@ -157,7 +163,9 @@ class ProgramBinder {
 
   void plan_steps(const BodyFrame& body_frame) {
     std::unordered_map<ir::NodeId, Start> starts;
-    for (const Instruction& instruction : body_frame.program().instructions) {
+    const std::vector<Instruction>& instructions = body_frame.program().instructions;
+    for (size_t index = 0; index < instructions.size(); ++index) {
+      const Instruction& instruction = instructions[index];
       const ir::NodeId node = instruction.nodes.back();
       const bool is_ragged = body_frame.program().graph.node(node).is(ir::ops::ragged_exchange);
       if (instruction.kind == Instruction::Kind::ExchangeStart) {
@@ -171,8 +179,10 @@ class ProgramBinder {
       } else if (instruction.kind == Instruction::Kind::Repeat) {
         plan_repeat(body_frame, instruction);
       } else if (!is_unstored_iota(body_frame.program(), instruction)) {
-        kernels_.push_back(
-            {&body_frame, &instruction, add_work(Role::Kernel, body_frame, instruction)});
+        kernels_.push_back({&body_frame, &instruction,
+                            add_work(Role::Kernel, body_frame, instruction),
+                            sum_added_to(body_frame.program(), index)});
+        if (kernels_.back().sum) add_work(Role::Kernel, body_frame, instructions[++index]);
       }
     }
   }
@@ -277,31 +287,51 @@ class ProgramBinder {
   }
 
   void bind_kernels(const KernelPlan& plan, int team, Tally& tally) {
-    const BodyFrame& body_frame = *plan.body_frame;
-    const Instruction& instruction = *plan.instruction;
-    const ir::NodeId node = body_frame.launched_node(instruction.nodes.back());
-    BoundProgram::Step& step = bound_.steps[plan.step];
     const Range devices = teams_.positions[team];
     for (int device = devices.begin; device < devices.end; ++device) {
       const int position = bound_.positions[device];
-      std::vector<LocalView> results = locate_all(body_frame, instruction.results, position);
-      const auto is_empty = [](const LocalView& view) { return element_count(view.box) == 0; };
-      if (std::all_of(results.begin(), results.end(), is_empty)) continue;
-      const Binding binding{body_frame.program().graph, instruction,
-                            locate_all(body_frame, instruction.operands, position),
-                            std::move(results), step.is_shared ? teams_.team_size : 1};
-      KernelPtr kernel = binder_(binding);
-      tally.scratch_bytes = std::max(tally.scratch_bytes, kernel->scratch_bytes());
-      const int64_t shared = kernel->shared_scratch_bytes();
-      const BodyFrame::Scratch planned = body_frame.scratch_of(instruction, position);
-      std::optional<int64_t> offset;
-      if (shared > 0 && shared <= planned.bytes) {
-        offset = planned.offset;
-      } else {
-        tally.shared_scratch_bytes = std::max(tally.shared_scratch_bytes, shared);
+      const ir::Values& results = plan.instruction->results;
+      if (!plan.sum) {
+        bind_on(position, plan, results, binder_, team, tally);
+        continue;
       }
-      step.tasks[team].push_back(kernel_task(std::move(kernel), binding, node, position, offset));
+      const KernelPlan add{plan.body_frame, plan.instruction + 1, plan.step + 1};
+      const ir::Values& sums = add.instruction->results;
+      if (adds_in_place(*plan.body_frame, *add.instruction, *plan.sum, position) &&
+          bind_on(position, plan, sums, bind_adding_dot, team, tally)) {
+        continue;
+      }
+      bind_on(position, plan, results, binder_, team, tally);
+      bind_on(position, add, sums, binder_, team, tally);
     }
+  }
+
+  // Returns false if `binder` has no kernel for it.
+  bool bind_on(int position, const KernelPlan& plan, const ir::Values& written, KernelBinder binder,
+               int team, Tally& tally) {
+    const BodyFrame& body_frame = *plan.body_frame;
+    const Instruction& instruction = *plan.instruction;
+    BoundProgram::Step& step = bound_.steps[plan.step];
+    std::vector<LocalView> results = locate_all(body_frame, written, position);
+    const auto is_empty = [](const LocalView& view) { return element_count(view.box) == 0; };
+    if (std::all_of(results.begin(), results.end(), is_empty)) return true;
+    const Binding binding{body_frame.program().graph, instruction,
+                          locate_all(body_frame, instruction.operands, position),
+                          std::move(results), step.is_shared ? teams_.team_size : 1};
+    KernelPtr kernel = binder(binding);
+    if (!kernel) return false;
+    tally.scratch_bytes = std::max(tally.scratch_bytes, kernel->scratch_bytes());
+    const int64_t shared = kernel->shared_scratch_bytes();
+    const BodyFrame::Scratch planned = body_frame.scratch_of(instruction, position);
+    std::optional<int64_t> offset;
+    if (shared > 0 && shared <= planned.bytes) {
+      offset = planned.offset;
+    } else {
+      tally.shared_scratch_bytes = std::max(tally.shared_scratch_bytes, shared);
+    }
+    const ir::NodeId node = body_frame.launched_node(instruction.nodes.back());
+    step.tasks[team].push_back(kernel_task(std::move(kernel), binding, node, position, offset));
+    return true;
   }
 
   std::vector<Piece> pieces_of(const PullPlan& plan, int device) const {

@@ -61,7 +61,7 @@ onednn::PrimitivePtr native_bfloat16(const Product& product) {
 
 class DotKernel final : public Kernel {
  public:
-  explicit DotKernel(const Binding& binding) : threads_(binding.threads) {
+  DotKernel(const Binding& binding, bool adds) : threads_(binding.threads), adds_(adds) {
     if (element_count(binding.results[0].box) == 0) return;
     plan_ = plan_contraction(binding.node(), binding.operands[0], binding.operands[1],
                              binding.results[0]);
@@ -83,6 +83,11 @@ class DotKernel final : public Kernel {
                          Gemm(part),
                          native_bfloat16(part)});
     }
+  }
+
+  bool can_add() const {
+    const auto can = [](const Share& share) { return !share.native && share.gemm.can_add(); };
+    return !plan_.staging[kC] && std::ranges::all_of(shares_, can);
   }
 
   int64_t scratch_bytes() const override {
@@ -140,6 +145,8 @@ class DotKernel final : public Kernel {
       add_offsets(plan_.batch, step, at.data());
       if (share.native) {
         share.native->run(a + at[kA] * size, b + at[kB] * size, c + at[kC] * result_size, scratch);
+      } else if (adds_) {
+        share.gemm.add(a + at[kA] * size, b + at[kB] * size, c + at[kC] * result_size, scratch);
       } else {
         share.gemm.run(a + at[kA] * size, b + at[kB] * size, c + at[kC] * result_size, scratch);
       }
@@ -147,12 +154,19 @@ class DotKernel final : public Kernel {
   }
 
   int threads_;
+  bool adds_;  // to the result
   Contraction plan_;
   std::vector<Share> shares_;
 };
 
 }  // namespace
 
-KernelPtr bind_dot(const Binding& binding) { return std::make_unique<DotKernel>(binding); }
+KernelPtr bind_dot(const Binding& binding) { return std::make_unique<DotKernel>(binding, false); }
+
+KernelPtr bind_adding_dot(const Binding& binding) {
+  if (binding.operands[0].dtype != DType::Float32) return nullptr;
+  auto kernel = std::make_unique<DotKernel>(binding, true);
+  return kernel->can_add() ? std::move(kernel) : nullptr;
+}
 
 }  // namespace shardwise::cpu

@@ -121,8 +121,14 @@ void Gemm::run(const Product& part, const void* a, const void* b, void* c,
       static_cast<const std::byte*>(transposes_ ? a : b), static_cast<std::byte*>(c), scratch);
 }
 
+bool Gemm::can_add() const {
+  constexpr int64_t kWholeDepth = 256;  // sgemm may cut a longer sum itself
+  return !is_tiny_ && c_bytes_ == 0 && blocking_.routine == Routine::Sgemm && product_.k() > 0 &&
+         product_.k() <= std::min(blocking_.depth, kWholeDepth);
+}
+
 void Gemm::run_tiles(const Product& p, const std::byte* a, const std::byte* b, std::byte* c,
-                     std::byte* scratch) const {
+                     std::byte* scratch, bool adds) const {
   const int64_t result_size = size_of(p.result_dtype);
   for (int64_t row = 0; row < p.m(); row += blocking_.tile_rows) {
     for (int64_t column = 0; column < p.n(); column += blocking_.tile_columns) {
@@ -133,7 +139,7 @@ void Gemm::run_tiles(const Product& p, const std::byte* a, const std::byte* b, s
       std::byte* sums = c_bytes_ > 0 ? scratch + a_bytes_ + b_bytes_ : result;
       if (c_bytes_ > 0) tile.result_stride = padded_stride(tile.n(), compute_size_);
       run_tile(tile, a + p.a.offset(row, 0) * element_size_,
-               b + p.b.offset(0, column) * element_size_, sums, scratch);
+               b + p.b.offset(0, column) * element_size_, sums, scratch, adds);
       if (transposes_) {
         pack_panel(compute_dtype_, sums, tile.c().transposed(), result, p.result_stride);
       } else if (c_bytes_ > 0) {
@@ -146,7 +152,7 @@ void Gemm::run_tiles(const Product& p, const std::byte* a, const std::byte* b, s
 
 // Writes c in the compute dtype.
 void Gemm::run_tile(const Product& tile, const std::byte* a, const std::byte* b, std::byte* c,
-                    std::byte* scratch) const {
+                    std::byte* scratch, bool adds) const {
   const auto pack = [&](const std::byte* in, Matrix& matrix, std::byte* out) {
     const int64_t stride = padded_stride(matrix.columns, compute_size_);
     pack_panel(tile.dtype, in, matrix, out, stride);
@@ -167,7 +173,7 @@ void Gemm::run_tile(const Product& tile, const std::byte* a, const std::byte* b,
       block.b = tile.b.resized(block.k(), std::min(blocking_.width, tile.n() - column));
       const std::byte* block_b = b + tile.b.offset(k, column) * element_size_;
       if (blocking_.packs_b) block_b = pack(block_b, block.b, scratch + a_bytes_);
-      multiply(block, block_a, block_b, c + column * compute_size_, k > 0);
+      multiply(block, block_a, block_b, c + column * compute_size_, adds || k > 0);
     }
   }
 }

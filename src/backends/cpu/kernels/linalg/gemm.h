@@ -39,11 +39,18 @@ class Gemm {
   // This one computes `part`, which is the product resized to something no larger.
   void run(const Product& part, const void* a, const void* b, void* c, std::byte* scratch) const;
 
+  // Adds the product to c. It can if each sum is finished before it meets c, so that this rounds
+  // as a separate addition would.
+  bool can_add() const;
+  void add(const std::byte* a, const std::byte* b, std::byte* c, std::byte* scratch) const {
+    run_tiles(product_, a, b, c, scratch, true);
+  }
+
  private:
   void run_tiles(const Product& product, const std::byte* a, const std::byte* b, std::byte* c,
-                 std::byte* scratch) const;
+                 std::byte* scratch, bool adds = false) const;
   void run_tile(const Product& tile, const std::byte* a, const std::byte* b, std::byte* c,
-                std::byte* scratch) const;
+                std::byte* scratch, bool adds) const;
   void multiply(const Product& block, const void* a, const void* b, void* c, bool accumulate) const;
 
   Product product_;
