@@ -36,6 +36,7 @@ def test_every_workload_runs(tmp_path):
     assert re.search(r"with a window +\d", result.stdout)
     assert re.search(r"bfloat16 +\d", result.stdout)
     assert len(re.findall(r"(on MPI, tensor-parallel|MPI_Allreduce) +\d", result.stdout)) == 3
+    assert re.search(r"two stages: \S+, idle for [\d.]+%, and planned [\d.]+%", result.stdout)
     assert re.search(r"on the CPU plugin +\d", result.stdout)
     assert len(re.findall(r"Shardwise, data-parallel +\d", result.stdout)) == 2
     assert len(re.findall(r"(?m)^ *(GPT-2|MLP|conv) .* += +[\d.]+ += ", result.stdout)) == 12
