@@ -8,6 +8,7 @@
 #include "execution/ownership.h"
 #include "execution/program_cache.h"
 #include "lazy/handle.h"
+#include "lazy/layouts.h"
 #include "lazy/scopes.h"
 #include "shardwise/ops.h"
 #include "tensor/annotation.h"
@@ -34,8 +35,9 @@ void overwrite(const Tensor& target, const Resident& memory, const Contents& fro
   } else {
     transfer_into(from.resident->array, memory.array);
   }
+  const bool is_provisional = settled_layout(memory) != memory.sharding;
   auto written = std::make_shared<const Resident>(
-      Resident{memory.array, memory.sharding, content_id_of(from)});
+      Resident{memory.array, memory.sharding, content_id_of(from), is_provisional});
   std::optional<Mesh> mesh = annotation ? annotation->mesh() : mesh_of(target);
   rebind(target, {resident_value(std::move(written), std::move(mesh)), annotation});
 }

@@ -45,6 +45,7 @@ StageAssigner::StageAssigner(const FlatGraph& flat, const Units& units,
   if (!units.units.empty()) {
     measure_units(link_rate);
     pin_units();
+    keep_light_heads_with_tables(link_rate);
   } else if (is_all_open_) {
     spread_outputs(stages);
   }
@@ -125,6 +126,7 @@ std::vector<int> StageAssigner::fixed_by_units(const std::vector<int>& level_of_
     };
     if (!unit.is_copy) fix(vertex_of(unit.weight));
     for (const NodeId id : unit.uses) fix(vertices_[id]);
+    for (const NodeId id : unit.followers) fix(vertices_[id]);
   }
   return fixed;
 }
@@ -191,6 +193,20 @@ void StageAssigner::pin_units() {
     const Unit& unit = units_.units[index];
     const auto found = stages.find(unit.weight);
     if (!unit.is_copy && found != stages.end()) costs_[index].stage = found->second;
+  }
+}
+
+// In decoding, a tied head takes less time than its copy would take to cross, for every token.
+void StageAssigner::keep_light_heads_with_tables(double link_rate) {
+  if (units_.has_backward || has_open_units()) return;
+  const std::vector<Unit>& units = units_.units;
+  for (size_t index = 0; index < units.size(); ++index) {
+    const ValueId table = units[index].weight;
+    const double crossing = static_cast<double>(flat_.bytes_of(table)) / link_rate;
+    if (!units[index].is_copy || (!flat_.loops.empty() && costs_[index].seconds > crossing))
+      continue;
+    costs_[index].stage =
+        costs_[std::ranges::find(units, table, &Unit::weight) - units.begin()].stage;
   }
 }
 

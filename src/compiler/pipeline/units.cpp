@@ -37,10 +37,20 @@ class UnitFinder {
         must_be_placed_(graph_.node_count()),
         is_given_(graph_.value_count()),
         is_cheap_(graph_.value_count()),
+        becomes_output_(graph_.value_count()),
+        updated_(graph_.value_count(), kNoValue),
         found_{.sources = Values(graph_.value_count(), kNoValue),
                .weights = Values(graph_.value_count(), kNoValue)} {
     for (const ValueId output : graph_.outputs()) {
       must_be_placed_[graph_.producer_id(base_of(graph_, output))] = true;
+      becomes_output_[output] = true;
+    }
+    for (NodeId id = graph_.node_count(); id-- > 0;) {
+      const Node& node = graph_.node(id);
+      if (!becomes_output_[node.results[0]] || !keeps_elements(node)) continue;
+      for (const ValueId x : node.operands) {
+        if (have_one_size(x, node.results[0])) becomes_output_[x] = true;
+      }
     }
     for (const FlatGraph::Carry& carry : flat.carries) {
       must_be_placed_[graph_.producer_id(carry.first)] = true;
@@ -54,6 +64,8 @@ class UnitFinder {
       const auto turn = turns_.find(flat_.nodes[id].loop);
       found_.is_forward.push_back(turn != turns_.end() && id <= turn->second);
     }
+    follow_with_gradients();
+    follow_with_updates();
     return std::move(found_);
   }
 
@@ -104,6 +116,7 @@ class UnitFinder {
         is_cheap_[y] = true;
       } else {
         follow_weight(id);
+        follow_update(id);
         note_use(id);
       }
       if (!must_be_placed_[id] && make_local(id)) return;
@@ -130,6 +143,22 @@ class UnitFinder {
     const bool is_new = must_be_placed_[id] && is_float(graph_.dtype(y)) && !flat_.is_scalar(y);
     found_.weights[y] = weight == kNoValue && is_new ? y : weight;
     for (const ValueId result : node.results) is_cheap_[result] = true;
+  }
+
+  // A weight's next value is made from it element by element, and ends up as an output. The same
+  // graph reads that too if it has two steps, or the end of one and the start of the next.
+  void follow_update(NodeId id) {
+    const Node& node = graph_.node(id);
+    const ValueId y = node.results[0];
+    if (!keeps_elements(node)) return;
+    for (const ValueId x : node.operands) {
+      if (updated_[y] != kNoValue) break;
+      if (becomes_output_[y] && have_one_size(x, y)) {
+        updated_[y] = updated_[x] == kNoValue && found_.weights[x] == x ? x : updated_[x];
+      } else if (node.operands.size() == 1) {
+        updated_[y] = updated_[x];
+      }
+    }
   }
 
   bool make_local(NodeId id) {
@@ -165,6 +194,10 @@ class UnitFinder {
       const ValueId weight = weight_behind(x, id);
       if (weight != kNoValue && !batches_.contains(weight)) weights.push_back(weight);
     }
+    for (const ValueId x : operands) {
+      if (!weights.empty()) break;
+      if (updated_[x] != kNoValue && !batches_.contains(updated_[x])) weights = {updated_[x]};
+    }
     if (node.is(ops::repeat)) {
       std::ranges::stable_sort(weights, std::greater(),
                                [&](ValueId x) { return graph_.type(x).bytes(); });
@@ -185,7 +218,7 @@ class UnitFinder {
     if (is_new) found_.units.push_back({weights[0], unit_of_.contains({weights[0], !looks_up})});
     for (const ValueId other : weights) {
       if (node.is(ops::repeat)) {
-        unit_of_.try_emplace({other, false}, entry->second);
+        found_.weights_in_loops += unit_of_.try_emplace({other, false}, entry->second).second;
       } else if (!unit_of_.contains({other, false}) && !unit_of_.contains({other, true})) {
         batches_.insert(other);
       }
@@ -201,12 +234,56 @@ class UnitFinder {
     must_be_placed_[id] = true;
   }
 
+  // A weight multiplies an activation and then a cotangent. The product of those two is its
+  // gradient.
+  void follow_with_gradients() {
+    std::map<ValueId, std::set<size_t>> units_reading;
+    for (size_t index = 0; index < found_.units.size(); ++index) {
+      for (const NodeId id : found_.units[index].uses) {
+        for (const ValueId x : graph_.node(id).operands) {
+          if (weight_behind(x, id) == kNoValue) units_reading[found_.sources[x]].insert(index);
+        }
+      }
+    }
+    units_reading.erase(kNoValue);
+    for (NodeId id = 0; id < graph_.node_count(); ++id) {
+      const Node& node = graph_.node(id);
+      if (!node.op->has(kHeavy) || node.operands.size() != 2 || !weights_read_by(id).empty())
+        continue;
+      const std::set<size_t>& others = units_reading[found_.sources[node.operands[1]]];
+      for (const size_t index : units_reading[found_.sources[node.operands[0]]]) {
+        Unit& unit = found_.units[index];
+        if (others.contains(index) && have_one_size(node.results[0], unit.weight)) {
+          unit.followers.push_back(id);
+        }
+      }
+    }
+  }
+
+  // An output that is a weight's next value, whether or not that is donated.
+  void follow_with_updates() {
+    for (const ValueId output : graph_.outputs()) {
+      for (const bool looks_up : {false, true}) {
+        const auto found = unit_of_.find({updated_[output], looks_up});
+        if (found == unit_of_.end() || found_.units[found->second].is_copy) continue;
+        found_.units[found->second].followers.push_back(
+            graph_.producer_id(base_of(graph_, output)));
+      }
+    }
+  }
+
+  bool have_one_size(ValueId a, ValueId b) const {
+    return element_count(graph_.type(a).shape) == element_count(graph_.type(b).shape);
+  }
+
   FlatGraph& flat_;
   const Graph& graph_;
   const bool has_model_;
   std::vector<bool> must_be_placed_;  // by node
   std::vector<bool> is_given_;        // by value: an input, or made from inputs by Local nodes
   std::vector<bool> is_cheap_;        // by value: made from inputs by any light nodes
+  std::vector<bool> becomes_output_;  // by value, element by element
+  Values updated_;                    // by value: the weight that it is a later value of
   std::map<std::pair<ValueId, bool>, size_t> unit_of_;  // by weight, and whether it is looked up
   std::set<ValueId> batches_;                           // inputs that a weight has multiplied
   std::map<int, NodeId> turns_;                         // by loop: its last forward node

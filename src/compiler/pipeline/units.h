@@ -12,6 +12,10 @@ struct Unit {
   ir::ValueId weight = ir::kNoValue;
   bool is_copy = false;
   std::vector<ir::NodeId> uses;
+
+  // What belongs on its stage too, though this step may gain nothing by that: the products that
+  // give the weight's gradient, and an output that is its next value.
+  std::vector<ir::NodeId> followers;
 };
 
 // The model in a step, as far as a graph shows it.
@@ -29,6 +33,8 @@ struct Units {
   // By node: whether it comes no later than the first use of the last unit in its loop.
   std::vector<bool> is_forward;
   bool has_backward = false;
+
+  int weights_in_loops = 0;  // that only a loop or a branch reads, beside that of its unit
 };
 
 // Also marks the graph's Local nodes.
