@@ -12,6 +12,7 @@
 #include "execution/launch.h"
 #include "execution/ownership.h"
 #include "lazy/handle.h"
+#include "lazy/layouts.h"
 #include "lazy/pending.h"
 #include "lazy/scopes.h"
 #include "tensor/annotation.h"
@@ -102,9 +103,20 @@ Values readers_of(const Values& values) {
   return readers;
 }
 
+// Those that await their stage get one for now, in turn.
+void spread_over_stages(const Values& values) {
+  int64_t turn = 0;
+  for (const ValuePtr& given : values) {
+    if (!awaits_its_stage(given)) continue;
+    const ValuePtr& value = resolve(given);
+    settle(value, contents_of(value), Sharding(value->upload_layout.value().layout()), turn++);
+  }
+}
+
 // Leaves the destinations resident, with no recorded op that still needs their old values. Returns
 // their layouts.
 std::vector<Sharding> prepare(const std::vector<Tensor>& destinations) {
+  spread_over_stages(values_of(destinations));
   make_resident("transfer", values_of(destinations));
   const bool may_be_read = may_have_readers(destinations);
   const Values values = values_of(destinations);
@@ -113,7 +125,7 @@ std::vector<Sharding> prepare(const std::vector<Tensor>& destinations) {
   std::vector<Sharding> layouts;
   layouts.reserve(values.size());
   for (const Contents& contents : contents_of(values))
-    layouts.push_back(contents.resident->sharding);
+    layouts.push_back(settled_layout(*contents.resident));
   return layouts;
 }
 

@@ -41,6 +41,10 @@ class StageAssigner {
   bool has_open_units() const;
   bool is_all_open() const { return is_all_open_; }
 
+  // Whether no other tensor has a say in the stage of an input or an output, such as zeros that
+  // were folded into their readers.
+  bool is_adrift(ir::ValueId value) const;
+
  private:
   void merge_carries();
   void add_edges(const std::vector<Input>& inputs);
@@ -48,6 +52,7 @@ class StageAssigner {
   std::vector<int> fixed_by_units(const std::vector<int>& level_of_unit) const;
   void measure_units(double link_rate);
   void pin_units();
+  void keep_light_heads_with_tables(double link_rate);
   void fix_pinned(std::vector<int>& fixed, const Chunks& chunks, Assignment& assignment) const;
   void place_unconnected(const std::vector<int>& fixed, Assignment& assignment) const;
   int vertex_of(ir::ValueId value) const;

@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "base/error.h"
-#include "ir/batch.h"
 #include "mesh/stages.h"
 
 namespace shardwise::compiler {
@@ -41,12 +40,17 @@ std::vector<Choice> choices_for(const Request& request, const FlatGraph& flat, c
 }
 
 void check_enough_work(const Request& request, const Units& units) {
-  const bool is_a_step =
-      units.has_backward
-          ? request.microbatches != 1 ||
-                std::ranges::any_of(request.inputs,
-                                    [](const Input& input) { return input.donated_to.has_value(); })
-          : std::ranges::any_of(request.inputs, &Input::is_batch);
+  if (units.weights_in_loops + std::ssize(units.units) >= stage_count(request.mesh)) {
+    fail<ShardingError>(
+        "pipeline: the model's {} weights are read inside a loop or a branch, which runs on one of "
+        "the {} stages. Write the loop in Python or, if it adds up gradients, give jit "
+        "`microbatches` in its place.",
+        units.weights_in_loops + std::ssize(units.units), stage_count(request.mesh));
+  }
+  const bool is_a_step = (units.has_backward && request.microbatches != 1) ||
+                         std::ranges::any_of(request.inputs, [](const Input& input) {
+                           return input.donated_to || input.is_batch;
+                         });
   if (!is_a_step && !request.schedule) return;
   const size_t count = units.units.size();
   fail<ShardingError>(
@@ -57,6 +61,7 @@ void check_enough_work(const Request& request, const Units& units) {
       stage_count(request.mesh), count == 1 ? "1 weight" : fmt::format("{} weights", count));
 }
 
+// An order that earlier work has left is none of the user's doing, and gets a staggered schedule.
 void check_order(const FlatGraph& flat, const Assignment& assignment) {
   std::vector<int> stages = assignment.stages;
   stages.resize(assignment.model_chunks);
@@ -108,8 +113,7 @@ std::optional<FittedPipeline> choose_schedule(const Unscheduled& step, const Req
     Assignment assignment = assigner.assign(
         {stages, choice.rounds, request.memory_limit,
          microbatches_in_flight(choice.schedule, stages, choice.rounds, microbatches)});
-    if (request.schedule || request.microbatches != ir::kFastestCount)
-      check_order(flat, assignment);
+    if (std::ranges::any_of(request.inputs, &Input::is_pinned)) check_order(flat, assignment);
     const bool goes_round = assignment.model_chunks > stages;
     const bool is_1f1b = choice.schedule == Schedule::OneForwardOneBackward;
     fitters.emplace_back(flat, units, std::move(assignment),
@@ -140,7 +144,15 @@ std::optional<FittedPipeline> choose_schedule(const Unscheduled& step, const Req
   if (!best) return std::nullopt;
   FittedPipeline result = std::move(*best);
   if (limit) result = winner->with_more_overlap(std::move(result), *limit);
-  result.pipeline.is_provisional = is_provisional;
+  const auto provisional = [&](const ir::Values& ports, const std::vector<std::optional<int>>& pinned) {
+    std::vector<bool> flags;
+    for (size_t i = 0; i < ports.size(); ++i) {
+      flags.push_back(is_provisional || (!pinned[i] && assigner.is_adrift(ports[i])));
+    }
+    return flags;
+  };
+  result.pipeline.provisional_inputs = provisional(flat.graph.inputs(), pins.inputs);
+  result.pipeline.provisional_outputs = provisional(flat.graph.outputs(), pins.outputs);
   return result;
 }
 
