@@ -33,7 +33,7 @@ constexpr GpuModel kH100 = {.name = "h100",
                             .memory_bandwidth = 3.35e12,
                             .nvlink_bandwidth = 450e9,
                             .network_bandwidth = 50e9,
-                            .sustained_share = 0.63};
+                            .sustained_share = 0.6};
 
 constexpr GpuModel kB200 = {.name = "b200",
                             .device_kind = "NVIDIA B200",

@@ -56,8 +56,8 @@ def test_a_bad_name_is_refused(name, message):
 
 def test_each_dtype_has_its_own_rate_unless_the_rates_are_plain():
     square = [(16384, 16384)] * 2
-    assert flops_a_second(sw.matmul, square, sw.bfloat16) == pytest.approx(0.63 * 989e12, rel=0.05)
-    assert flops_a_second(sw.matmul, square, sw.float32) == pytest.approx(0.63 * 67e12, rel=0.05)
+    assert flops_a_second(sw.matmul, square, sw.bfloat16) == pytest.approx(0.6 * 989e12, rel=0.05)
+    assert flops_a_second(sw.matmul, square, sw.float32) == pytest.approx(0.6 * 67e12, rel=0.05)
     assert flops_a_second(sw.matmul, square, sw.float32, TWIN) == pytest.approx(
         H100.flops, rel=0.05
     )

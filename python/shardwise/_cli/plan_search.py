@@ -17,6 +17,7 @@ SHOWN = 5
 LAYER_BUDGET = 160  # finalists are planned until they have this many layers together
 MOST_FINALISTS = 4
 MARGIN = 1.1  # an estimate that is this much slower than the best is taken at its word
+SURPRISE = 1.2  # a plan that is this much slower than the next estimate earns another finalist
 
 REASONS = {  # by the fields of Seconds
     "small_pieces": "its pieces of work are smaller",
@@ -45,7 +46,10 @@ def search(devices: int, estimator: Estimator, plan: Callable[[Setting], Answer]
     for place, (estimate, _) in enumerate(contenders):
         is_close = estimate.seconds <= MARGIN * contenders[0].estimate.seconds
         has_fitted = any(answer.fits for answer in answers)
-        is_worth_it = place < finalists and is_close and not estimate.excess
+        is_surprise = place == finalists and all(
+            answer.plan.estimated_seconds > SURPRISE * estimate.seconds for answer in answers
+        )
+        is_worth_it = (is_surprise or (place < finalists and is_close)) and not estimate.excess
         if answers and not is_worth_it and (has_fitted or estimate.excess):
             break
         _report(f"Planning {_in_words(estimate.setting)}.")
@@ -88,11 +92,14 @@ def _in_words(setting: Setting) -> str:
 
 
 def _table(contenders: list[Contender], settings: int) -> str:
-    """The winner comes first."""
+    """The winner comes first. Estimates are scaled so that its own equals its plan."""
+    guess, best = contenders[0]
+    assert best is not None
+    scale = best.plan.estimated_seconds / guess.seconds
     rows = [("mesh", "microbatches", "schedule", "seconds", "")]
     for contender in contenders:
         (_, seconds, (sizes, count, schedule), _), answer = contender
-        time = f"{answer.plan.estimated_seconds:.4g}" if answer else f"~{seconds:.4g}"
+        time = f"{answer.plan.estimated_seconds:.4g}" if answer else f"~{scale * seconds:.4g}"
         reason = _why_it_lost(contender, contenders[0]) if len(rows) > 1 else "chosen"
         rows.append((_mesh_flag(sizes), str(count), schedule or "", time, reason))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -115,5 +122,6 @@ def _why_it_lost(loser: Contender, winner: Contender) -> str:
         ratio = loser.answer.plan.estimated_seconds / winner.answer.plan.estimated_seconds
     own, best = loser.estimate.parts._asdict(), winner.estimate.parts._asdict()
     loss, reason = max((own[part] - best[part], words) for part, words in REASONS.items())
-    slower = f"{ratio - 1:.1%} slower"
-    return f"{slower}: {reason}" if loss > 0 else slower
+    if ratio < 1.0005:
+        return "about as fast" if ratio > 0.99 else "it was not planned in full"
+    return f"{ratio - 1:.1%} slower{f': {reason}' * (loss > 0)}"

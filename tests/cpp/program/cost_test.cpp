@@ -48,13 +48,18 @@ TEST(ExchangeCost, AGatherAcrossHostsUsesTheSlowLinks) {
 
 TEST(ExchangeCost, WhatAHostGathersEntersItOnce) {
   const double outside = 120 * 160 / 4.0;
-  EXPECT_DOUBLE_EQ(exchange_seconds("<x*y, _>", "<_, _>"),
-                   outside / 10 + (150 * 160 - outside) / 1000);
+  EXPECT_DOUBLE_EQ(exchange_seconds("<x*y, _>", "<_, _>"), outside / 10);
+}
+
+TEST(ExchangeCost, TheSlowerOfItsTwoLevelsDecides) {
+  Rates fast = kRates;
+  fast.inter_host = 1000;
+  EXPECT_DOUBLE_EQ(exchange_seconds("<x*y, _>", "<_, _>", "", fast), (150 - 30) * 160 / 1000.0);
 }
 
 TEST(ExchangeCost, TermsAreReducedInsideAHostFirst) {
   const double share = 10 * 160;
-  const double scatter = 3 * share / 10 + 12 * share / 1000;
+  const double scatter = 3 * share / 10;
   EXPECT_DOUBLE_EQ(exchange_seconds("<_, _>", "<x*y, _>", "0,1"), scatter);
   EXPECT_DOUBLE_EQ(exchange_seconds("<_, _>", "<_, _>", "0,1"), 2 * scatter);
 }
@@ -106,6 +111,32 @@ TEST(Simulation, ExchangesQueueForALink) {
   program.instructions = {program.instructions[0], program.instructions[0],
                           program.instructions[1]};
   EXPECT_DOUBLE_EQ(CostModel(kRates).simulate(program).seconds, 600);
+}
+
+TEST(Simulation, AnExchangeThatIsMostlyLatencyPassesALargeOne) {
+  Program program{cluster(), parse_graph(R"(
+    %0 = parameter : int8[4000] <x>
+    %1 = parameter : int8[4] <x>
+    %2 = exchange %0 {reduced=[] reducer=sum} : int8[4000] <_>
+    %3 = exchange %1 {reduced=[] reducer=sum} : int8[4] <_>
+    return %2 %3)",
+                                         cluster())};
+  const ir::Graph& graph = program.graph;
+  program.instructions = {step(graph, Kind::ExchangeStart, 2), step(graph, Kind::ExchangeStart, 3),
+                          step(graph, Kind::ExchangeWait, 3)};
+  Rates rates = kRates;
+  rates.inter_host_latency = 1;
+  EXPECT_DOUBLE_EQ(CostModel(rates).simulate(program).seconds, 2 + 0.3);
+}
+
+TEST(Simulation, AnExchangeSlowsTheKernelBesideItOnAGpu) {
+  Rates rates = kRates;
+  rates.heavy.multiprocessors = 100;
+  const auto kernel_end = [&](bool overlapped) {
+    return CostModel(rates).simulate(gather_and_matmul(overlapped)).steps[overlapped ? 1 : 2].end;
+  };
+  EXPECT_DOUBLE_EQ(kernel_end(false), 300 + 128);
+  EXPECT_DOUBLE_EQ(kernel_end(true), 1.2 * 128);
 }
 
 double seconds_on_cores(int count, bool overlapped) {

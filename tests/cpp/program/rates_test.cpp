@@ -3,8 +3,6 @@
 #include <fmt/core.h>
 #include <gtest/gtest.h>
 
-#include <algorithm>
-
 #include "mesh/gpu_model.h"
 #include "program/cost.h"
 #include "shardwise/error.h"
@@ -46,11 +44,11 @@ TEST(GpuModel, IsFoundByTheDriversName) {
 
 TEST(GpuRates, AProductGoesByTheDtypeOfItsOperands) {
   const Hardware h100 = Hardware::named("h100");
-  EXPECT_NEAR(large_matmul_flops(h100, "bfloat16"), 0.63 * 989e12, 15e12);
-  EXPECT_NEAR(large_matmul_flops(h100, "float16", "float32"), 0.63 * 989e12, 15e12);
-  EXPECT_NEAR(large_matmul_flops(h100, "float32"), 0.63 * 67e12, 1e12);
-  EXPECT_NEAR(large_matmul_flops(h100, "float64"), 0.63 * 67e12, 1e12);
-  EXPECT_NEAR(large_matmul_flops(h100, "int32"), 0.63 * 33.5e12, 1e12);
+  EXPECT_NEAR(large_matmul_flops(h100, "bfloat16"), 0.6 * 989e12, 15e12);
+  EXPECT_NEAR(large_matmul_flops(h100, "float16", "float32"), 0.6 * 989e12, 15e12);
+  EXPECT_NEAR(large_matmul_flops(h100, "float32"), 0.6 * 67e12, 1e12);
+  EXPECT_NEAR(large_matmul_flops(h100, "float64"), 0.6 * 67e12, 1e12);
+  EXPECT_NEAR(large_matmul_flops(h100, "int32"), 0.6 * 33.5e12, 1e12);
   EXPECT_NEAR(large_matmul_flops(Hardware::named("b200"), "float64"), 0.7 * 37e12, 1e12);
 }
 
@@ -86,18 +84,6 @@ TEST(GpuRates, ASmallCollectiveIsBoundByLatencyAndALargeOneByTheLinks) {
   };
   EXPECT_NEAR(gather_seconds(2048), 29e-6, 2e-6);
   EXPECT_NEAR(gather_seconds(8'000'000'000) * b200.intra_host, 7e9, 0.05e9);
-}
-
-// Eight hosts each receive seven eighths of the tensor once, and then share it inside.
-TEST(GpuRates, TheLinksOfAHostAndTheNetworkWorkAtOnce) {
-  const Hardware h100 = Hardware::named("h100");
-  const double seconds =
-      last_node_seconds(h100,
-                        "%0 = parameter : int8[64000000000] <x>\n"
-                        "%1 = exchange %0 {reduced=[] reducer=sum} : int8[64000000000] <_>\n"
-                        "return %1",
-                        Mesh({{"x", 64}}), Instruction::Kind::ExchangeStart);
-  EXPECT_NEAR(seconds, std::max(7e9 / h100.inter_host, 56e9 / h100.intra_host), 1e-3);
 }
 
 TEST(GpuRates, PlainHardwareHasOneRate) {

@@ -18,6 +18,7 @@ FORWARD_SHARE = 1 / 3  # of a microbatch's time
 CUTS_IN_A_LAYER = 2  # the places where a stage may end
 MOST_CHUNKS = 8  # of the model, on each stage of an interleaved schedule
 TRANSFER_DELAY = 1.5  # by which transfers and unequal chunks lengthen an interleaved bubble
+EXCHANGE_DRAG = 0.15  # about what a kernel loses beside an exchange
 GATHER_SHARE = 1 / 4  # of a layer's exchanges: those that gather the inputs of its products
 
 # What a deferred weight gradient holds, over what the forward pass has kept. It is the operands of
@@ -326,9 +327,9 @@ class Estimator:
 
 
 def _left_over(exchanging: float, working: float) -> float:
-    """The time by which exchanges outlast the work that they run beside. Neither comes evenly, so
-    they begin to show before they take as long as the work."""
-    return float((exchanging**4 + working**4) ** 0.25 - working)
+    """The time that exchanges add to the work that they run beside. Neither comes evenly, so they
+    begin to show long before they take as long as the work."""
+    return math.hypot(exchanging, working) - working + EXCHANGE_DRAG * min(exchanging, working)
 
 
 def _counts(rows: int) -> list[int]:
