@@ -45,6 +45,7 @@ def test_every_workload_runs(tmp_path):
     assert [float(first) > float(second) for first, second in losses] == [True]
     assert len(re.findall(r"layers, \d+ devices +\d", result.stdout)) == 3
     assert re.search(r"--mesh data=8 +\d.* MiB +data=8 +1 +yes", result.stdout)
+    assert re.search(r"1 of 1\s+fit|has no published_runs", result.stdout)
     assert len(re.findall(r"2 x 2, 1 GiB +\d", result.stdout)) == 4
     assert re.search(r"(?m)^ *Megatron +\d", result.stdout)
     assert re.search(r"matrix products +[\d.]+% +[\d.]+%", result.stdout)

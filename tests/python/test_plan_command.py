@@ -151,7 +151,10 @@ def test_the_count_that_is_estimated_for_a_deep_model_is_as_fast_as_the_compiler
 def test_a_number_of_devices_gets_the_axes_that_the_step_needs(figures):
     config, step = WIDE | {"num_hidden_layers": 3}, "--batch 16 --sequence 2048"
     assert figures("--devices 1", config)["mesh"] == [{"name": "data", "size": 1}]
-    assert figures("--devices 8 --batch 1", config)["mesh"] == [{"name": "model", "size": 8}]
+    one_row, wide = (
+        figures(f"{how} --batch 1", config) for how in ("--devices 8", "--mesh model=8")
+    )
+    assert one_row["estimated_seconds"] <= wide["estimated_seconds"]
     meshes = "data=16", "replica=16", "replica=2,model=8"
     by_hand = [figures(f"--mesh {mesh} {step}", config) for mesh in meshes]
     fastest = min(found["estimated_seconds"] for found in by_hand)

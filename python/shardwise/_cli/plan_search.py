@@ -1,4 +1,4 @@
-"""The search of `shardwise plan --devices`: estimates rank all settings, and the best are planned."""
+"""The search of `shardwise plan --devices`. Estimates rank settings, and the best are planned."""
 
 import dataclasses
 import itertools
@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from shardwise._cli.plan_report import Answer
+from shardwise._command_line import InputError
 from shardwise._core import format_byte_count
 from shardwise.torch._models.estimates import Estimate, Estimator, Setting, Sizes
 from shardwise.torch._models.mesh_choice import possible_sizes
@@ -40,6 +41,12 @@ def search(devices: int, estimator: Estimator, plan: Callable[[Setting], Answer]
     _report(f"Estimating {len(settings):,} settings on {len(meshes):,} meshes.")
     best_of_meshes = _first_of_each_mesh(estimator.ranked(settings, _report_probe))
     contenders = [Contender(e) for e in itertools.islice(best_of_meshes, SHOWN)]
+
+    if not contenders:
+        raise InputError(
+            f"the model cannot be split over {devices} devices with so few rows. Give a larger "
+            "--batch, or fewer devices."
+        )
 
     finalists = min(max(LAYER_BUDGET // estimator.prober.layers, 1), MOST_FINALISTS)
     answers: list[Answer] = []

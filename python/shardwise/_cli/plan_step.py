@@ -61,8 +61,8 @@ class StepPlanner:
             return None
         if self._estimator.prober.layers <= MANY_LAYERS:
             return None
-        best = next(self._estimator.ranked(self._estimator.settings(sizes)))
-        return None if best.excess else best.setting
+        best = next(self._estimator.ranked(self._estimator.settings(sizes)), None)
+        return None if best is None or best.excess else best.setting
 
     def _planned(self, recipe: Recipe) -> Answer:
         flags, model = self._flags, pretrained.build(self._config, recipe.dtype)

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import shardwise as sw
 from shardwise.torch._models.probes import Group, Probe, Prober, Weights
 from shardwise.torch._models.recipe import Recipe
 
@@ -100,6 +101,7 @@ class Estimator:
         self.prober, self.recipe, self.rows = Prober(config, recipe, length), recipe, rows
         self._probes: dict[Group, Probe] = {}
         self._bounds: dict[Group, Probe] = {}
+        self._refused: set[Group] = set()
         self._states: dict[Sizes, _State] = {}
 
     def settings(self, sizes: Sizes) -> Iterator[Setting]:
@@ -130,14 +132,19 @@ class Estimator:
         while queue:
             estimate, known = heapq.heappop(queue)
             setting = estimate.setting
-            if setting.microbatches > 1 and not self.prober.can_split:
-                continue
             group = self._group(setting.sizes, self._rows_of_part(setting))
+            is_optional = setting.microbatches > 1 and self.recipe.microbatches == "auto"
+            if group in self._refused or (is_optional and not self.prober.can_split):
+                continue
             if known == len(self._probes) and group not in self._probes:
                 if known >= MOST_PROBES and not estimate.excess:
                     continue
-                if known < MOST_PROBES:
-                    self._probe(group, on_probe)
+                try:
+                    if known < MOST_PROBES:
+                        self._probe(group, on_probe)
+                except sw.ShardingError:  # the model cannot be split in that way
+                    self._refused.add(group)
+                    continue
             if known == len(self._probes):
                 yield estimate
             else:
@@ -230,7 +237,9 @@ class Estimator:
         """How long a microbatch of that many seconds waits for weights and gradients to travel."""
         if not self.recipe.trains:
             return _left_over(state.gather_seconds, seconds)
-        backward = state.gather_seconds + state.reduce_seconds + state.replica_seconds * (count == 1)
+        backward = (
+            state.gather_seconds + state.reduce_seconds + state.replica_seconds * (count == 1)
+        )
         return _left_over(state.gather_seconds, seconds * FORWARD_SHARE) + _left_over(
             backward, seconds * (1 - FORWARD_SHARE)
         )
@@ -263,7 +272,7 @@ class Estimator:
         return min(count, stages + further * (setting.schedule == "interleaved"))
 
     def _chunks(self, sizes: Sizes) -> int:
-        """On each stage, if it is interleaved: a power of two, with about a layer or more in each."""
+        """On each stage, if it is interleaved: a power of two, each of about a layer or more."""
         layers = max(self.prober.layers / sizes.stage, 1)
         return int(min(2 ** round(math.log2(layers)), MOST_CHUNKS))
 
@@ -298,7 +307,7 @@ class Estimator:
         return self._states[sizes]
 
     def _state_of(self, weights: Weights, sizes: Sizes, shards: int, apart: int) -> _State:
-        """For weights that are gathered from that many devices, whose numbers are that far apart."""
+        """For weights that are gathered from `shards` devices, whose numbers are `apart`."""
         if weights.elements == 0:
             return _State()
         recipe, prober = self.recipe, self.prober

@@ -74,11 +74,12 @@ class Prober:
         self.has_tokens = models[-1].main_input_name == "input_ids"
 
     def probe(self, group: Group) -> Probe:
-        if self.can_split:
-            try:
-                return self._probe(group, PARTS)
-            except sw.ShardingError:  # the model needs all its rows at once
-                self.can_split = False
+        try:
+            return self._probe(group, PARTS if self.can_split else 1)
+        except sw.ShardingError:
+            if group[:3] != (1, 1, 1) or not self.can_split:
+                raise
+        self.can_split = False  # on one device, only a model that needs all its rows at once fails
         return self._probe(group, 1)
 
     def _probe(self, group: Group, count: int) -> Probe:
@@ -157,7 +158,7 @@ def _weights_of(model: Any, are_routed: bool) -> Weights:
 
 
 def _figures_of(plan: sw.Plan) -> list[float]:
-    """One microbatch's seconds of work and of exchanges, temporaries and results; and the rest."""
+    """One microbatch's work, exchanges, temporaries and results; and all other seconds."""
     facts, count = json.loads(plan.to_json()), plan.microbatches
     whole = {key: facts[key] for key in ("estimated_seconds", "exchange_seconds")}
     loops = facts["loops"] if count > 1 else [whole | facts["memory"]]
