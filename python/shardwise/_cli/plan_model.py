@@ -45,7 +45,8 @@ def add_arguments(group: Any) -> None:
     add(
         "--batch",
         type=integer(1, MAX_TOKENS),
-        help="rows; default: one per part of the batch (in a pipeline, four per stage), or per device",
+        help="rows; default: one per part of the batch (in a pipeline, four per stage), or with "
+        "--devices one per device",
     )
     add("--sequence", type=integer(1, MAX_TOKENS), help=f"default: {SEQUENCE}, or the model's most")
     add(

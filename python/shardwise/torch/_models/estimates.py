@@ -277,7 +277,7 @@ class Estimator:
         return int(min(2 ** round(math.log2(layers)), MOST_CHUNKS))
 
     def _bubble(self, setting: Setting) -> float:
-        """The time in which the pipeline fills and drains, over that of the slowest stage's work."""
+        """The time in which the pipeline fills and drains, over the slowest stage's work."""
         shares = {
             "interleaved": min(TRANSFER_DELAY / self._chunks(setting.sizes), 1),
             "zero-bubble": FORWARD_SHARE,
