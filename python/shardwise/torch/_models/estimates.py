@@ -26,6 +26,8 @@ GATHER_SHARE = 1 / 4  # of a layer's exchanges: those that gather the inputs of 
 # each product, on the last stage, and no recomputation frees them.
 DEFERRED_SHARE = 1.2
 
+AXIS_DOUBT = 0.01  # what each axis adds to an estimate, so that of two close ones the simpler wins
+
 ROWS_STEP = 4  # probes have a power of this many rows, and stand for the counts up to the next
 MANY_TOKENS = 1 << 14  # on a device; more in a microbatch make its kernels no more efficient
 MOST_PROBES = 24
@@ -168,7 +170,11 @@ class Estimator:
         if self.prober.can_split:
             state = self._state(Sizes(1, 1, 1, *group[:3]))
             probe = probe._replace(seconds=max(probe.seconds - state.whole_add_seconds, 0))
-        self._probes[group] = probe.times(group.context * group.model / group.rows)
+        probe = probe.times(group.context * group.model / group.rows)
+        # The peak of a shallow model may lie outside its layers, and then hides what those keep.
+        if self._probes:
+            probe = probe._replace(saved_bytes=max(probe.saved_bytes, self._whole.saved_bytes))
+        self._probes[group] = probe
         self._bounds.clear()
 
     def _per_row(self, group: Group) -> Probe:
@@ -221,7 +227,7 @@ class Estimator:
             repeated,
             busy * (self._slowest_stage(setting) * (1 + self._bubble(setting)) - 1),
         )
-        return Estimate(excess, sum(parts), setting, parts)
+        return Estimate(excess, sum(parts) * (1 + AXIS_DOUBT * len(sizes.axes())), setting, parts)
 
     def _repeated(self, part: Probe, per_row: Probe, kept: float) -> float:
         """The seconds that a microbatch takes to make again the activations that are not kept.
