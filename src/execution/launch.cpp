@@ -66,7 +66,7 @@ void wait_for_turn(const Compiled& compiled) {
 
 void agree_on_code(const Compiled& compiled) {
   if (!compiled.pipeline) return pjrt::agree_on_code(*compiled.executable());
-  for (const auto& executable : compiled.runner()->executables()) pjrt::agree_on_code(*executable);
+  pjrt::agree_on_code(compiled.runner()->executables());
 }
 
 std::vector<Contents> contents_to_launch(const Values& inputs) {

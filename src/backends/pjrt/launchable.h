@@ -36,6 +36,7 @@ class Launchable final : public Executable {
   // devices of the Program meet here, and take the executable of the first. If the plugin cannot
   // serialize it, each compiles its own.
   void agree_on_code();
+  bool is_agreed() const { return is_agreed_; }
 
  private:
   std::shared_ptr<const CompiledProgram> complete(Module module, Loaded loaded) const;

@@ -1,5 +1,8 @@
 #include "backends/pjrt/pjrt_backend.h"
 
+#include <algorithm>
+#include <map>
+
 #include "backends/pjrt/discovery.h"
 #include "backends/pjrt/launchable.h"
 #include "backends/pjrt/plugin_backend.h"
@@ -7,6 +10,8 @@
 #include "base/error.h"
 #include "base/job.h"
 #include "mesh/plugin.h"
+#include "mesh/residence.h"
+#include "runtime/processes/rendezvous.h"
 
 namespace shardwise {
 namespace pjrt {
@@ -90,6 +95,24 @@ std::shared_ptr<Executable> load_within(const PjrtBackend& plugin,
 }
 
 void agree_on_code(Executable& executable) { static_cast<Launchable&>(executable).agree_on_code(); }
+
+void agree_on_code(const std::vector<std::shared_ptr<Executable>>& tasks) {
+  std::map<std::vector<int>, std::vector<Launchable*>> by_devices;
+  for (const std::shared_ptr<Executable>& task : tasks) {
+    by_devices[task->program().mesh.devices()].push_back(static_cast<Launchable*>(task.get()));
+  }
+  for (const auto& [devices, own] : by_devices) {
+    const std::vector<int> partners = partners_on(own.front()->program().mesh);
+    if (partners.empty()) continue;
+    const char* need = std::ranges::all_of(own, &Launchable::is_agreed) ? "" : "new";
+    if (std::ranges::all_of(
+            rendezvous_among(partners, Channel::Main, "compile", need, callers_line()),
+            &std::string::empty)) {
+      continue;
+    }
+    for (Launchable* task : own) task->agree_on_code();
+  }
+}
 
 std::vector<Backend*> all_backends() {
   const std::lock_guard lock(plugins().mutex);

@@ -18,6 +18,9 @@ std::shared_ptr<Executable> load_within(const PjrtBackend& plugin,
 // job call it before each launch.
 void agree_on_code(Executable& executable);
 
+// The same for the tasks of a pipeline. Once they are agreed, each stage needs only one rendezvous.
+void agree_on_code(const std::vector<std::shared_ptr<Executable>>& tasks);
+
 // Of all plugins that have been loaded.
 std::vector<Backend*> all_backends();
 
