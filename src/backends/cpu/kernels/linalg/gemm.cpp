@@ -62,7 +62,9 @@ Blocking blocking_for(const Product& p) {
     const bool is_thin = p.m() <= 16;
     return {Routine::Sgemm, 96, 3072, is_thin ? 32 : 64, is_thin ? 3072 : 384, packs_a, false};
   }
-  if (b_streams && !has_awkward_stride(p.b)) {
+  // As in a weight's gradient, many rows pay for packing a b whose stride is only a little awkward.
+  const bool is_reused = packs_a && p.m() >= 384 && p.b.leading_dimension() % 256 == 0;
+  if (b_streams && !has_awkward_stride(p.b) && !is_reused) {
     return {Routine::Sgemm, 768, 3072, 256, 384, packs_a, false};
   }
   const int64_t depth = packs_a ? 256 : p.n() <= 96 ? 768 : 384;
