@@ -147,11 +147,11 @@ def test_a_model_from_scratch_keeps_gradients_and_state_with_their_weights():
     matrices = [weight for weight in model.parameters() if weight.ndim == 2]
     stages = stages_of(matrices)
     assert stages == sorted(stages) and set(stages) == {0, 1, 2}
-    assert stages_of(weight.grad for weight in matrices[1:]) == stages[1:]  # but for the table
+    assert stages_of(weight.grad for weight in matrices) == stages
     optimizer.step()
     swt.sync()
     assert stages_of(matrices) == stages
-    assert stages_of(optimizer.state[weight]["exp_avg"] for weight in matrices[1:]) == stages[1:]
+    assert stages_of(optimizer.state[weight]["exp_avg"] for weight in matrices) == stages
 
 
 def test_keys_and_values_lie_on_the_stage_of_their_layer():

@@ -280,6 +280,12 @@ Assignment StageAssigner::assign(const ChunkOptions& options) const {
                         .model_chunks = static_cast<int>(chunks.stages.size()),
                         .output_stages = pins_.outputs,
                         .is_heir = is_heir_};
+  for (size_t index = 0; index < units_.units.size(); ++index) {
+    for (const size_t output : units_.units[index].outputs) {
+      std::optional<int>& stage = assignment.output_stages[output];
+      if (!stage) stage = chunks.stages[chunks.of_unit[index]];
+    }
+  }
   std::vector<int> fixed = fixed_by_units(chunks.of_unit);
   fix_pinned(fixed, chunks, assignment);
   assignment.chunks = cuts_.solve(fixed, static_cast<int>(assignment.stages.size())).levels;

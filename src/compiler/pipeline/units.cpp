@@ -55,7 +55,7 @@ class UnitFinder {
       found_.is_forward.push_back(turn != turns_.end() && id <= turn->second);
     }
     follow_with_gradients();
-    follow_with_updates();
+    follow_with_outputs();
     return std::move(found_);
   }
 
@@ -229,22 +229,39 @@ class UnitFinder {
     }
   }
 
-  // An output that is made from a weight element by element, whether or not that is donated.
-  void follow_with_updates() {
-    std::vector<std::optional<size_t>> updated(graph_.value_count());  // the unit, by value
+  // The outputs that are made element by element from a weight, or from either part of a tied
+  // table's gradient.
+  void follow_with_outputs() {
+    std::vector<std::optional<size_t>> owners(graph_.value_count());  // the unit, by value
     for (const auto& [key, index] : unit_of_) {
-      if (!found_.units[index].is_copy) updated[key.first] = index;
+      if (!found_.units[index].is_copy) owners[key.first] = index;
     }
+    Values tables;
+    for (const Unit& unit : found_.units) {
+      if (!unit.is_copy) continue;
+      tables.push_back(unit.weight);
+      for (const NodeId id : unit.followers)
+        owners[graph_.node(id).results[0]] = owners[unit.weight];
+    }
+    std::map<ValueId, ValueId> nexts;  // by a carry's last value
+    for (const FlatGraph::Carry& carry : flat_.carries) nexts[carry.last] = carry.next;
     for (const Node& node : graph_.nodes()) {
       const ValueId y = node.results[0];
-      for (const ValueId x : node.operands) {
-        if (!updated[y] && keeps_elements(node) && have_one_size(x, y)) updated[y] = updated[x];
+      const auto inherit = [&](ValueId x) {
+        if (!owners[y] && have_one_size(x, y)) owners[y] = owners[x];
+      };
+      if (const auto next = nexts.find(y); next != nexts.end()) inherit(next->second);
+      if (keeps_elements(node) || node.is(ops::copy)) std::ranges::for_each(node.operands, inherit);
+      for (const ValueId table : tables) {
+        if (node.is(ops::scatter) && graph_.shape(y) == graph_.shape(table)) inherit(table);
       }
     }
-    for (const ValueId output : graph_.outputs()) {
-      if (const std::optional<size_t> index = updated[output]) {
-        found_.units[*index].followers.push_back(graph_.producer_id(base_of(graph_, output)));
-      }
+    for (size_t i = 0; i < graph_.outputs().size(); ++i) {
+      const std::optional<size_t> owner = owners[graph_.outputs()[i]];
+      if (!owner) continue;
+      found_.units[*owner].outputs.push_back(i);
+      const NodeId id = graph_.producer_id(base_of(graph_, graph_.outputs()[i]));
+      if (flat_.nodes[id].role == Role::Placed) found_.units[*owner].followers.push_back(id);
     }
   }
 

@@ -14,8 +14,10 @@ struct Unit {
   std::vector<ir::NodeId> uses;
 
   // What belongs on its stage too, though this step may gain nothing by that: the products that
-  // give the weight's gradient, and an output that is its next value.
+  // give the weight's gradient, and the outputs that are its next value or, if it is tied, its
+  // gradient and the optimizer's state.
   std::vector<ir::NodeId> followers;
+  std::vector<size_t> outputs;
 };
 
 // The model in a step, as far as a graph shows it.
