@@ -12,8 +12,10 @@
 #include "execution/launch.h"
 #include "execution/ownership.h"
 #include "lazy/handle.h"
+#include "lazy/layouts.h"
 #include "lazy/pending.h"
 #include "lazy/scopes.h"
+#include "mesh/stages.h"
 #include "tensor/annotation.h"
 #include "tensor/copy.h"
 #include "tensor/read_check.h"
@@ -102,9 +104,24 @@ Values readers_of(const Values& values) {
   return readers;
 }
 
+// Those that await their stage get one for now, and each stage about as many.
+void spread_over_stages(Values values) {
+  std::erase_if(values, [](const ValuePtr& value) { return !awaits_its_stage(value); });
+  for (size_t i = 0; i < values.size(); ++i) {
+    const ValuePtr& value = resolve(values[i]);
+    const Sharding layout(value->upload_layout.value().layout());
+    const auto stage = static_cast<int>(i * stage_count(layout.mesh()) / values.size());
+    const ResidentPtr resident =
+        settle(value, contents_of(value), on_mesh(layout, stage_of(layout.mesh(), stage)));
+    const auto lock = lock_graph();
+    resident->is_provisional = true;
+  }
+}
+
 // Leaves the destinations resident, with no recorded op that still needs their old values. Returns
 // their layouts.
 std::vector<Sharding> prepare(const std::vector<Tensor>& destinations) {
+  spread_over_stages(values_of(destinations));
   make_resident("transfer", values_of(destinations));
   const bool may_be_read = may_have_readers(destinations);
   const Values values = values_of(destinations);
@@ -113,7 +130,7 @@ std::vector<Sharding> prepare(const std::vector<Tensor>& destinations) {
   std::vector<Sharding> layouts;
   layouts.reserve(values.size());
   for (const Contents& contents : contents_of(values))
-    layouts.push_back(contents.resident->sharding);
+    layouts.push_back(settled_layout(*contents.resident));
   return layouts;
 }
 

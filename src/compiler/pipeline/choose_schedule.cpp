@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "ir/batch.h"
 #include "mesh/stages.h"
 
 namespace shardwise::compiler {
@@ -40,12 +41,17 @@ std::vector<Choice> choices_for(const Request& request, const FlatGraph& flat, c
 }
 
 void check_enough_work(const Request& request, const Units& units) {
-  const bool is_a_step =
-      units.has_backward
-          ? request.microbatches != 1 ||
-                std::ranges::any_of(request.inputs,
-                                    [](const Input& input) { return input.donated_to.has_value(); })
-          : std::ranges::any_of(request.inputs, &Input::is_batch);
+  if (units.weights_in_loops + std::ssize(units.units) >= stage_count(request.mesh)) {
+    fail<ShardingError>(
+        "pipeline: the model's {} weights are read inside a loop or a branch, which runs on one of "
+        "the {} stages. Write the loop in Python or, if it adds up gradients, give jit "
+        "`microbatches` in its place.",
+        units.weights_in_loops + std::ssize(units.units), stage_count(request.mesh));
+  }
+  const bool is_a_step = (units.has_backward && request.microbatches != 1) ||
+                         std::ranges::any_of(request.inputs, [](const Input& input) {
+                           return input.donated_to || input.is_batch;
+                         });
   if (!is_a_step && !request.schedule) return;
   const size_t count = units.units.size();
   fail<ShardingError>(
@@ -54,6 +60,13 @@ void check_enough_work(const Request& request, const Units& units) {
       "stage, and a stack of layers under `scan` is one weight. Use fewer stages, or a weight for "
       "each layer.",
       stage_count(request.mesh), count == 1 ? "1 weight" : fmt::format("{} weights", count));
+}
+
+// A model that only runs forward may read a part of its weights, as a decoder does. And "auto"
+// makes the best of any order.
+bool must_be_in_order(const Request& request, const Units& units) {
+  return (units.has_backward || std::ranges::any_of(request.inputs, &Input::is_batch)) &&
+         (request.schedule || request.microbatches != ir::kFastestCount);
 }
 
 void check_order(const FlatGraph& flat, const Assignment& assignment) {
@@ -85,8 +98,9 @@ bool is_better(const FittedPipeline& one, const FittedPipeline& other,
          std::pair(std::max(other.peak_bytes, limit), other.seconds);
 }
 
-FittedPipeline choose_schedule(const Unscheduled& step, const Request& request, const Pins& pins,
-                               TaskCompiler& compiler) {
+std::optional<FittedPipeline> choose_schedule(const Unscheduled& step, const Request& request,
+                                              const Pins& pins, TaskCompiler& compiler,
+                                              double seconds_to_beat) {
   const Target& target = compiler.target();
   const int stages = stage_count(request.mesh);
   FlatGraph flat = flatten(step, target);
@@ -106,10 +120,7 @@ FittedPipeline choose_schedule(const Unscheduled& step, const Request& request, 
     Assignment assignment = assigner.assign(
         {stages, choice.rounds, request.memory_limit,
          microbatches_in_flight(choice.schedule, stages, choice.rounds, microbatches)});
-    // A model that only runs forward may read a part of its weights, as a decoder does.
-    if (units.has_backward || std::ranges::any_of(request.inputs, &Input::is_batch)) {
-      check_order(flat, assignment);
-    }
+    if (must_be_in_order(request, units)) check_order(flat, assignment);
     const bool goes_round = assignment.model_chunks > stages;
     const bool is_1f1b = choice.schedule == Schedule::OneForwardOneBackward;
     fitters.emplace_back(flat, units, std::move(assignment),
@@ -117,19 +128,28 @@ FittedPipeline choose_schedule(const Unscheduled& step, const Request& request, 
                          request.mesh, compiler);
   }
 
-  // Fitting only adds time, so it is spared for those that cannot win.
   const std::optional<int64_t>& limit = request.memory_limit;
   std::optional<FittedPipeline> best;
   PipelineFitter* winner = nullptr;
+  // Fitting only adds time, so it is spared for those that cannot win. Those that need none go
+  // first, and of the others the fastest.
+  fitters.sort([&](const PipelineFitter& one, const PipelineFitter& other) {
+    const auto rank = [&](const FittedPipeline& fitted) {
+      const bool fits = fitted.peak_bytes <= limit.value_or(INT64_MAX);
+      return fits ? 0 : fitted.seconds;
+    };
+    return rank(one.unlimited()) < rank(other.unlimited());
+  });
   for (PipelineFitter& fitter : fitters) {
-    const bool has_fit = best && best->peak_bytes <= limit.value_or(INT64_MAX);
-    if (has_fit && fitter.unlimited().seconds >= best->seconds) continue;
+    if (fitter.unlimited().seconds >= seconds_to_beat) continue;
     FittedPipeline fitted = fitter.within(limit.value_or(INT64_MAX), request.may_recompute);
     if (best && !is_better(fitted, *best, limit)) continue;
+    if (fitted.peak_bytes <= limit.value_or(INT64_MAX)) seconds_to_beat = fitted.seconds;
     best = std::move(fitted);
     winner = &fitter;
   }
-  FittedPipeline result = std::move(best.value());
+  if (!best) return std::nullopt;
+  FittedPipeline result = std::move(*best);
   if (limit) result = winner->with_more_overlap(std::move(result), *limit);
   result.pipeline.is_provisional = is_provisional;
   return result;

@@ -35,6 +35,8 @@ struct Units {
   // By node: whether it comes no later than the first use of the last unit in its loop.
   std::vector<bool> is_forward;
   bool has_backward = false;
+
+  int weights_in_loops = 0;  // that only a loop or a branch reads, beside that of its unit
 };
 
 // Also marks the graph's Local nodes.
