@@ -67,7 +67,10 @@ class UnitFinder {
     }
     free_later_uses_of_shared_weights();
     follow_with_gradients();
-    follow_with_updates();
+    follow_with_outputs();
+    for (const ValueId output : graph_.outputs()) {
+      found_.updated.push_back(batches_.contains(updated_[output]) ? kNoValue : updated_[output]);
+    }
     return std::move(found_);
   }
 
@@ -243,7 +246,8 @@ class UnitFinder {
     std::vector<bool> is_random(graph_.node_count());
     for (NodeId id = 0; id < graph_.node_count(); ++id) {
       const Node& node = graph_.node(id);
-      has_data[id] = is_in_loop(id) || (node.is(ops::parameter) && !flat_.is_scalar(node.results[0]));
+      has_data[id] =
+          is_in_loop(id) || (node.is(ops::parameter) && !flat_.is_scalar(node.results[0]));
       is_random[id] = node.is(ops::threefry);
       for (const ValueId x : node.operands) {
         const NodeId from = graph_.producer_id(base_of(graph_, x));
@@ -310,16 +314,39 @@ class UnitFinder {
     }
   }
 
-  // An output that is a weight's next value, whether or not that is donated.
-  void follow_with_updates() {
-    for (const ValueId output : graph_.outputs()) {
-      found_.updated.push_back(batches_.contains(updated_[output]) ? kNoValue : updated_[output]);
-      for (const bool looks_up : {false, true}) {
-        const auto found = unit_of_.find({updated_[output], looks_up});
-        if (found == unit_of_.end() || found_.units[found->second].is_copy) continue;
-        found_.units[found->second].followers.push_back(
-            graph_.producer_id(base_of(graph_, output)));
+  // The outputs that are made element by element from a weight, or from either part of a tied
+  // table's gradient.
+  void follow_with_outputs() {
+    std::vector<std::optional<size_t>> owners(graph_.value_count());  // the unit, by value
+    for (const auto& [key, index] : unit_of_) {
+      if (!found_.units[index].is_copy) owners[key.first] = index;
+    }
+    Values tables;
+    for (const Unit& unit : found_.units) {
+      if (!unit.is_copy) continue;
+      tables.push_back(unit.weight);
+      for (const NodeId id : unit.followers)
+        owners[graph_.node(id).results[0]] = owners[unit.weight];
+    }
+    std::map<ValueId, ValueId> nexts;  // by a carry's last value
+    for (const FlatGraph::Carry& carry : flat_.carries) nexts[carry.last] = carry.next;
+    for (const Node& node : graph_.nodes()) {
+      const ValueId y = node.results[0];
+      const auto inherit = [&](ValueId x) {
+        if (!owners[y] && have_one_size(x, y)) owners[y] = owners[x];
+      };
+      if (const auto next = nexts.find(y); next != nexts.end()) inherit(next->second);
+      if (keeps_elements(node) || node.is(ops::copy)) std::ranges::for_each(node.operands, inherit);
+      for (const ValueId table : tables) {
+        if (node.is(ops::scatter) && graph_.shape(y) == graph_.shape(table)) inherit(table);
       }
+    }
+    for (size_t i = 0; i < graph_.outputs().size(); ++i) {
+      const std::optional<size_t> owner = owners[graph_.outputs()[i]];
+      if (!owner) continue;
+      found_.units[*owner].outputs.push_back(i);
+      const NodeId id = graph_.producer_id(base_of(graph_, graph_.outputs()[i]));
+      if (flat_.nodes[id].role == Role::Placed) found_.units[*owner].followers.push_back(id);
     }
   }
 
