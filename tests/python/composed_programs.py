@@ -144,6 +144,8 @@ def check(number):
         "schedule": draw.pick(None, *SCHEDULES),
     }
     share = draw.pick(None, None, draw.rng.uniform(0.6, 1.2))
+    if share and mesh.backend:
+        share += 8  # a plugin's compiler has the last word, and pads tiny tensors
     about = f"draw {number}: {model}\n{mesh}\n{tokens.shape} {options} {share=}"
     program, limit = compiled(None), None
     if share:

@@ -40,6 +40,12 @@ StageAssigner::StageAssigner(const FlatGraph& flat, const Units& units,
   const auto is_open = [](const std::optional<int>& pin) { return !pin; };
   is_all_open_ =
       std::ranges::all_of(pins_.inputs, is_open) && std::ranges::all_of(pins_.outputs, is_open);
+  // A tensor's next value stays on its stage, or a loop of steps would wander and recompile.
+  for (size_t i = 0; i < pins_.outputs.size(); ++i) {
+    const ValueId old = units.updated[i];
+    if (pins_.outputs[i] || old == kNoValue || flat.info_of(old).role != Role::Input) continue;
+    pins_.outputs[i] = pins_.inputs[flat.graph.producer(old).attrs.integer("index")];
+  }
   merge_carries();
   add_edges(inputs);
   if (!units.units.empty()) {
@@ -210,6 +216,10 @@ void StageAssigner::keep_light_heads_with_tables(double link_rate) {
   }
 }
 
+bool StageAssigner::is_adrift(ValueId value) const {
+  return units_.sources[value] != kNoValue && !is_connected_[vertex_of(value)];
+}
+
 bool StageAssigner::has_open_units() const {
   return std::ranges::any_of(
       costs_, [](const UnitCost& unit) { return !unit.stage && unit.has_own_weight; });
@@ -280,6 +290,12 @@ Assignment StageAssigner::assign(const ChunkOptions& options) const {
                         .model_chunks = static_cast<int>(chunks.stages.size()),
                         .output_stages = pins_.outputs,
                         .is_heir = is_heir_};
+  for (size_t index = 0; index < units_.units.size(); ++index) {
+    for (const size_t output : units_.units[index].outputs) {
+      std::optional<int>& stage = assignment.output_stages[output];
+      if (!stage) stage = chunks.stages[chunks.of_unit[index]];
+    }
+  }
   std::vector<int> fixed = fixed_by_units(chunks.of_unit);
   fix_pinned(fixed, chunks, assignment);
   assignment.chunks = cuts_.solve(fixed, static_cast<int>(assignment.stages.size())).levels;

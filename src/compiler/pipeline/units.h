@@ -14,8 +14,10 @@ struct Unit {
   std::vector<ir::NodeId> uses;
 
   // What belongs on its stage too, though this step may gain nothing by that: the products that
-  // give the weight's gradient, and an output that is its next value.
+  // give the weight's gradient, and the outputs that are its next value or, if it is tied, its
+  // gradient and the optimizer's state.
   std::vector<ir::NodeId> followers;
+  std::vector<size_t> outputs;
 };
 
 // The model in a step, as far as a graph shows it.
@@ -29,6 +31,9 @@ struct Units {
 
   // By value: the weight that it is a view, cast or gathered copy of, if any.
   ir::Values weights;
+
+  // By output: the input that it is a later value of, if any.
+  ir::Values updated;
 
   // By node: whether it comes no later than the first use of the last unit in its loop.
   std::vector<bool> is_forward;
