@@ -200,7 +200,8 @@ def test_a_bad_stage_ends_the_job_and_is_named(how, message):
 def use_a_plugin_in_a_job(spy_path):
     """The CPU plugin cannot run across processes, so the second pipeline only starts."""
     spy = Spy(spy_path)
-    check_losses(pipeline(spy.mesh.backend, [1, 3], stage=2), microbatches=2)
+    alone = sw.jit(loss)(weights(pipeline(spy.mesh.backend, [1, 3], stage=2)), tokens())
+    assert alone.item() == pytest.approx(loss(weights(), tokens()).item(), rel=1e-5)
     print("alone it ran", flush=True)
     spy["stalls_in_call"] = 1
     value = sw.jit(loss)(weights(pipeline(spy.mesh.backend, [0, 1], stage=2)), tokens())
