@@ -1,5 +1,6 @@
 #include "backends/cpu/exchange/progress_thread.h"
 
+#include <algorithm>
 #include <optional>
 #include <thread>
 
@@ -68,8 +69,10 @@ void ProgressThread::serve() {
   std::unique_lock lock(mutex_);
   for (bool has_moved = false;;) {
     has_work_.wait(lock, [&] { return !active_.empty(); });
+    // A receive of a pipeline is open for most of a step, and each poll takes time from a task.
+    const bool is_urgent = std::ranges::any_of(active_, &RemoteTransfer::is_urgent);
     lock.unlock();
-    if (!has_moved) std::this_thread::sleep_for(kPollPeriod);
+    if (!has_moved) std::this_thread::sleep_for(is_urgent ? kPollPeriod : 4 * kPollPeriod);
     while (waiters_ > 0) std::this_thread::sleep_for(4 * kPollPeriod);
     lock.lock();
     has_moved = advance_all();

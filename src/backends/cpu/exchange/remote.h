@@ -43,6 +43,9 @@ class RemoteTransfer {
   virtual bool advance(Staging& staging) = 0;
   virtual bool is_finished() const = 0;
 
+  // Whether its wait may come within a few kernels of its start.
+  virtual bool is_urgent() const { return true; }
+
   // The start of an error message, such as "all_reduce (train.py:12): process 0".
   std::string subject() const;
   virtual std::vector<int> awaited_processes() const = 0;

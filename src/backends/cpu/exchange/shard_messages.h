@@ -23,6 +23,7 @@ class ShardMessages final : public RemoteTransfer {
   void begin(const Frame& /*frame*/) override {}
   bool advance(Staging& staging) override;
   bool is_finished() const override { return finished_ == messages_.size(); }
+  bool is_urgent() const override { return false; }
   std::vector<int> awaited_processes() const override;
 
  private:
