@@ -26,7 +26,7 @@ def stage_of(mesh, index):
 
 
 def check_step(step_on, weights, batch, inner, draw, about, may_refuse=()):
-    """`step_on(mesh)` takes the weights and the batch, and returns new weights first. It runs twice,
+    """`step_on(mesh)` takes weights and a batch, and returns new weights first. It runs twice,
     the second time where the first has left the weights. Returns the plan, unless it is refused."""
     stages = draw.pick(2, 2, 3, 4)
     mesh = with_stages(inner, stages, draw)

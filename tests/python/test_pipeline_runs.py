@@ -210,6 +210,8 @@ def use_a_plugin_in_a_job(spy_path):
 
 
 def test_a_stage_that_freezes_on_a_plugin_is_named(spy_path):
-    output = run_job(use_a_plugin_in_a_job, spy_path, processes=2, fails=True, SHARDWISE_TIMEOUT="8")
+    output = run_job(
+        use_a_plugin_in_a_job, spy_path, processes=2, fails=True, SHARDWISE_TIMEOUT="8"
+    )
     assert output.count("alone it ran") == 2
     assert "PeerError: pipeline: process 0 (stage 0) has waited for process 1 (stage 1)" in output

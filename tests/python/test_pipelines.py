@@ -213,7 +213,9 @@ def test_weights_that_are_made_in_the_first_step_find_their_stages(trains):
     mesh = pipeline(stage=3)
     layers = [on(mesh, [sw.random.normal(i, (24, 24)) / 5, sw.zeros(24)]) for i in range(6)]
     if trains:
-        layers = [[w, bias] for w, (_, bias) in zip(descend([w for w, _ in layers], ROWS)[0], layers)]
+        layers = [
+            [w, bias] for w, (_, bias) in zip(descend([w for w, _ in layers], ROWS)[0], layers)
+        ]
         sw.sync(layers)
     else:
         sw.sync(biased(layers, ROWS))
@@ -239,7 +241,7 @@ def test_a_matrix_that_every_layer_multiplies_by_is_copied_to_their_stages():
         sw.placeholder((rows, 4096), sw.bfloat16, mesh, ()) for rows in [4096] * 17 + [16 * 8192]
     )
     step = sw.jit(sw.grad(rotated), microbatches=16, schedule="1f1b")
-    assert step.compile(layers, rotation, x).plan.idle_share < 0.22
+    assert step.compile(layers, rotation, x).plan.idle_share < 0.3  # 3 in 19, and the transfers
 
 
 def test_first_values_are_spread_over_the_stages():

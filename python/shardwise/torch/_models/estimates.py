@@ -229,7 +229,9 @@ class Estimator:
         """How long a microbatch of that many seconds waits for weights and gradients to travel."""
         if not self.recipe.trains:
             return _left_over(state.gather_seconds, seconds)
-        backward = state.gather_seconds + state.reduce_seconds + state.replica_seconds * (count == 1)
+        backward = (
+            state.gather_seconds + state.reduce_seconds + state.replica_seconds * (count == 1)
+        )
         return _left_over(state.gather_seconds, seconds * FORWARD_SHARE) + _left_over(
             backward, seconds * (1 - FORWARD_SHARE)
         )
