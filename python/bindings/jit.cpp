@@ -9,6 +9,7 @@
 #include "ir/batch.h"
 #include "tensor/marked_steps.h"
 #include "transforms/jit/trace_cache.h"
+#include "trees.h"
 
 namespace shardwise::python {
 namespace {
@@ -84,6 +85,10 @@ struct PythonKey final : TraceCache::Key {
 
   nb::object value;
   nb::object traced;  // what Python keeps with the trace
+
+  // The structure of the result, which `traced` keeps alive. It is null unless all its leaves are
+  // tensors.
+  nb::handle result;
 };
 
 template <auto kFind>
@@ -93,12 +98,35 @@ nb::any find_traced(TraceCache& cache, const Tensors& tensors, nb::handle value,
   key->value = nb::borrow(value);
   const TraceCache::Entry entry = (cache.*kFind)(tensors, key, [&] {
     key->traced = make_traced();
+    if (key->traced.attr("result_roles").is_none()) key->result = key->traced.attr("result");
     return TraceCache::Traced{
         nb::cast<std::shared_ptr<Trace>>(key->traced.attr("trace")),
         nb::cast<std::vector<TraceCache::Argument>>(key->traced.attr("arguments"))};
   });
   const nb::handle traced(entry.trace ? PythonKey::of(*entry.key).traced.ptr() : Py_None);
   return nb::borrow<nb::any>(traced);
+}
+
+// The usual call, with no Python in it: plain trees of tensors go in and come out, and the function
+// has been traced for them. A limit is left to Python, which completes the plan of a refusal.
+nb::any call_again(const TraceCache& cache, nb::handle arguments) {
+  const nb::any declined = nb::borrow<nb::any>(Py_NotImplemented);
+  if (cache.context()->fitting.memory_limit) return declined;
+  Tensors tensors;
+  const std::optional<nb::object> structure = flatten_tensors(arguments, tensors);
+  if (!structure) return declined;
+  nb::list roles;
+  for (size_t i = 0; i < tensors.size(); ++i) roles.append(tensor_role());
+  PythonKey key;
+  key.value = nb::make_tuple(*structure, nb::tuple(roles), false);
+  const TraceCache::Entry entry = cache.find(tensors, &key);
+  if (!entry.trace || !PythonKey::of(*entry.key).result.is_valid()) return declined;
+  Tensors results = [&] {
+    const WithoutGil unlocked;
+    return entry.trace->run(tensors);
+  }();
+  return nb::borrow<nb::any>(
+      unflatten_tensors(PythonKey::of(*entry.key).result, std::move(results)));
 }
 
 // A static argument may refer to the jitted function, as the `self` of a method does. The garbage
@@ -138,6 +166,8 @@ void bind_trace_cache(nb::module_& module) {
       .def("for_call", find_traced<&TraceCache::for_call>, "tensors"_a, "key"_a, "make_traced"_a,
            "What `make_traced()` returns, now or at an earlier call with an equal key and like\n"
            "tensors. It must have a `trace` and `arguments`. None if the call is to be inlined.")
+      .def("call_again", call_again, "arguments"_a,
+           "The result of a usual call, or else NotImplemented.")
       .def("for_compile", find_traced<&TraceCache::for_compile>, "tensors"_a, "key"_a,
            "make_traced"_a, "As `for_call`, but a call that is to be inlined is a StateError.");
 }

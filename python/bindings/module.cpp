@@ -7,6 +7,7 @@
 #include "shardwise/error.h"
 #include "shardwise/metrics.h"
 #include "shardwise/plan.h"
+#include "trees.h"
 
 namespace shardwise::python {
 namespace {
@@ -93,6 +94,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   auto tensor = bind_tensor(module);
   bind_arrays(module);
   bind_annotations(module);
+  bind_trees(module);
   bind_jit(module);
   bind_transforms(module);
   bind_loops(module);

@@ -21,6 +21,8 @@ def sync(*trees: Any, wait: bool = True) -> None:
     if not trees:
         _core.sync_all(wait)
         return
+    if _core.sync_tensors(trees, wait):
+        return
     leaves, structure = flatten(trees)
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     if _core.is_in_job():  # the processes check that their keys are in the same order

@@ -74,9 +74,12 @@ class Jitted(Caching, Generic[R]):
         return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> R:
+        if not kwargs and (result := self._cache.call_again(args)) is not NotImplemented:
+            return result  # type: ignore[no-any-return]
         structure, roles, tensors = sort_leaves((args, kwargs) if kwargs else args)
         key = (structure, roles, bool(kwargs))
-        traced = self._cache.for_call(tensors, key, lambda: self._trace(key, tensors, args, kwargs))
+        trace = functools.partial(self._trace, key, tensors, args, kwargs)
+        traced = self._cache.for_call(tensors, key, trace)
         if traced is None:  # it is part of an enclosing transform, and must not change the tensors
             return self._call(key, [copy.copy(tensor) for tensor in tensors])
         try:

@@ -11,17 +11,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import repeat
 from typing import Any
 
-from shardwise._core import Tensor
+from shardwise import _core
 from shardwise._errors import ShapeError
 from shardwise._static import ATOMS, Static, attributes_of
 
-MAX_DEPTH = 128
+MAX_DEPTH = _core.MAX_TREE_DEPTH
 
 # A structure is hashable. That of a leaf is LEAF, that of None is None, and that of a container is
 # (kind, keys, children). `keys` is None for a list or tuple. `kind` makes the container from a list
 # of children, or from (key, child) pairs.
 Structure = Any
-LEAF = "leaf"
+LEAF = _core.LEAF
 MISSING: Any = object()  # what `walk` finds where a tree has nothing
 
 Items = Iterable[tuple[Any, Any]]
@@ -65,48 +65,31 @@ def flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], Structure]:
 
     `is_leaf` is asked about dataclasses, and Mappings that are no dicts.
     """
-    leaves: list[Any] = []
-    return leaves, _flatten(tree, leaves, 0, is_leaf)
+    return _core.flatten(tree, _take_apart, is_leaf)
 
 
-def _flatten(node: Any, leaves: list[Any], depth: int, is_leaf: IsLeaf) -> Structure:
+def _take_apart(node: Any, is_leaf: IsLeaf) -> tuple[Any, Any, Iterable[Any]] | None:
+    """The kind, keys and children of a container, or None for a leaf. The walk itself knows tensors,
+    None, and plain tuples, lists and dicts."""
     kind: Any = type(node)
-    keys = None
-    if kind is tuple or kind is list:
-        children = node
-    elif isinstance(node, dict):
-        keys, children = _keys_of(node), node.values()
+    if kind in ATOMS:
+        return None
+    if isinstance(node, dict):
         if isinstance(node, defaultdict):
             kind = _Maker((_new_defaultdict, node.default_factory))
         elif kind is not OrderedDict:
             kind = dict
-    elif isinstance(node, (list, tuple)):
-        children = node
+        return kind, _keys_of(node), node.values()
+    if isinstance(node, (list, tuple)):
         kind = kind._make if hasattr(kind, "_make") else list if isinstance(node, list) else tuple
-    elif node is None:
+        return kind, None, node
+    if (members := unpacked(node)) is node or (is_leaf and is_leaf(node)):
         return None
-    elif kind in ATOMS or (members := unpacked(node)) is node or (is_leaf and is_leaf(node)):
-        leaves.append(node)
-        return LEAF
+    if _is_dataclass(node):
+        kind = _Maker((_new_dataclass, kind))
     else:
-        keys, children = _keys_of(members), members.values()
-        if _is_dataclass(node):
-            kind = _Maker((_new_dataclass, kind))
-        else:
-            kind = _Maker((_new_mapping, kind)) if _is_made_from(node, members) else dict
-
-    if depth == MAX_DEPTH:
-        raise ShapeError(
-            f"a tree is nested more than {MAX_DEPTH} deep, or contains itself. Make it flatter."
-        )
-    structures = []
-    for child in children:
-        if type(child) is Tensor:  # the common case, which a jitted call pays for
-            leaves.append(child)
-            structures.append(LEAF)
-        else:
-            structures.append(_flatten(child, leaves, depth + 1, is_leaf))
-    return kind, keys, tuple(structures)
+        kind = _Maker((_new_mapping, kind)) if _is_made_from(node, members) else dict
+    return kind, _keys_of(members), members.values()
 
 
 class _TypedKeys(tuple[Any, ...]):
@@ -180,17 +163,7 @@ def step_to(kind: Any, key: Any) -> str:
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
     """The tree of this structure with these leaves."""
-    return _unflatten(structure, iter(leaves))
-
-
-def _unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
-    if structure is LEAF:
-        return next(leaves)
-    if structure is None:
-        return None
-    kind, keys, structures = structure
-    children = [next(leaves) if s is LEAF else _unflatten(s, leaves) for s in structures]
-    return kind(children if keys is None else zip(keys, children, strict=True))
+    return _core.unflatten(structure, leaves)
 
 
 @dataclasses.dataclass(slots=True)

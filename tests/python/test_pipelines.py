@@ -213,9 +213,8 @@ def test_weights_that_are_made_in_the_first_step_find_their_stages(trains):
     mesh = pipeline(stage=3)
     layers = [on(mesh, [sw.random.normal(i, (24, 24)) / 5, sw.zeros(24)]) for i in range(6)]
     if trains:
-        layers = [
-            [w, bias] for w, (_, bias) in zip(descend([w for w, _ in layers], ROWS)[0], layers)
-        ]
+        weights, _ = descend([w for w, _ in layers], ROWS)
+        layers = [[w, bias] for w, (_, bias) in zip(weights, layers, strict=True)]
         sw.sync(layers)
     else:
         sw.sync(biased(layers, ROWS))

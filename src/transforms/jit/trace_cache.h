@@ -66,6 +66,9 @@ class TraceCache {
   // function must be called as a plain one, to become part of an enclosing jit or grad.
   Entry for_call(const std::vector<Tensor>& tensors, KeyPtr key, const MakeTrace& make_trace);
 
+  // The same, but it also has no trace if none has been made.
+  Entry find(const std::vector<Tensor>& tensors, const Key* key) const;
+
   // The same for compiling ahead of a call, where having no trace is a StateError.
   Entry for_compile(const std::vector<Tensor>& tensors, KeyPtr key, const MakeTrace& make_trace);
 
