@@ -67,7 +67,7 @@ compiler::Request request_for(ir::Graph graph, std::vector<compiler::Input> wish
 Computation::Computation(ir::Graph graph, const std::optional<Mesh>& mesh,
                          std::vector<compiler::Input> wishes, Fitting fitting,
                          const std::optional<Search>& search)
-    : request_(request_for(std::move(graph), std::move(wishes), fitting, search)),
+    : request_(request_for(std::move(graph), std::move(wishes), std::move(fitting), search)),
       key_(compiler::cache_key(request_, backend_of(Mesh()).target())),
       mesh_(mesh ? std::optional(mesh->all_stages()) : std::nullopt),
       is_movable_(search ? search->is_movable : std::vector<bool>()) {}

@@ -23,6 +23,7 @@ struct AttrText {
   std::string operator()(const Region& region) const { return "{\n" + to_string(*region) + "}"; }
   std::string operator()(const Sharding& sharding) const {
     std::vector<std::string> entries;
+    entries.reserve(sharding.shape().size());
     for (size_t dim = 0; dim < sharding.shape().size(); ++dim) {
       entries.push_back(
           sharding.spec()[dim].any

@@ -221,6 +221,7 @@ std::string to_string(const Cuts& cuts, const Mesh& mesh, int64_t length) {
 
 std::string to_string(const Layout& layout, const Shape& shape) {
   std::vector<std::string> entries;
+  entries.reserve(layout.dims.size());
   for (size_t dim = 0; dim < layout.dims.size(); ++dim) {
     entries.push_back(to_string(layout.dims[dim], layout.mesh, shape[dim]));
   }

@@ -107,6 +107,7 @@ class Resolver {
     }
     if (split.sizes && split.weights) refuse("has both sizes and weights", "Give one of them");
     std::vector<int> axes;
+    axes.reserve(split.axes.size());
     for (const std::string& name : split.axes) axes.push_back(take_axis(name));
     if (!split.sizes && !split.weights) return Cuts::even(mesh_, std::move(axes), length);
 

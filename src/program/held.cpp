@@ -19,6 +19,7 @@ void DeviceBytes::change(DType dtype, const Layout& layout, int sign) {
 
 void DeviceBytes::add_peak_of(const Program& program) {
   std::vector<int64_t> peaks;
+  peaks.reserve(program.classes.size());
   for (const DeviceClass& devices : program.classes) peaks.push_back(peak_bytes(program, devices));
   for (int position = 0; position < program.mesh.size(); ++position) {
     bytes_[program.mesh.devices()[position]] += peaks[program.class_of[position]];

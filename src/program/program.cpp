@@ -27,6 +27,7 @@ std::string describe(const Program& program, const Instruction& instruction) {
     return fmt::format("wait {}", exchange_of(graph, graph.node(instruction.nodes[0])).kind());
   }
   std::vector<std::string_view> names;
+  names.reserve(instruction.nodes.size());
   for (ir::NodeId id : instruction.nodes) names.push_back(graph.node(id).op->name);
   if (instruction.kind == Instruction::Kind::Repeat) {
     return fmt::format("repeat {{\n{}}}", to_string(*instruction.body));

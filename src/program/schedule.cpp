@@ -1,5 +1,7 @@
 #include "program/schedule.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
 

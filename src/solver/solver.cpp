@@ -115,6 +115,7 @@ class Run {
     }
 
     std::vector<Values> starts;
+    starts.reserve(options_.hints.size());
     for (const std::vector<int>& hint : options_.hints) {
       starts.push_back(reduction->expansion.project(hint, model.count()));
     }

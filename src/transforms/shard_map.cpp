@@ -90,6 +90,7 @@ ir::Stacked first_entries(const ir::Stacking& devices, const ir::Stacked& x, Axi
 TracedBody trace_one_device(const TensorFunction& f, const Mesh& mesh, const Tensors& arguments,
                             const std::vector<Sharding>& shardings) {
   std::vector<StandIn> stand_ins;
+  stand_ins.reserve(arguments.size());
   for (size_t i = 0; i < arguments.size(); ++i) {
     stand_ins.push_back({{arguments[i].dtype(), extents(shardings[i].layout().box(0))}});
   }

@@ -270,6 +270,7 @@ std::vector<ArrayPtr> PluginBackend::launch(const std::shared_ptr<Executable>& e
   queue_.wait(last_pipeline_);
   pack_arrays(program.inputs, inputs, packed);
   std::vector<ArrayPtr> outputs;
+  outputs.reserve(program.outputs.size());
   for (const Program::Port& port : program.outputs) {
     outputs.push_back(port.donor ? inputs[*port.donor] : new_array(port.type, port.layout));
   }

@@ -388,6 +388,7 @@ class Partitioner {
       attrs = attrs.with("dtype", types[0].dtype = terms_dtype(0));
     }
     std::vector<Layout> layouts;
+    layouts.reserve(types.size());
     for (size_t i = 0; i < types.size(); ++i) {
       layouts.push_back(placement.layout_of(rule.results[i], types[i].shape));
     }

@@ -71,7 +71,7 @@ class Legalizer final : public Builder {
     const std::optional<Val> logits = narrow_original(operands[0]);
     if (!logits) return std::nullopt;
     operands[0] = *logits;
-    const Vals results = Builder::emit_all(op, operands, {});
+    Vals results = Builder::emit_all(op, operands, {});
     if (support_of(results[0]) != Support::Native) return std::nullopt;
     has_changed_ = true;
     return results;

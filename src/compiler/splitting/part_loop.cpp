@@ -66,6 +66,7 @@ class LoopWriter {
       return inside;
     };
     std::vector<Vals> carries;
+    carries.reserve(states.size());
     for (size_t i = 0; i < states.size(); ++i)
       carries.push_back(pass(states[i], loop_.results[i].share.is_rows()));
     const Source source = graph_.producer(loop_.results[0].value).source;

@@ -131,6 +131,7 @@ std::string shard_key(const std::string& name, const Box& box) {
 // The text is one line, so that nothing which converts line ends can break the checksum.
 std::string index_text(const CheckpointIndex& index) {
   std::vector<std::string> files;
+  files.reserve(index.files.size());
   for (const CheckpointIndex::File& file : index.files) {
     files.push_back(fmt::format(R"({{"name":{},"header_checksum":"{}"}})", json_string(file.name),
                                 to_digits({file.header_checksum})));

@@ -58,6 +58,7 @@ Meshes::Meshes(const Module& module, std::optional<Mesh> given)
     : module_(module), given_(std::move(given)) {
   for (const auto& symbol : module.symbols) survey(symbol.second);
   std::vector<Tiling> tilings;
+  tilings.reserve(tilings_.size());
   for (const auto& entry : tilings_) tilings.push_back(entry.second);
   if (has_manual_region_) append(tilings, groups_);
   const Fields fields(module, module.attributes);

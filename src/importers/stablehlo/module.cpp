@@ -247,6 +247,7 @@ class Parser {
     for (const auto& [name, count] : names) {
       if (count > results.end() - result) start.reject_instead_of("a type for each result");
       std::vector<Slots> values;
+      values.reserve(count);
       for (int64_t i = 0; i < count; ++i) {
         values.push_back(define(*result++, op.results, op.types, op));
       }

@@ -189,6 +189,7 @@ class FlowCache {
 
   const Flow& flow_of(Backward& pass, const Scan& loop) {
     std::vector<bool> asked;
+    asked.reserve(loop.body.inputs().size());
     for (size_t i = 0; i < loop.body.inputs().size(); ++i) asked.push_back(pass.wants(i));
     for (size_t i = 0; i < loop.body.outputs().size() + loop.carries; ++i) {
       asked.push_back(pass.has_dy(i));

@@ -38,6 +38,7 @@ std::vector<int> first_alike(const Pipeline& pipeline) {
   }
   std::unordered_map<uint64_t, int> firsts;
   std::vector<int> result;
+  result.reserve(signatures.size());
   for (int position = 0; position < std::ssize(signatures); ++position) {
     result.push_back(firsts.try_emplace(signatures[position], position).first->second);
   }
@@ -166,6 +167,7 @@ PipelineMemory memory_of(const Pipeline& pipeline) {
 std::vector<int64_t> stage_peak_bytes(const Pipeline& pipeline, const PipelineMemory& memory,
                                       const HeldTensors& held) {
   std::vector<int64_t> peaks;
+  peaks.reserve(memory.stages.size());
   for (const PipelineMemory::Stage& stage : memory.stages) peaks.push_back(stage.peak_bytes);
   if (held.empty()) return peaks;
   const DeviceBytes beside(pipeline.mesh, held);

@@ -123,6 +123,7 @@ std::vector<StageRow> stage_rows(const StageFacts& facts) {
     if (task.kind != Pipeline::Task::Kind::Other) chunks[task.stage].insert(task.chunk);
   }
   std::vector<StageRow> rows;
+  rows.reserve(chunks.size());
   for (size_t stage = 0; stage < chunks.size(); ++stage) {
     rows.push_back({facts.peaks[stage],
                     facts.timeline.busy[stage],

@@ -209,6 +209,7 @@ void RemoteExchange::deliver(const Slab& slab, const std::vector<Message>& messa
   if (slab.parts.size() == 1) return copy_parcels(to_, slab, messages[0].block, true);
   std::vector<Transport::Buffer> terms;
   std::vector<std::byte*> own_blocks(slab.parts.size());
+  terms.reserve(slab.parts.size());
   for (size_t i = 0; i < slab.parts.size(); ++i) {
     terms.push_back(messages[i].block != nullptr ? in_block(messages[i].block, slab.box)
                                                  : partial_of(*stages_[0].from, slab.parts[i],
