@@ -27,14 +27,15 @@ test:
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
 	SHARDWISE_VERIFY=1 $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(FLAGS)
 
+# mypy uses one core, so it runs beside clang-tidy.
 lint:
 	@scripts/setup.sh lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	cp $(BUILD)/python/_core.pyi python/shardwise/
-	$(BIN)/mypy
 	$(clang_format) --dry-run -Werror
-	scripts/tidy.sh $$(find $(CPP_FOLDERS) -name '*.cpp')
+	$(BIN)/mypy & scripts/tidy.sh $$(find $(CPP_FOLDERS) -name '*.cpp'); \
+		tidied=$$?; wait $$! && exit $$tidied
 
 format:
 	@scripts/setup.sh lint

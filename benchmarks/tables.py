@@ -142,15 +142,27 @@ def table_of_checkpoints(title, size, rounds, announce):
     return table
 
 
+def transformers_runs(size, rounds, announce):
+    """Yields each case, and for each round its answers on the mesh and on the CPU."""
+
+    def answers(device, cases):
+        output = output_of(with_transformers.__file__, device, *map(",".join, cases)).stdout
+        return json.loads(output.splitlines()[-1])
+
+    cases = with_transformers.CASES
+    groups = [{title: case} for title, case in cases.items()]
+    if size == "tiny":  # they share a process, whose imports take longer than they do
+        groups = [{title: (work, "tiny", dtype) for title, (work, _, dtype) in cases.items()}]
+    for group in groups:
+        announce(next(iter(group)))
+        runs = [[answers(d, group.values()) for d in ("mesh", "cpu")] for _ in range(rounds)]
+        for i, title in enumerate(group):
+            yield title, [(ours[i], theirs[i]) for ours, theirs in runs]
+
+
 def table_of_transformers(title, size, rounds, announce):
     table = new_table(title, "mesh", "CPU", "ratio", "range", "RSS", "CPU's")
-    for case, (work, shape, dtype) in with_transformers.CASES.items():
-        announce(case)
-        command = with_transformers.__file__, work, "tiny" if size == "tiny" else shape, dtype
-        runs = [
-            [json.loads(output_of(*command, d).stdout.splitlines()[-1]) for d in ("mesh", "cpu")]
-            for _ in range(rounds)
-        ]
+    for case, runs in transformers_runs(size, rounds, announce):
         ratios = [theirs["seconds"] / ours["seconds"] for ours, theirs in runs]
         sides = list(zip(*runs, strict=True))
         table.add_row(

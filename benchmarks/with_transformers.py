@@ -1,4 +1,7 @@
-"""transformers' own entry points on the mesh, over the same on the CPU, each in a fresh process."""
+"""transformers' own entry points on the mesh, over the same on the CPU, each in a fresh process.
+
+Run with a device, and cases as work,shape,dtype, it answers with a line of JSON.
+"""
 
 import json
 import resource
@@ -117,7 +120,10 @@ WORK = {
 }
 
 if __name__ == "__main__":
-    work, shape, dtype, device = sys.argv[1:]
-    seconds = WORK[work](llama(shape, dtype), device)
-    peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    print(json.dumps({"seconds": seconds, "rss": peak}))
+    device, *cases = sys.argv[1:]
+    answers = []
+    for work, shape, dtype in (case.split(",") for case in cases):
+        seconds = WORK[work](llama(shape, dtype), device)
+        peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        answers.append({"seconds": seconds, "rss": peak})
+    print(json.dumps(answers))

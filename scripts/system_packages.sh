@@ -47,7 +47,12 @@ if [[ " $* " == *" test "* ]]; then
 fi
 if [[ " $* " == *" lint "* ]]; then
   need clang-format command clang-format
-  need clang-tidy command clang-tidy
+  # Version 22 skips system headers, on which earlier ones spend half their time.
+  if { has_command clang-tidy-22 || apt-cache show clang-tidy-22; } >/dev/null 2>&1; then
+    need clang-tidy-22 command clang-tidy-22
+  else
+    need clang-tidy command clang-tidy
+  fi
 fi
 if [[ " $* " == *" sanitize "* ]]; then
   need clang command clang++

@@ -10,5 +10,9 @@ mkdir -p "$build/tidy"
 # clang cannot read another compiler's precompiled headers.
 sed -E 's/ -(Xclang -)?include(-pch)? (-Xclang )?[^ ]*cmake_pch[^ ]*//g; s/ -fpch-preprocess//' \
   "$build/compile_commands.json" >"$build/tidy/compile_commands.json"
+# clang's own omp.h comes in a package that conflicts with that of any other version.
+ln -sf "$("${CXX:-c++}" -print-file-name=include/omp.h)" "$build/tidy/"
+tidy=$(command -v clang-tidy-22 || echo clang-tidy)
 printf '%s\0' "$@" |
-  xargs -0 -n 1 -P "${CMAKE_BUILD_PARALLEL_LEVEL:-1}" clang-tidy -p "$build/tidy" --quiet
+  xargs -0 -n 1 -P "${CMAKE_BUILD_PARALLEL_LEVEL:-1}" "$tidy" -p "$build/tidy" --quiet \
+    --extra-arg=-idirafter"$(realpath "$build/tidy")"

@@ -9,6 +9,11 @@ foreach(layer IN LISTS layers)
     add_executable(${name}_test ${sources})
     target_link_libraries(${name}_test PRIVATE ${layer} GTest::gtest_main GTest::gmock)
     precompile_common_headers(${name}_test <gmock/gmock.h>)
+    # Optimizing the assertions takes far longer than running them. Only the kernels' tests have
+    # loops of their own that need it.
+    if(NOT name STREQUAL cpu)
+      target_compile_options(${name}_test PRIVATE -O0)
+    endif()
     add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
   endif()
 endforeach()
