@@ -180,6 +180,8 @@ def train_in_job(folder, *expected):
     trainer = trained(model, Path(folder), gradient_accumulation_steps=2, **CHECKPOINTS)
     losses = logged(trainer) + logged(trainer, "eval_loss")
     assert losses == pytest.approx([float(loss) for loss in expected], rel=1e-4)
+    reference = hf.AutoModelForCausalLM.from_pretrained(Path(folder, "checkpoint-4"))
+    assert generated(model, token_rows()).tolist() == generated(reference, token_rows()).tolist()
 
 
 def test_trainer_runs_a_stage_in_each_process_and_resumes_on_another_mesh(tmp_path):
