@@ -51,7 +51,7 @@ class PipelineCompiler {
   }
 
  private:
-  bool wants_leanest() const { return request_.memory_limit == 0; }
+  bool wants_leanest() const { return request_.memory_limit == kLeanest; }
 
   bool fits(const FittedPipeline& fitted) const {
     return fitted.peak_bytes <= request_.memory_limit.value_or(INT64_MAX);
@@ -192,9 +192,9 @@ Pipeline best_or_leanest(Request request, const Target& target) {
   if (!cannot_fit(request)) {
     FittedPipeline best = PipelineCompiler(request, target).run();
     const int64_t limit = request.memory_limit.value_or(INT64_MAX);
-    if (best.peak_bytes <= limit || limit == 0) return std::move(best.pipeline);
+    if (best.peak_bytes <= limit || limit == kLeanest) return std::move(best.pipeline);
   }
-  request.memory_limit = 0;
+  request.memory_limit = kLeanest;
   return PipelineCompiler(request, target).run().pipeline;
 }
 

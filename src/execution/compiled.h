@@ -46,7 +46,9 @@ struct Compiled {
 
   // Whether the stage that it has chosen may yet change; see lazy::Resident.
   bool is_provisional_input(size_t i) const { return pipeline && pipeline->provisional_inputs[i]; }
-  bool is_provisional_output(size_t i) const { return pipeline && pipeline->provisional_outputs[i]; }
+  bool is_provisional_output(size_t i) const {
+    return pipeline && pipeline->provisional_outputs[i];
+  }
 
   // Either is loaded by the first call, so that a dry run never meets the backend.
   std::shared_ptr<Executable> executable() const;

@@ -192,8 +192,9 @@ void rehearse(const Group& group, std::unordered_map<const Value*, Sharding>& la
       work.take_computation(group.mesh)->program_for(work.inputs, contents_of(work.inputs));
   for (size_t i = 0; i < work.outputs.size(); ++i) {
     const Sharding& layout = compiled->outputs[i];
-    layouts.emplace(work.outputs[i].get(),
-                    compiled->is_provisional_output(i) ? on_mesh(layout, compiled->mesh()) : layout);
+    layouts.emplace(work.outputs[i].get(), compiled->is_provisional_output(i)
+                                               ? on_mesh(layout, compiled->mesh())
+                                               : layout);
   }
 }
 

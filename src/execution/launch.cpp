@@ -91,8 +91,8 @@ std::vector<ResidentPtr> launch_as_agreed(const Compiled& compiled, const Values
         if (is_overwritten(*inputs[i], contents[i], compiled.inputs[i], is_spent[i])) continue;
         arrays[i] = copy_to(contents[i], compiled.inputs[i]);
       } else if (!port.packed_offset) {
-        arrays[i] =
-            array_to_read(inputs[i], contents[i], compiled.inputs[i], compiled.is_provisional_input(i));
+        arrays[i] = array_to_read(inputs[i], contents[i], compiled.inputs[i],
+                                  compiled.is_provisional_input(i));
       } else if (contents[i].resident) {
         const Resident& held = *contents[i].resident;
         const bool is_near = held.sharding.mesh().plugin() == compiled.mesh().plugin() &&
@@ -153,8 +153,9 @@ std::vector<ResidentPtr> launch_as_agreed(const Compiled& compiled, const Values
   std::vector<ResidentPtr> outputs;
   outputs.reserve(arrays.size());
   for (size_t i = 0; i < arrays.size(); ++i) {
-    outputs.push_back(std::make_shared<const Resident>(Resident{
-        std::move(arrays[i]), compiled.outputs[i], new_content_id(i), compiled.is_provisional_output(i)}));
+    outputs.push_back(std::make_shared<const Resident>(
+        Resident{std::move(arrays[i]), compiled.outputs[i], new_content_id(i),
+                 compiled.is_provisional_output(i)}));
   }
   return outputs;
 }
@@ -198,7 +199,8 @@ ResidentPtr resident_copy(const Contents& contents, const Sharding& sharding, in
       Resident{copy_to(contents, placed), placed, content_id_of(contents), is_open});
 }
 
-ResidentPtr settle(const ValuePtr& value, const Contents& contents, const Sharding& sharding, int64_t turn) {
+ResidentPtr settle(const ValuePtr& value, const Contents& contents, const Sharding& sharding,
+                   int64_t turn) {
   // The same value may be several inputs of one launch, or of another thread's.
   ResidentPtr resident = contents_of(value).resident;
   if (resident && resident->sharding == sharding) return resident;

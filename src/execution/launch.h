@@ -43,6 +43,7 @@ bool is_overwritten(const Value& donor, const Contents& contents, const Sharding
 ResidentPtr resident_copy(const Contents& contents, const Sharding& sharding, int64_t turn = 0);
 
 // Puts `value`, which has these contents, in `sharding`, where it then stays.
-ResidentPtr settle(const ValuePtr& value, const Contents& contents, const Sharding& sharding, int64_t turn = 0);
+ResidentPtr settle(const ValuePtr& value, const Contents& contents, const Sharding& sharding,
+                   int64_t turn = 0);
 
 }  // namespace shardwise::execution

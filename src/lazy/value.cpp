@@ -235,10 +235,11 @@ void join_meshes(std::string_view name, std::optional<Mesh>& mesh,
   if (!mesh) {
     mesh = other->all_stages();
   } else if (!can_meet(*mesh, *other)) {
+    const bool has_stages = !mesh->stages().empty() || !other->stages().empty();
     fail<ShardingError>(
-        "{}: the tensors are on {} and on {}, whose devices differ. Move one to the other's mesh "
+        "{}: the tensors are on {} and on {}, whose {} differ. Move one to the other's mesh "
         "with shard.",
-        name, mesh->to_string(), other->to_string());
+        name, mesh->to_string(), other->to_string(), has_stages ? "devices or stages" : "devices");
   }
 }
 

@@ -25,6 +25,11 @@ class Group {
         refuse<ShardingError>("there is no axis \"{}\". Use the axes of {}.", name,
                               mesh.to_string());
       }
+      if (name == mesh.stages()) {
+        refuse<ShardingError>(
+            "\"{}\" is the axis of the stages, and the function runs on one. Use another axis.",
+            name);
+      }
       const int axis = mesh.axis_index(name);
       if (contains(axes_, axis)) {
         refuse<ShardingError>("the axis \"{}\" is named twice. Name it once.", name);

@@ -9,7 +9,7 @@ from microbatched_programs import LAYERS, LOSSES
 from random_programs import random_program
 
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero-bubble")
-REFUSALS = ("needs all", "to deal out", "inside a loop", "which no schedule")
+REFUSALS = ("needs all", "to deal out", "inside a loop", "over a stack", "which no schedule")
 
 
 def with_stages(mesh, stages, draw):

@@ -104,8 +104,13 @@ def test_a_mesh_or_a_spec_that_misuses_the_axis_is_refused():
     for mesh in (pipeline(stage=2), stage_of(pipeline(stage=2), 0), pipeline(stage=1)):
         with pytest.raises(sw.ShardingError, match="lives on one stage"):
             sw.shard(ROWS, mesh, ("stage", None))
-    with pytest.raises(sw.ShardingError, match="whose devices differ"):
+    with pytest.raises(sw.ShardingError, match="devices or stages differ"):
         sw.shard(ROWS, pipeline(stage=2), ()) + sw.shard(ROWS, sw.Mesh({"stage": 2}), ())
+
+
+def test_a_collective_over_the_stages_is_refused():
+    with pytest.raises(sw.ShardingError, match="is the axis of the stages"):
+        sw.shard_map(lambda x: sw.all_reduce(x, "stage"), pipeline(stage=2), [()], [()])(ROWS)
 
 
 def test_one_stage_is_no_pipeline():
@@ -404,6 +409,15 @@ def test_a_value_that_skips_stages_goes_straight_to_its_reader():
     assert plan.bytes_exchanged == (5 + 1) * ROWS.nbytes
 
 
+def test_a_model_that_runs_twice_keeps_its_stages_busy():
+    mesh = pipeline(H100, stage=4)
+    *layers, x = (
+        sw.placeholder((rows, 4096), sw.bfloat16, mesh, ()) for rows in [4096] * 16 + [32 * 8192]
+    )
+    step = sw.jit(sw.grad(lambda layers, x: loss(layers * 2, x)), microbatches=32, schedule="1f1b")
+    assert step.compile(layers, x).plan.idle_share < 0.3
+
+
 def test_the_count_of_microbatches_can_be_left_open():
     plan = language_program(count=32, microbatches="auto", schedule="1f1b").plan
     assert plan.microbatches == 32
@@ -443,6 +457,18 @@ def test_an_unknown_schedule_is_refused_at_once():
 def test_more_stages_than_weights_are_refused():
     with pytest.raises(sw.ShardingError, match="has 7 stages, but the step has only 6 weights"):
         sw.jit(descend, microbatches=2)(on(pipeline(stage=7)), ROWS)
+
+
+def test_a_step_that_is_mostly_a_stack_of_layers_is_refused():
+    def stacked(weights, x):
+        first, stack, last = weights
+        return loss([last], sw.scan(lambda x, w: (sw.tanh(x @ w), None), x @ first, stack)[0])
+
+    mesh = pipeline(H100, stage=2)
+    shapes = (4096, 4096), (24, 4096, 4096), (4096, 4096), (8192, 4096)
+    *weights, x = (sw.placeholder(shape, sw.bfloat16, mesh, ()) for shape in shapes)
+    with pytest.raises(sw.ShardingError, match=r"loop at .*test_pipelines.py:\d+ over a stack"):
+        sw.jit(sw.grad(stacked), microbatches=2).compile(weights, x)
 
 
 def test_a_model_inside_a_loop_is_refused():

@@ -139,11 +139,12 @@ class Assembler {
     if (!is_new) return copy->second;
     copy->second = new_buffer(first_of(stored.value), stage);
 
-    // A loop's result leaves after the last trip of all its writers, and so has its own transfer.
-    const bool is_result = flat_.info_of(stored.value).role == Role::Result;
-    const int batch = is_result ? -2 - flat_.info_of(stored.value).segment : home.writer;
+    // What one task writes travels together. So do the results of the loops of one segment.
+    const FlatGraph::NodeInfo& info = flat_.info_of(stored.value);
+    const bool is_result = info.role == Role::Result;
     const auto [entry, is_first] =
-        transfers_.try_emplace({batch, from, stage}, pipeline_.transfers.size());
+        transfers_.try_emplace({is_result, is_result ? info.segment : home.writer, from, stage},
+                               pipeline_.transfers.size());
     if (is_first) pipeline_.transfers.push_back({from, stage});
     pipeline_.transfers[entry->second].reads.push_back(home.buffer);
     pipeline_.transfers[entry->second].writes.push_back(copy->second);
@@ -351,7 +352,7 @@ class Assembler {
   std::unordered_map<ValueId, ValueId> firsts_;
   std::map<Stored, Home> homes_;
   std::map<std::pair<int, int>, int> copies_;  // by buffer and stage
-  std::map<std::tuple<int, int, int>, size_t> transfers_;
+  std::map<std::tuple<bool, int, int, int>, size_t> transfers_;
   std::vector<int> last_readers_;  // by buffer
   std::vector<int> numbers_;       // by value, inside the task that key_of is at
   Pipeline pipeline_;

@@ -6,6 +6,7 @@
 #include <numeric>
 #include <utility>
 
+#include "ir/ops.h"
 #include "program/views.h"
 
 namespace shardwise::compiler {
@@ -31,6 +32,7 @@ StageAssigner::StageAssigner(const FlatGraph& flat, const Units& units,
                              double link_rate)
     : flat_(flat),
       units_(units),
+      followers_(find_followers(flat, units)),
       pins_(std::move(pins)),
       is_heir_(pins_.outputs.size()),
       vertices_(flat.nodes.size()),
@@ -132,7 +134,7 @@ std::vector<int> StageAssigner::fixed_by_units(const std::vector<int>& level_of_
     };
     if (!unit.is_copy) fix(vertex_of(unit.weight));
     for (const NodeId id : unit.uses) fix(vertices_[id]);
-    for (const NodeId id : unit.followers) fix(vertices_[id]);
+    for (const NodeId id : followers_[index].nodes) fix(vertices_[id]);
   }
   return fixed;
 }
@@ -220,6 +222,21 @@ bool StageAssigner::is_adrift(ValueId value) const {
   return units_.sources[value] != kNoValue && !is_connected_[vertex_of(value)];
 }
 
+// Most is more than halfway from a stage's fair share to all.
+const Node* StageAssigner::dominant_scan(int stages) const {
+  double total = 0;
+  for (const UnitCost& cost : costs_) total += cost.seconds;
+  for (size_t index = 0; index < costs_.size(); ++index) {
+    const Unit& unit = units_.units[index];
+    const Node& use = flat_.graph.node(unit.uses[0]);
+    const Shape& shape = flat_.graph.shape(unit.weight);
+    const bool is_stack =
+        use.is(ops::repeat) && shape.size() > 2 && shape[0] == use.attrs.integer("trips");
+    if (is_stack && 2 * costs_[index].seconds > total * (1 + 1.0 / stages)) return &use;
+  }
+  return nullptr;
+}
+
 bool StageAssigner::has_open_units() const {
   return std::ranges::any_of(
       costs_, [](const UnitCost& unit) { return !unit.stage && unit.has_own_weight; });
@@ -291,7 +308,7 @@ Assignment StageAssigner::assign(const ChunkOptions& options) const {
                         .output_stages = pins_.outputs,
                         .is_heir = is_heir_};
   for (size_t index = 0; index < units_.units.size(); ++index) {
-    for (const size_t output : units_.units[index].outputs) {
+    for (const size_t output : followers_[index].outputs) {
       std::optional<int>& stage = assignment.output_stages[output];
       if (!stage) stage = chunks.stages[chunks.of_unit[index]];
     }

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "compiler/pipeline/balance_chunks.h"
+#include "compiler/pipeline/followers.h"
 #include "compiler/pipeline/nested_cuts.h"
 #include "compiler/pipeline/stage_request.h"
 #include "compiler/pipeline/units.h"
@@ -45,6 +46,9 @@ class StageAssigner {
   // were folded into their readers.
   bool is_adrift(ir::ValueId value) const;
 
+  // The loop over a stack of layers that takes most of the time, if there is one.
+  const ir::Node* dominant_scan(int stages) const;
+
  private:
   void merge_carries();
   void add_edges(const std::vector<Input>& inputs);
@@ -59,6 +63,7 @@ class StageAssigner {
 
   const FlatGraph& flat_;
   const Units& units_;
+  const std::vector<Followers> followers_;  // by unit
   Pins pins_;
   std::vector<bool> is_heir_;
   bool is_all_open_ = true;

@@ -121,7 +121,7 @@ class Balancer {
   }
 
   double slowdown(int stage, int begin, int end) const {
-    if (options_.memory_limit.value_or(0) == 0) return 0;
+    if (options_.memory_limit.value_or(kLeanest) == kLeanest) return 0;
     const double room =
         std::max(kUsableShare * static_cast<double>(*options_.memory_limit) * options_.stages /
                      static_cast<double>(std::max<int64_t>(std::ssize(stages_), options_.stages)),
@@ -138,7 +138,7 @@ class Balancer {
   const ChunkOptions& options_;
   const std::vector<int> stages_;  // by chunk
   std::vector<UnitCost> before_;   // sums, by the number of units
-  std::vector<double> crowding_;  // by stage: its number of chunks, over the mean
+  std::vector<double> crowding_;   // by stage: its number of chunks, over the mean
   double mean_ = 0;
   bool has_pins_ = false;
 };
@@ -216,7 +216,7 @@ std::vector<UnitCost> by_memory(std::vector<UnitCost> units) {
 Chunks balance_chunks(const std::vector<UnitCost>& units, const ChunkOptions& options) {
   Chunks chunks;
   if (units.empty()) return chunks;
-  const bool is_by_memory = options.memory_limit == 0;
+  const bool is_by_memory = options.memory_limit == kLeanest;
   for (const int stage : stages_of_units(is_by_memory ? by_memory(units) : units, options)) {
     if (chunks.stages.empty() || chunks.stages.back() != stage) chunks.stages.push_back(stage);
     chunks.of_unit.push_back(static_cast<int>(chunks.stages.size()) - 1);

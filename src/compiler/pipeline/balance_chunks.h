@@ -12,15 +12,18 @@ struct UnitCost {
   double state_bytes = 0;     // weights, gradients and the optimizer's state
   double residual_bytes = 0;  // that one microbatch keeps for its backward pass
   double cut_seconds = 0;     // of the transfers that a cut after it would take
-  double cut_bytes = 0;  // that those hold on either side
+  double cut_bytes = 0;       // that those hold on either side
   std::optional<int> stage;   // if its weight is pinned
   bool has_own_weight = true;
 };
 
+// The memory limit that asks for the leanest pipeline, whatever that costs.
+constexpr int64_t kLeanest = 0;
+
 struct ChunkOptions {
   int stages = 1;
-  int rounds = 1;  // the chunks that each stage should get
-  std::optional<int64_t> memory_limit;  // with 0, the chunks take equal memory instead
+  int rounds = 1;                       // the chunks that each stage should get
+  std::optional<int64_t> memory_limit;  // with kLeanest, the chunks take equal memory instead
   std::vector<int64_t> in_flight;  // by stage: how many microbatches keep their residuals there
 };
 

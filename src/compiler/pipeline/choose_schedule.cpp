@@ -25,7 +25,7 @@ std::vector<Choice> choices_for(const Request& request, const FlatGraph& flat, c
                                 bool has_open_units) {
   const std::optional<Schedule>& asked = request.schedule;
   if (flat.loops.empty()) return {{}};
-  if (!asked && request.memory_limit == 0) return {{}};
+  if (!asked && request.memory_limit == kLeanest) return {{}};
   if (asked && asked != Schedule::Interleaved) return {{*asked}};
   std::vector<Choice> choices;
   if (!asked) choices.push_back({Schedule::OneForwardOneBackward});
@@ -39,29 +39,41 @@ std::vector<Choice> choices_for(const Request& request, const FlatGraph& flat, c
   return choices;
 }
 
-void check_enough_work(const Request& request, const Units& units) {
-  if (units.weights_in_loops + std::ssize(units.units) >= stage_count(request.mesh)) {
+// Anything else, such as one op outside jit, simply runs on as many stages as it can use.
+bool is_a_step(const Request& request, const Units& units) {
+  return request.schedule || (units.has_backward && request.microbatches != 1) ||
+         std::ranges::any_of(request.inputs,
+                             [](const Input& input) { return input.donated_to || input.is_batch; });
+}
+
+void check_enough_work(const Request& request, const Units& units, const StageAssigner& assigner) {
+  const int stages = stage_count(request.mesh);
+  const int64_t count = std::ssize(units.units);
+  const ir::Node* scan = assigner.dominant_scan(stages);
+  if (scan != nullptr && is_a_step(request, units)) {
+    fail<ShardingError>(
+        "pipeline: most of the work is in the loop{} over a stack of layers. A stack is one "
+        "weight, "
+        "and lives on one of the {} stages. Give each layer weights of its own, and loop in "
+        "Python.",
+        scan->source.is_known() ? " at " + scan->source.to_string() : "", stages);
+  }
+  if (count == 0 || count >= stages) return;
+  if (count + units.weights_in_loops >= stages) {
     fail<ShardingError>(
         "pipeline: the model's {} weights are read inside a loop or a branch, which runs on one of "
         "the {} stages. Write the loop in Python or, if it adds up gradients, give jit "
         "`microbatches` in its place.",
-        units.weights_in_loops + std::ssize(units.units), stage_count(request.mesh));
+        count + units.weights_in_loops, stages);
   }
-  const bool is_a_step = (units.has_backward && request.microbatches != 1) ||
-                         std::ranges::any_of(request.inputs, [](const Input& input) {
-                           return input.donated_to || input.is_batch;
-                         });
-  if (!is_a_step && !request.schedule) return;
-  const size_t count = units.units.size();
+  if (!is_a_step(request, units)) return;
   fail<ShardingError>(
-      "pipeline: the mesh has {} stages, but the step has only {} to deal out. A weight lives on "
-      "one "
-      "stage, and a stack of layers under `scan` is one weight. Use fewer stages, or a weight for "
-      "each layer.",
-      stage_count(request.mesh), count == 1 ? "1 weight" : fmt::format("{} weights", count));
+      "pipeline: the mesh has {} stages, but the step has only {} weight{} to deal out. Weights "
+      "that are stacked or joined count as one. Use fewer stages, or keep them apart.",
+      stages, count, count == 1 ? "" : "s");
 }
 
-// An order that earlier work has left is none of the user's doing, and gets a staggered schedule.
+// An order that earlier work has left is none of the user's doing, and is run as well as it can be.
 void check_order(const FlatGraph& flat, const Assignment& assignment) {
   std::vector<int> stages = assignment.stages;
   stages.resize(assignment.model_chunks);
@@ -71,9 +83,8 @@ void check_order(const FlatGraph& flat, const Assignment& assignment) {
   stages.resize(std::min(stages.size(), kShown));
   fail<ShardingError>(
       "pipeline: the model reads its weights from the stages {}{}, in that order, which no "
-      "schedule "
-      "can run. Pin them so that the layers go round the stages in one order, once or several "
-      "times; or leave their stages to the compiler; or use no microbatches.",
+      "schedule can run. Pin them so that the layers go round the stages in one order, once or "
+      "several times; or leave their stages to the compiler; or use no microbatches.",
       fmt::join(stages, ", "), is_long ? ", ..." : "");
 }
 
@@ -101,7 +112,7 @@ std::optional<FittedPipeline> choose_schedule(const Unscheduled& step, const Req
   const StageAssigner assigner(flat, units, request.inputs, pins, stages,
                                link_rate(target.rates, request.mesh));
   const bool is_provisional = assigner.is_all_open() && std::ssize(units.units) < stages;
-  if (is_provisional && !units.units.empty()) check_enough_work(request, units);
+  if (assigner.is_all_open()) check_enough_work(request, units, assigner);
 
   int64_t microbatches = 1;
   for (const FlatGraph::Loop& loop : flat.loops) microbatches = loop.first_microbatch + loop.trips;
@@ -144,7 +155,8 @@ std::optional<FittedPipeline> choose_schedule(const Unscheduled& step, const Req
   if (!best) return std::nullopt;
   FittedPipeline result = std::move(*best);
   if (limit) result = winner->with_more_overlap(std::move(result), *limit);
-  const auto provisional = [&](const ir::Values& ports, const std::vector<std::optional<int>>& pinned) {
+  const auto provisional = [&](const ir::Values& ports,
+                               const std::vector<std::optional<int>>& pinned) {
     std::vector<bool> flags;
     for (size_t i = 0; i < ports.size(); ++i) {
       flags.push_back(is_provisional || (!pinned[i] && assigner.is_adrift(ports[i])));

@@ -249,6 +249,12 @@ int64_t FlatGraph::bytes_of(ValueId value) const {
   return graph.layout(value).largest_box() * size_of(graph.dtype(value));
 }
 
+bool is_heavy_or_loop(const Node& node) { return node.op->has(kHeavy) || node.is(ops::repeat); }
+
+bool keeps_elements(const Node& node) {
+  return node.op->has(kElementwise) || node.op->has(kView) || node.is(ops::exchange);
+}
+
 FlatGraph flatten(const Unscheduled& step, const Target& target) {
   return Flattener(step, target).run();
 }

@@ -63,7 +63,15 @@ struct FlatGraph {
   // On the device that has most of it.
   int64_t bytes_of(ir::ValueId value) const;
   bool is_scalar(ir::ValueId value) const { return element_count(graph.shape(value)) <= 1; }
+  bool have_one_size(ir::ValueId a, ir::ValueId b) const {
+    return element_count(graph.shape(a)) == element_count(graph.shape(b));
+  }
 };
+
+bool is_heavy_or_loop(const ir::Node& node);
+
+// Whether each element of its result is made from one element of each operand.
+bool keeps_elements(const ir::Node& node);
 
 // Every node that computes is Placed, until find_units has looked at it.
 FlatGraph flatten(const Unscheduled& step, const Target& target);

@@ -20,8 +20,6 @@ constexpr int kNoTask = -1;
 // A task outside the loops sends its results first, if its other work is this many times longer.
 constexpr double kWorthSendingFirst = 4;
 
-bool is_heavy(const Node& node) { return node.op->has(kHeavy) || node.is(ops::repeat); }
-
 class TaskFormer {
  public:
   TaskFormer(const FlatGraph& flat, const Units& units, const Assignment& assignment)
@@ -190,7 +188,7 @@ class TaskFormer {
     for (const NodeId id : tasks_[task].nodes) {
       const bool follows =
           std::ranges::any_of(before_[id], [&](NodeId from) { return late.contains(from); });
-      if (follows || (is_heavy(graph_.node(id)) && !urgent.contains(id))) late.insert(id);
+      if (follows || (is_heavy_or_loop(graph_.node(id)) && !urgent.contains(id))) late.insert(id);
     }
     for (const FlatGraph::Carry& carry : flat_.carries) {
       if (std::ranges::none_of(carry.updates, [&](NodeId id) { return late.contains(id); }))
@@ -219,7 +217,7 @@ class TaskFormer {
     bool has_forward = false;
     bool has_backward = false;
     for (const NodeId id : task.nodes) {
-      if (!flat_.loops.empty() || !is_heavy(graph_.node(id))) continue;
+      if (!flat_.loops.empty() || !is_heavy_or_loop(graph_.node(id))) continue;
       (units_.is_forward[id] || !units_.has_backward ? has_forward : has_backward) = true;
     }
     if (!has_backward) return has_forward ? Kind::Forward : Kind::Other;

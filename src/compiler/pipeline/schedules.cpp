@@ -2,7 +2,8 @@
 
 #include <algorithm>
 #include <map>
-#include <tuple>
+
+#include "base/lists.h"
 
 namespace shardwise::compiler {
 namespace {
@@ -73,6 +74,55 @@ class Clock {
   int64_t group_size_;
 };
 
+// By microbatch: its runs, in order.
+using Ways = std::vector<std::vector<TaskRun>>;
+
+std::vector<TaskRun> by_clock(const Ways& ways, const std::vector<TaskOutline>& tasks,
+                              const Clock& clock) {
+  std::vector<TaskRun> runs;
+  for (const std::vector<TaskRun>& way : ways) append(runs, way);
+  std::ranges::stable_sort(
+      runs, {}, [&](const TaskRun& run) { return clock.tick(tasks[run.task], run.microbatch); });
+  return runs;
+}
+
+// For any other way through the stages. The run that can begin first goes next, and of equals that
+// of the oldest microbatch. Except under GPipe, about half as many are under way as a microbatch
+// has tasks, which is what 1F1B comes to.
+std::vector<TaskRun> oldest_first(const Ways& ways, const std::vector<TaskOutline>& tasks,
+                                  const FlatGraph& flat, Schedule schedule) {
+  struct Progress {
+    size_t done = 0;
+    double time = 0;
+  };
+  std::vector<double> seconds;
+  for (const TaskOutline& task : tasks) {
+    double& sum = seconds.emplace_back();
+    for (const ir::NodeId id : task.nodes) sum += flat.nodes[id].seconds;
+  }
+  std::vector<TaskRun> runs;
+  std::map<int, double> free_at;         // by stage
+  std::map<size_t, Progress> under_way;  // by microbatch
+  for (size_t next = 0; next < ways.size() || !under_way.empty();) {
+    if (next < ways.size() &&
+        (schedule == Schedule::GPipe || under_way.size() <= ways[next].size() / 2)) {
+      if (!ways[next].empty()) under_way[next] = {};
+      ++next;
+      continue;
+    }
+    const auto begin_of = [&](const auto& entry) {
+      const TaskRun& run = ways[entry.first][entry.second.done];
+      return std::max(entry.second.time, free_at[tasks[run.task].stage]);
+    };
+    const auto chosen = std::ranges::min_element(under_way, {}, begin_of);
+    auto& [microbatch, progress] = *chosen;
+    const TaskRun& run = runs.emplace_back(ways[microbatch][progress.done]);
+    free_at[tasks[run.task].stage] = progress.time = begin_of(*chosen) + seconds[run.task];
+    if (++progress.done == ways[microbatch].size()) under_way.erase(chosen);
+  }
+  return runs;
+}
+
 }  // namespace
 
 std::vector<TaskRun> order_runs(const FlatGraph& flat, const Assignment& assignment,
@@ -81,49 +131,28 @@ std::vector<TaskRun> order_runs(const FlatGraph& flat, const Assignment& assignm
   stages.resize(std::max(assignment.model_chunks, 1));
   const std::optional<int> period = period_of(stages);
 
-  std::map<int, int64_t> microbatches;  // by segment
-  for (const FlatGraph::Loop& loop : flat.loops) {
-    microbatches[loop.segment] = loop.first_microbatch + loop.trips;
-  }
-  std::map<int, bool> are_regular;
-  for (const auto& [segment, count] : microbatches) {
-    are_regular[segment] = period && is_regular(tasks, segment, assignment.model_chunks);
-  }
-  std::vector<int> first_tasks(flat.loops.size(), -1);
-  std::vector<int64_t> lengths(flat.segments);  // of a microbatch's way
-  for (int index = 0; index < std::ssize(tasks); ++index) {
-    const TaskOutline& task = tasks[index];
-    if (task.loop == FlatGraph::kNoLoop) continue;
-    if (first_tasks[task.loop] < 0) first_tasks[task.loop] = index;
-    lengths[task.segment] =
-        std::max<int64_t>(lengths[task.segment], index + 1 - first_tasks[task.loop]);
-  }
-
-  std::vector<std::tuple<int, int64_t, int, int, int>> ticks;
-  for (int index = 0; index < std::ssize(tasks); ++index) {
-    const TaskOutline& task = tasks[index];
-    if (task.loop == FlatGraph::kNoLoop) {
-      ticks.emplace_back(task.segment, 0, index, -1, 0);
+  std::vector<TaskRun> runs;
+  for (int first = 0; first < std::ssize(tasks);) {
+    if (tasks[first].loop == FlatGraph::kNoLoop) {
+      runs.push_back({first++});
       continue;
     }
-    const FlatGraph::Loop& loop = flat.loops[task.loop];
-    const int64_t count = microbatches[task.segment];
-    const Clock clock(schedule, std::ssize(stages), period.value_or(1), count);
-    // On any other way, microbatches follow each other at the pace at which stages come free.
-    const int64_t step = index - first_tasks[task.loop];
-    const int64_t pace = ceil_div(lengths[task.segment], period.value_or(1)) | 1;
-    for (int trip = 0; trip < loop.trips; ++trip) {
-      const int64_t microbatch = loop.first_microbatch + trip;
-      const int64_t tick = are_regular[task.segment]     ? clock.tick(task, microbatch)
-                           : schedule == Schedule::GPipe ? step * count + microbatch
-                                                         : microbatch * pace + step;
-      ticks.emplace_back(task.segment, tick, index, static_cast<int>(microbatch), trip);
+    const int segment = tasks[first].segment;
+    Ways ways;
+    for (; first < std::ssize(tasks) && tasks[first].segment == segment; ++first) {
+      const FlatGraph::Loop& loop = flat.loops[tasks[first].loop];
+      ways.resize(std::max<size_t>(ways.size(), loop.first_microbatch + loop.trips));
+      for (int trip = 0; trip < loop.trips; ++trip) {
+        const int microbatch = static_cast<int>(loop.first_microbatch) + trip;
+        ways[microbatch].push_back({first, microbatch, trip});
+      }
     }
-  }
-  std::ranges::sort(ticks);
-  std::vector<TaskRun> runs;
-  for (const auto& [segment, tick, task, microbatch, trip] : ticks) {
-    runs.push_back({task, microbatch, trip});
+    if (period && is_regular(tasks, segment, assignment.model_chunks)) {
+      append(runs,
+             by_clock(ways, tasks, Clock(schedule, std::ssize(stages), *period, std::ssize(ways))));
+    } else {
+      append(runs, oldest_first(ways, tasks, flat, schedule));
+    }
   }
   return runs;
 }

@@ -16,14 +16,8 @@ namespace {
 using namespace ir;
 using Role = FlatGraph::Role;
 
-bool is_heavy(const Node& node) { return node.op->has(kHeavy) || node.is(ops::repeat); }
-
 bool is_lookup(const Graph& graph, const Node& node) {
   return node.is(ops::gather) && is_float(graph.dtype(node.results[0]));
-}
-
-bool keeps_elements(const Node& node) {
-  return node.op->has(kElementwise) || node.op->has(kView) || node.is(ops::exchange);
 }
 
 class UnitFinder {
@@ -33,7 +27,7 @@ class UnitFinder {
         graph_(flat.graph),
         has_model_(std::ranges::any_of(
             graph_.nodes(),
-            [&](const Node& node) { return is_heavy(node) || is_lookup(graph_, node); })),
+            [&](const Node& node) { return is_heavy_or_loop(node) || is_lookup(graph_, node); })),
         must_be_placed_(graph_.node_count()),
         is_given_(graph_.value_count()),
         is_cheap_(graph_.value_count()),
@@ -49,7 +43,7 @@ class UnitFinder {
       const Node& node = graph_.node(id);
       if (!becomes_output_[node.results[0]] || !keeps_elements(node)) continue;
       for (const ValueId x : node.operands) {
-        if (have_one_size(x, node.results[0])) becomes_output_[x] = true;
+        if (flat_.have_one_size(x, node.results[0])) becomes_output_[x] = true;
       }
     }
     for (const FlatGraph::Carry& carry : flat.carries) {
@@ -66,8 +60,9 @@ class UnitFinder {
       found_.is_forward.push_back(turn != turns_.end() && id <= turn->second);
     }
     free_later_uses_of_shared_weights();
-    follow_with_gradients();
-    follow_with_outputs();
+    for (const auto& [key, unit] : unit_of_) {
+      if (!found_.units[unit].is_copy) found_.owners.emplace(key.first, unit);
+    }
     for (const ValueId output : graph_.outputs()) {
       found_.updated.push_back(batches_.contains(updated_[output]) ? kNoValue : updated_[output]);
     }
@@ -138,10 +133,10 @@ class UnitFinder {
     const ValueId y = node.results[0];
     ValueId weight = kNoValue;
     for (const ValueId x : node.operands) {
-      if (is_heavy(node) || !(is_cheap_[x] || is_settled(x, id))) return;
+      if (is_heavy_or_loop(node) || !(is_cheap_[x] || is_settled(x, id))) return;
       const ValueId other = weight_behind(x, id);
       if (other == kNoValue) continue;
-      if (!keeps_elements(node)) return;
+      if (!keeps_elements(node) && !node.is(ops::update_slice)) return;
       if (weight == kNoValue || graph_.type(other).bytes() > graph_.type(weight).bytes()) {
         weight = other;
       }
@@ -159,7 +154,7 @@ class UnitFinder {
     if (!keeps_elements(node)) return;
     for (const ValueId x : node.operands) {
       if (updated_[y] != kNoValue) break;
-      if (becomes_output_[y] && have_one_size(x, y)) {
+      if (becomes_output_[y] && flat_.have_one_size(x, y)) {
         updated_[y] = updated_[x] == kNoValue && found_.weights[x] == x ? x : updated_[x];
       } else if (node.operands.size() == 1) {
         updated_[y] = updated_[x];
@@ -171,7 +166,7 @@ class UnitFinder {
     const Node& node = graph_.node(id);
     const bool is_given =
         std::ranges::all_of(node.operands, [&](ValueId x) { return is_settled(x, id); });
-    if (!node.op->has(kView) && (!is_given || is_heavy(node))) return false;
+    if (!node.op->has(kView) && (!is_given || is_heavy_or_loop(node))) return false;
     ValueId source = kNoValue;
     for (const ValueId x : takes_a_part(node) ? Values{} : node.operands) {
       const ValueId other = found_.sources[x];
@@ -216,7 +211,7 @@ class UnitFinder {
   void note_use(NodeId id) {
     const Node& node = graph_.node(id);
     const bool looks_up = is_lookup(graph_, node);
-    if ((!looks_up && !is_heavy(node)) || is_attention(node)) return;
+    if ((!looks_up && !is_heavy_or_loop(node)) || is_attention(node)) return;
     if (!flat_.loops.empty() && !is_in_loop(id)) return;
     const Values weights = weights_read_by(id);
     if (weights.empty()) return;
@@ -253,11 +248,12 @@ class UnitFinder {
         const NodeId from = graph_.producer_id(base_of(graph_, x));
         has_data[id] = has_data[id] || has_data[from];
         is_random[id] = is_random[id] || is_random[from];
-        if (is_random[from] && !has_data[from] && (is_heavy(node) || is_lookup(graph_, node))) {
+        if (is_random[from] && !has_data[from] &&
+            (is_heavy_or_loop(node) || is_lookup(graph_, node))) {
           must_be_placed_[from] = true;
         }
       }
-      has_data[id] = has_data[id] || is_heavy(node);
+      has_data[id] = has_data[id] || is_heavy_or_loop(node);
     }
   }
 
@@ -286,72 +282,6 @@ class UnitFinder {
       }
       if (is_shared) unit.uses = std::move(kept);
     }
-  }
-
-  // A weight multiplies an activation and then a cotangent. The product of those two is its
-  // gradient.
-  void follow_with_gradients() {
-    std::map<ValueId, std::set<size_t>> units_reading;
-    for (size_t index = 0; index < found_.units.size(); ++index) {
-      for (const NodeId id : found_.units[index].uses) {
-        for (const ValueId x : graph_.node(id).operands) {
-          if (weight_behind(x, id) == kNoValue) units_reading[found_.sources[x]].insert(index);
-        }
-      }
-    }
-    units_reading.erase(kNoValue);
-    for (NodeId id = 0; id < graph_.node_count(); ++id) {
-      const Node& node = graph_.node(id);
-      if (!node.op->has(kHeavy) || node.operands.size() != 2 || !weights_read_by(id).empty())
-        continue;
-      const std::set<size_t>& others = units_reading[found_.sources[node.operands[1]]];
-      for (const size_t index : units_reading[found_.sources[node.operands[0]]]) {
-        Unit& unit = found_.units[index];
-        if (others.contains(index) && have_one_size(node.results[0], unit.weight)) {
-          unit.followers.push_back(id);
-        }
-      }
-    }
-  }
-
-  // The outputs that are made element by element from a weight, or from either part of a tied
-  // table's gradient.
-  void follow_with_outputs() {
-    std::vector<std::optional<size_t>> owners(graph_.value_count());  // the unit, by value
-    for (const auto& [key, index] : unit_of_) {
-      if (!found_.units[index].is_copy) owners[key.first] = index;
-    }
-    Values tables;
-    for (const Unit& unit : found_.units) {
-      if (!unit.is_copy) continue;
-      tables.push_back(unit.weight);
-      for (const NodeId id : unit.followers)
-        owners[graph_.node(id).results[0]] = owners[unit.weight];
-    }
-    std::map<ValueId, ValueId> nexts;  // by a carry's last value
-    for (const FlatGraph::Carry& carry : flat_.carries) nexts[carry.last] = carry.next;
-    for (const Node& node : graph_.nodes()) {
-      const ValueId y = node.results[0];
-      const auto inherit = [&](ValueId x) {
-        if (!owners[y] && have_one_size(x, y)) owners[y] = owners[x];
-      };
-      if (const auto next = nexts.find(y); next != nexts.end()) inherit(next->second);
-      if (keeps_elements(node) || node.is(ops::copy)) std::ranges::for_each(node.operands, inherit);
-      for (const ValueId table : tables) {
-        if (node.is(ops::scatter) && graph_.shape(y) == graph_.shape(table)) inherit(table);
-      }
-    }
-    for (size_t i = 0; i < graph_.outputs().size(); ++i) {
-      const std::optional<size_t> owner = owners[graph_.outputs()[i]];
-      if (!owner) continue;
-      found_.units[*owner].outputs.push_back(i);
-      const NodeId id = graph_.producer_id(base_of(graph_, graph_.outputs()[i]));
-      if (flat_.nodes[id].role == Role::Placed) found_.units[*owner].followers.push_back(id);
-    }
-  }
-
-  bool have_one_size(ValueId a, ValueId b) const {
-    return element_count(graph_.type(a).shape) == element_count(graph_.type(b).shape);
   }
 
   FlatGraph& flat_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <vector>
 
 #include "compiler/pipeline/flat_graph.h"
@@ -12,24 +13,20 @@ struct Unit {
   ir::ValueId weight = ir::kNoValue;
   bool is_copy = false;
   std::vector<ir::NodeId> uses;
-
-  // What belongs on its stage too, though this step may gain nothing by that: the products that
-  // give the weight's gradient, and the outputs that are its next value or, if it is tied, its
-  // gradient and the optimizer's state.
-  std::vector<ir::NodeId> followers;
-  std::vector<size_t> outputs;
 };
 
 // The model in a step, as far as a graph shows it.
 struct Units {
   std::vector<Unit> units;  // in the order of their first use
 
+  std::map<ir::ValueId, size_t> owners;  // by weight: the unit on whose stage it lives
+
   // By value: the large value that it is or is made from by Local nodes, and which must therefore
   // be on the stage of its readers. There is none for scalars, and for what follows from indices
   // and the batch alone: any stage computes those for itself.
   ir::Values sources;
 
-  // By value: the weight that it is a view, cast or gathered copy of, if any.
+  // By value: the weight that it is a view, cast, gathered copy or concatenation of, if any.
   ir::Values weights;
 
   // By output: the input that it is a later value of, if any.

@@ -42,7 +42,7 @@ struct Address {
 };
 
 bool is_at(const Address& address) {
-  struct stat status{};
+  struct stat status {};
   return stat(address.path.c_str(), &status) == 0 && S_ISFIFO(status.st_mode) &&
          status.st_ino == address.inode;
 }
@@ -52,7 +52,7 @@ std::string open_own() {
   Address address;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> address.host;
   std::array<int, 2> ends{};
-  struct stat status{};
+  struct stat status {};
   if (address.host.empty() || pipe2(ends.data(), O_CLOEXEC | O_NONBLOCK) != 0) return {};
   fstat(ends[0], &status);
   own_end = ends[1];
@@ -71,9 +71,9 @@ void watch(int pipe, int process) {
   }
   if (request.revents != POLLHUP) return;
   std::this_thread::sleep_for(kTimeToDieTogether);
-  end_job(PeerError(fmt::format(
-      "{} has died. If it gave no reason, see whether its host ran out of memory.",
-      name_processes({process}))));
+  end_job(PeerError(
+      fmt::format("{} has died. If it gave no reason, see whether its host ran out of memory.",
+                  name_processes({process}))));
 }
 
 }  // namespace
