@@ -40,7 +40,7 @@ TEST(SavePins, ALaunchWithNoRoomToCopyItsDonorWaitsForTheSave) {
   sync({w});
   lazy::ResidentPtr held = lazy::contents_of(lazy::value_of(w)).resident;
   std::optional<execution::SavePin> hold(std::in_place, *held);
-  const auto save = std::async(std::launch::async, [&] {
+  [[maybe_unused]] const auto save = std::async(std::launch::async, [&] {
     std::this_thread::sleep_for(std::chrono::milliseconds(200));
     held = nullptr;
     hold.reset();
