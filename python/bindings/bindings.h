@@ -78,6 +78,7 @@ struct type_caster<shardwise::DType> {
   }
   explicit operator Value() const { return shardwise::python::to_dtype(object); }
 
+  // NOLINTNEXTLINE(bugprone-exception-escape): the package has imported what numpy_dtype does
   static handle from_cpp(Value dtype, rv_policy /*policy*/, cleanup_list* /*cleanup*/) noexcept {
     return shardwise::python::numpy_dtype(dtype).inc_ref();
   }
@@ -96,6 +97,7 @@ struct type_caster<std::optional<shardwise::DType>> : type_caster<shardwise::DTy
     return object.is_none() ? Value() : shardwise::python::to_dtype(object);
   }
 
+  // NOLINTNEXTLINE(bugprone-exception-escape): the package has imported what numpy_dtype does
   static handle from_cpp(Value dtype, rv_policy /*policy*/, cleanup_list* /*cleanup*/) noexcept {
     return dtype ? shardwise::python::numpy_dtype(*dtype).inc_ref() : none().release();
   }

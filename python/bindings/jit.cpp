@@ -110,7 +110,7 @@ nb::any find_traced(TraceCache& cache, const Tensors& tensors, nb::handle value,
 // The usual call, with no Python in it: plain trees of tensors go in and come out, and the function
 // has been traced for them. A limit is left to Python, which completes the plan of a refusal.
 nb::any call_again(const TraceCache& cache, nb::handle arguments) {
-  const nb::any declined = nb::borrow<nb::any>(Py_NotImplemented);
+  nb::any declined = nb::borrow<nb::any>(Py_NotImplemented);
   if (cache.context()->fitting.memory_limit) return declined;
   Tensors tensors;
   const std::optional<nb::object> structure = flatten_tensors(arguments, tensors);

@@ -130,6 +130,7 @@ Tensors call_on_shards(const TensorFunction& f, const Mesh& mesh, const std::vec
   check_outside_shard_map(kName);
   check_count("in_specs", in_specs.size(), "arguments", arguments.size());
   std::vector<Sharding> shardings;
+  shardings.reserve(arguments.size());
   for (size_t i = 0; i < arguments.size(); ++i) {
     shardings.push_back(equal_shards(mesh, in_specs[i], arguments[i].shape()));
   }

@@ -186,6 +186,7 @@ class Assembler {
 
   void add_inputs_and_outputs() {
     std::vector<Mesh> stages;
+    stages.reserve(stage_count(pipeline_.mesh));
     for (int stage = 0; stage < stage_count(pipeline_.mesh); ++stage) {
       stages.push_back(shardwise::stage_of(pipeline_.mesh, stage));
     }

@@ -138,7 +138,7 @@ class Balancer {
   const ChunkOptions& options_;
   const std::vector<int> stages_;  // by chunk
   std::vector<UnitCost> before_;   // sums, by the number of units
-  std::vector<double> crowding_;  // by stage: its number of chunks, over the mean
+  std::vector<double> crowding_;   // by stage: its number of chunks, over the mean
   double mean_ = 0;
   bool has_pins_ = false;
 };
@@ -147,6 +147,7 @@ std::vector<int> following_the_pins(const std::vector<UnitCost>& units) {
   const auto is_pinned = [](const UnitCost& unit) { return unit.stage.has_value(); };
   int stage = std::ranges::find_if(units, is_pinned)->stage.value_or(0);
   std::vector<int> stages;
+  stages.reserve(units.size());
   for (const UnitCost& unit : units) stages.push_back(stage = unit.stage.value_or(stage));
   return stages;
 }

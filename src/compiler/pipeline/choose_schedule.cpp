@@ -1,5 +1,7 @@
 #include "compiler/pipeline/choose_schedule.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <list>
 #include <utility>
@@ -144,7 +146,8 @@ std::optional<FittedPipeline> choose_schedule(const Unscheduled& step, const Req
   if (!best) return std::nullopt;
   FittedPipeline result = std::move(*best);
   if (limit) result = winner->with_more_overlap(std::move(result), *limit);
-  const auto provisional = [&](const ir::Values& ports, const std::vector<std::optional<int>>& pinned) {
+  const auto provisional = [&](const ir::Values& ports,
+                               const std::vector<std::optional<int>>& pinned) {
     std::vector<bool> flags;
     for (size_t i = 0; i < ports.size(); ++i) {
       flags.push_back(is_provisional || (!pinned[i] && assigner.is_adrift(ports[i])));

@@ -122,6 +122,7 @@ std::vector<TaskRun> order_runs(const FlatGraph& flat, const Assignment& assignm
   }
   std::ranges::sort(ticks);
   std::vector<TaskRun> runs;
+  runs.reserve(ticks.size());
   for (const auto& [segment, tick, task, microbatch, trip] : ticks) {
     runs.push_back({task, microbatch, trip});
   }

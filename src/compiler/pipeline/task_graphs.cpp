@@ -119,6 +119,7 @@ std::vector<TaskGraph> task_graphs(const FlatGraph& flat, const std::vector<Task
                                    const std::vector<bool>& is_dropped) {
   GraphCollector collector(flat, tasks, is_dropped);
   std::vector<TaskGraph> graphs;
+  graphs.reserve(tasks.size());
   for (int task = 0; task < std::ssize(tasks); ++task) graphs.push_back(collector.collect(task));
   return graphs;
 }

@@ -50,6 +50,7 @@ BufferNames::BufferNames(const Pipeline& pipeline, const PortNames& names)
 
 std::vector<std::string> BufferNames::inputs_of(const Pipeline::Task& task) const {
   std::vector<std::string> names;
+  names.reserve(task.reads.size());
   for (const int buffer : task.reads) {
     names.push_back(buffer == Pipeline::kPacked ? "" : inputs_[buffer]);
   }
