@@ -147,6 +147,7 @@ std::vector<int> following_the_pins(const std::vector<UnitCost>& units) {
   const auto is_pinned = [](const UnitCost& unit) { return unit.stage.has_value(); };
   int stage = std::ranges::find_if(units, is_pinned)->stage.value_or(0);
   std::vector<int> stages;
+  stages.reserve(units.size());
   for (const UnitCost& unit : units) stages.push_back(stage = unit.stage.value_or(stage));
   return stages;
 }

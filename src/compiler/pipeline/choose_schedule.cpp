@@ -1,5 +1,7 @@
 #include "compiler/pipeline/choose_schedule.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <list>
 #include <utility>
