@@ -200,7 +200,8 @@ def test_a_bad_stage_ends_the_job_and_is_named(how, message):
 def use_a_plugin_in_a_job(spy_path):
     """The CPU plugin cannot run across processes, so the second pipeline only starts."""
     spy = Spy(spy_path)
-    check_losses(pipeline(spy.mesh.backend, [1, 3], stage=2), microbatches=2)
+    alone = sw.jit(loss)(weights(pipeline(spy.mesh.backend, [1, 3], stage=2)), tokens())
+    assert alone.item() == pytest.approx(loss(weights(), tokens()).item(), rel=1e-5)
     print("alone it ran", flush=True)
     spy["stalls_in_call"] = 1
     value = sw.jit(loss)(weights(pipeline(spy.mesh.backend, [0, 1], stage=2)), tokens())
@@ -210,6 +211,8 @@ def use_a_plugin_in_a_job(spy_path):
 
 
 def test_a_stage_that_freezes_on_a_plugin_is_named(spy_path):
-    output = run_job(use_a_plugin_in_a_job, spy_path, processes=2, fails=True, SHARDWISE_TIMEOUT="8")
+    output = run_job(
+        use_a_plugin_in_a_job, spy_path, processes=2, fails=True, SHARDWISE_TIMEOUT="8"
+    )
     assert output.count("alone it ran") == 2
     assert "PeerError: pipeline: process 0 (stage 0) has waited for process 1 (stage 1)" in output

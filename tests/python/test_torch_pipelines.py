@@ -147,11 +147,11 @@ def test_a_model_from_scratch_keeps_gradients_and_state_with_their_weights():
     matrices = [weight for weight in model.parameters() if weight.ndim == 2]
     stages = stages_of(matrices)
     assert stages == sorted(stages) and set(stages) == {0, 1, 2}
-    assert stages_of(weight.grad for weight in matrices[1:]) == stages[1:]  # but for the table
+    assert stages_of(weight.grad for weight in matrices) == stages
     optimizer.step()
     swt.sync()
     assert stages_of(matrices) == stages
-    assert stages_of(optimizer.state[weight]["exp_avg"] for weight in matrices[1:]) == stages[1:]
+    assert stages_of(optimizer.state[weight]["exp_avg"] for weight in matrices) == stages
 
 
 def test_keys_and_values_lie_on_the_stage_of_their_layer():
@@ -180,6 +180,8 @@ def train_in_job(folder, *expected):
     trainer = trained(model, Path(folder), gradient_accumulation_steps=2, **CHECKPOINTS)
     losses = logged(trainer) + logged(trainer, "eval_loss")
     assert losses == pytest.approx([float(loss) for loss in expected], rel=1e-4)
+    reference = hf.AutoModelForCausalLM.from_pretrained(Path(folder, "checkpoint-4"))
+    assert generated(model, token_rows()).tolist() == generated(reference, token_rows()).tolist()
 
 
 def test_trainer_runs_a_stage_in_each_process_and_resumes_on_another_mesh(tmp_path):
