@@ -160,6 +160,7 @@ std::optional<FittedPipeline> choose_schedule(const Unscheduled& step, const Req
   const auto provisional = [&](const ir::Values& ports,
                                const std::vector<std::optional<int>>& pinned) {
     std::vector<bool> flags;
+    flags.reserve(ports.size());
     for (size_t i = 0; i < ports.size(); ++i) {
       flags.push_back(is_provisional || (!pinned[i] && assigner.is_adrift(ports[i])));
     }
