@@ -69,8 +69,8 @@ def flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], Structure]:
 
 
 def _take_apart(node: Any, is_leaf: IsLeaf) -> tuple[Any, Any, Iterable[Any]] | None:
-    """The kind, keys and children of a container, or None for a leaf. The walk itself knows tensors,
-    None, and plain tuples, lists and dicts."""
+    """The kind, keys and children of a container, or None for a leaf. The walk itself knows
+    tensors, None, and plain tuples, lists and dicts."""
     kind: Any = type(node)
     if kind in ATOMS:
         return None
