@@ -21,6 +21,7 @@
 #include "program/plan.h"
 #include "program/rates.h"
 #include "runtime/counters.h"
+#include "runtime/loaded_pipeline.h"
 #include "runtime/processes/stage_names.h"
 #include "runtime/spans.h"
 
@@ -159,14 +160,14 @@ std::shared_ptr<Executable> Compiled::executable() const {
   return once(loaded, [&] { return load(program, memory_limit); });
 }
 
-std::shared_ptr<const PipelineRunner> Compiled::runner() const {
-  return once(loaded_pipeline, [&] {
+std::shared_ptr<const LoadedPipeline> Compiled::loaded_pipeline() const {
+  return once(loaded_tasks, [&] {
     std::vector<std::shared_ptr<Executable>> tasks;
     for (const Pipeline::Task& task : pipeline->tasks) {
       tasks.push_back(load(std::make_shared<const Program>(on_stage(*pipeline, task)),
                            limit_of_task(*this, tasks.size())));
     }
-    return std::make_shared<const PipelineRunner>(backend_of(mesh()), pipeline, std::move(tasks));
+    return std::make_shared<const LoadedPipeline>(pipeline, std::move(tasks));
   });
 }
 
@@ -200,7 +201,7 @@ std::optional<int64_t> Compiled::compile_on_plugin() const {
     return own.vendor_peak_bytes();
   };
   if (program) return peak_of(*executable());
-  const std::shared_ptr<const PipelineRunner> tasks = runner();
+  const std::shared_ptr<const LoadedPipeline> tasks = loaded_pipeline();
   return vendor_peak_of_tasks(*this,
                               [&](size_t task) { return peak_of(*tasks->executables()[task]); });
 }

@@ -10,7 +10,6 @@
 #include "program/names.h"
 #include "program/pipeline/memory.h"
 #include "runtime/backend.h"
-#include "runtime/pipeline_runner.h"
 #include "shardwise/plan.h"
 
 namespace shardwise::execution {
@@ -36,7 +35,7 @@ struct Compiled {
   uint64_t hash = 0;  // the Program's, in a job
 
   mutable std::shared_ptr<Executable> loaded;  // under the lock
-  mutable std::shared_ptr<const PipelineRunner> loaded_pipeline;
+  mutable std::shared_ptr<const LoadedPipeline> loaded_tasks;
 
   const Mesh& mesh() const { return program ? program->mesh : pipeline->mesh; }
   const std::vector<Program::Port>& input_ports() const;
@@ -52,7 +51,7 @@ struct Compiled {
 
   // Either is loaded by the first call, so that a dry run never meets the backend.
   std::shared_ptr<Executable> executable() const;
-  std::shared_ptr<const PipelineRunner> runner() const;
+  std::shared_ptr<const LoadedPipeline> loaded_pipeline() const;
 
   Plan plan(PortNames names, HeldTensors held) const;
 

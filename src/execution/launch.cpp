@@ -13,6 +13,7 @@
 #include "mesh/residence.h"
 #include "mesh/stages.h"
 #include "runtime/interrupt.h"
+#include "runtime/loaded_pipeline.h"
 #include "runtime/processes/lifeline.h"
 #include "runtime/processes/stage_names.h"
 
@@ -54,19 +55,21 @@ ArrayPtr array_to_read(const ValuePtr& value, Contents& contents, const Sharding
 // Queues a run as Backend::launch does.
 std::vector<ArrayPtr> queue(const Compiled& compiled, std::vector<ArrayPtr> inputs,
                             std::vector<std::byte> packed) {
-  if (compiled.pipeline) return compiled.runner()->launch(std::move(inputs), std::move(packed));
-  return backend_of(compiled.mesh())
-      .launch(compiled.executable(), std::move(inputs), std::move(packed));
+  Backend& backend = backend_of(compiled.mesh());
+  return compiled.pipeline
+             ? backend.launch(compiled.loaded_pipeline(), std::move(inputs), std::move(packed))
+             : backend.launch(compiled.executable(), std::move(inputs), std::move(packed));
 }
 
 void wait_for_turn(const Compiled& compiled) {
-  if (compiled.pipeline) return compiled.runner()->wait_for_turn();
-  backend_of(compiled.mesh()).wait_for_turn(*compiled.executable());
+  Backend& backend = backend_of(compiled.mesh());
+  if (compiled.pipeline) return backend.wait_for_turn(*compiled.loaded_pipeline());
+  backend.wait_for_turn(*compiled.executable());
 }
 
 void agree_on_code(const Compiled& compiled) {
   if (!compiled.pipeline) return pjrt::agree_on_code(*compiled.executable());
-  pjrt::agree_on_code(compiled.runner()->executables());
+  pjrt::agree_on_code(compiled.loaded_pipeline()->executables());
 }
 
 std::vector<Contents> contents_to_launch(const Values& inputs) {

@@ -3,8 +3,6 @@
 #include <cstddef>
 #include <memory>
 #include <optional>
-#include <string>
-#include <utility>
 #include <vector>
 
 #include "program/program.h"
@@ -42,27 +40,7 @@ class Executable {
   virtual std::optional<int64_t> vendor_peak_bytes() const { return std::nullopt; }
 };
 
-// Arrays on their way from one stage of a pipeline to another.
-class Send {
- public:
-  virtual ~Send() = default;
-
-  // The arrays on the stage that receives. They take their memory at the place of the send in the
-  // queue, and may be read by work that is queued after wait_for_arrival.
-  virtual const std::vector<ArrayPtr>& results() const = 0;
-
-  // Neither blocks the caller: each has later work wait. After the first, the results are whole.
-  // After the second, the sources are no longer held, and may be overwritten.
-  virtual void wait_for_arrival() = 0;
-  virtual void wait_for_departure() = 0;
-};
-
-// What a launch or a send is in a pipeline, for profiles and errors.
-struct StageLabel {
-  std::string name;  // such as "forward 3"
-  int stage = 0;
-  int to_stage = 0;  // of a send
-};
+class LoadedPipeline;
 
 // Runs work in the order in which it was given, from any thread. What does not fit in the machine
 // is refused with MemoryLimitError by the call that asks for it. In a forked child of a process
@@ -101,12 +79,6 @@ class Backend {
   virtual ArrayPtr transfer(const ArrayPtr& source, const Layout& layout) = 0;
   virtual void transfer_into(const ArrayPtr& source, const ArrayPtr& destination) = 0;
 
-  // Starts to copy each shard of `sources` to the device at the same position in its layout, which
-  // has the same cuts on other devices. Replicas may differ, as the terms of a sum do. Later work
-  // goes on meanwhile, and a failure travels with the value.
-  virtual std::unique_ptr<Send> send(std::vector<ArrayPtr> sources,
-                                     const std::vector<Layout>& layouts, const StageLabel& label);
-
   // Loading is cheap, since kernels are bound at the first launch.
   virtual std::shared_ptr<Executable> load(std::shared_ptr<const Program> program) = 0;
 
@@ -121,18 +93,16 @@ class Backend {
                                        std::vector<ArrayPtr> inputs,
                                        std::vector<std::byte> packed) = 0;
 
-  // The same for a task of a pipeline.
-  virtual std::vector<ArrayPtr> launch_task(const std::shared_ptr<Executable>& executable,
-                                            std::vector<ArrayPtr> inputs,
-                                            std::vector<std::byte> packed,
-                                            const StageLabel& /*label*/) {
-    return launch(executable, std::move(inputs), std::move(packed));
-  }
+  // The same for all the steps of a pipeline, which are one item in the queue.
+  virtual std::vector<ArrayPtr> launch(const std::shared_ptr<const LoadedPipeline>& pipeline,
+                                       std::vector<ArrayPtr> inputs,
+                                       std::vector<std::byte> packed) = 0;
 
   // Waits as a launch of `executable` would, for a place in the queue and for memory, and throws as
   // the launch would if there is too little memory. So a caller can wait before it gives up its
   // donors.
   virtual void wait_for_turn(Executable& executable) = 0;
+  virtual void wait_for_turn(const LoadedPipeline& pipeline) = 0;
 
   // Blocks until all launches and transfers so far have ended, except the last `unfinished`.
   virtual void wait_for_queue(int unfinished) = 0;

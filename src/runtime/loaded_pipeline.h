@@ -121,18 +121,6 @@ class LoadedPipeline {
   int64_t needed_bytes_ = 0;
 };
 
-// The Backend's calls of the same names, for a pipeline.
-class PipelineBackend {
- public:
-  virtual std::vector<ArrayPtr> launch(const std::shared_ptr<const LoadedPipeline>& pipeline,
-                                       std::vector<ArrayPtr> inputs,
-                                       std::vector<std::byte> packed) = 0;
-  virtual void wait_for_turn(const LoadedPipeline& pipeline) = 0;
-
- protected:
-  ~PipelineBackend() = default;
-};
-
 // Gives every process of the pipeline its own copy of each array that stands for a packed input.
 void spread_packed_inputs(Backend& backend, const Pipeline& pipeline,
                           std::vector<ArrayPtr>& inputs);

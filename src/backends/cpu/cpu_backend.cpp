@@ -37,7 +37,7 @@ void check_inputs(const ProgramOrPipeline& program, const std::vector<ArrayPtr>&
   }
 }
 
-class CpuBackend final : public Backend, public PipelineBackend {
+class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(const Settings& settings) : engine_(settings) {
     // The progress thread inherits its starter's cores, so a pinned worker must not start it.

@@ -13,7 +13,7 @@ namespace shardwise::pjrt {
 //
 // A pipeline is many runs, which the queue's thread hands over itself. Only another pipeline can be
 // queued behind it; any other run waits until it has ended.
-class PluginBackend final : public Backend, public PipelineBackend {
+class PluginBackend final : public Backend {
  public:
   PluginBackend(const std::string& path, const PjrtBackend::Options& options, int number);
 

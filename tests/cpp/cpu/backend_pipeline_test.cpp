@@ -1,7 +1,7 @@
 #include "backend_programs.h"
 #include "mesh/stages.h"
 #include "program/pipeline/memory.h"
-#include "runtime/pipeline_runner.h"
+#include "runtime/loaded_pipeline.h"
 #include "shardwise/metrics.h"
 
 namespace shardwise::cpu::backend_test {
@@ -56,12 +56,13 @@ class HandMade {
 
   const Pipeline& pipeline() const { return pipeline_; }
 
-  PipelineRunner runner(Backend& backend) const {
+  std::shared_ptr<const LoadedPipeline> load(Backend& backend) const {
     std::vector<std::shared_ptr<Executable>> tasks;
     for (const Pipeline::Task& task : pipeline_.tasks) {
       tasks.push_back(backend.load(std::make_shared<const Program>(on_stage(pipeline_, task))));
     }
-    return {backend, std::make_shared<const Pipeline>(pipeline_), std::move(tasks)};
+    return std::make_shared<const LoadedPipeline>(std::make_shared<const Pipeline>(pipeline_),
+                                                  std::move(tasks));
   }
 
   std::vector<ArrayPtr> inputs(Backend& backend, float first_of_long = 0) const {
@@ -104,7 +105,7 @@ TEST(Pipelines, EachReplicaIsSentToItsOwnPosition) {
     const HandMade made(50, kIncrement);
     const std::vector<ArrayPtr> inputs = made.inputs(*backend);
     reset_metrics();
-    const std::vector<ArrayPtr> outputs = made.runner(*backend).launch(inputs, {});
+    const std::vector<ArrayPtr> outputs = backend->launch(made.load(*backend), inputs, {});
     EXPECT_EQ(outputs[0], inputs[HandMade::kSum]);
     EXPECT_TRUE(holds(*backend, outputs[0], {150, 250}));
     EXPECT_TRUE(holds(*backend, outputs[1], counting({kLength}, 1)));
@@ -116,7 +117,8 @@ TEST(Pipelines, EachReplicaIsSentToItsOwnPosition) {
 TEST(Pipelines, AFailureReachesOnlyWhatDependsOnIt) {
   const auto backend = probe_backend(machine(2));
   const HandMade made(2, kIncrement);
-  const std::vector<ArrayPtr> outputs = made.runner(*backend).launch(made.inputs(*backend, -7), {});
+  const std::vector<ArrayPtr> outputs =
+      backend->launch(made.load(*backend), made.inputs(*backend, -7), {});
   EXPECT_TRUE(holds(*backend, outputs[0], {6, 10}));
   EXPECT_THAT([&] { outputs[1]->wait(); }, ThrowsMessage<IndexError>(HasSubstr("index -7")));
 }
@@ -126,7 +128,7 @@ TEST(Pipelines, ADonorThatNoOutputTakesIsFreedThoughTheCallerHoldsIt) {
   const HandMade made(2, kIncrement);
   std::vector<ArrayPtr> inputs = made.inputs(*backend);
   reset_metrics();
-  made.runner(*backend).launch(inputs, {})[0]->wait();
+  backend->launch(made.load(*backend), inputs, {})[0]->wait();
   EXPECT_EQ(metrics().live_bytes, 8);
   EXPECT_EQ(metrics().peak_bytes, peak_bytes(made.pipeline(), memory_of(made.pipeline()), {}));
 }
@@ -134,7 +136,7 @@ TEST(Pipelines, ADonorThatNoOutputTakesIsFreedThoughTheCallerHoldsIt) {
 TEST(Pipelines, ALaunchOfManyStepsDoesNotWaitForThem) {
   const auto backend = probe_backend(machine(2));
   const HandMade made(4 * WorkQueue::kMaxOutstanding, kSleep);
-  std::vector<ArrayPtr> outputs = made.runner(*backend).launch(made.inputs(*backend), {});
+  std::vector<ArrayPtr> outputs = backend->launch(made.load(*backend), made.inputs(*backend), {});
   EXPECT_FALSE(outputs[0]->is_done());
   backend->drain();
 }
@@ -145,9 +147,9 @@ TEST(Pipelines, WhatDoesNotFitIsRefusedBeforeADonorIsTouched) {
   const auto backend = probe_backend(settings);
   const HandMade made(2, kIncrement);
   const std::vector<ArrayPtr> inputs = made.inputs(*backend);
-  const PipelineRunner runner = made.runner(*backend);
-  EXPECT_THROW(runner.wait_for_turn(), MemoryLimitError);
-  EXPECT_THROW(runner.launch(inputs, {}), MemoryLimitError);
+  const auto loaded = made.load(*backend);
+  EXPECT_THROW(backend->wait_for_turn(*loaded), MemoryLimitError);
+  EXPECT_THROW(backend->launch(loaded, inputs, {}), MemoryLimitError);
   EXPECT_TRUE(holds(*backend, inputs[HandMade::kLong], counting({kLength})));
 }
 
