@@ -198,20 +198,19 @@ ModelLayout tensor_parallel(const ModelParameters& parameters, const Mesh& mesh,
 Names axes_within_stage(const Mesh& mesh) {
   Names axes;
   for (const auto& [name, size] : mesh.shape()) {
-    if (name == mesh.stages()) continue;
-    if (name == "stage") {
-      fail<ShardingError>(
-          R"(shard_module: {} has an axis "stage", but no stages along it. Add stages="stage" )"
-          "to make it a pipeline, or rename the axis.",
-          mesh.to_string());
-    }
-    axes.push_back(name);
+    if (name != mesh.stages()) axes.push_back(name);
   }
   return axes;
 }
 
 AxisUses::AxisUses(const Mesh& mesh) {
   for (const std::string& name : axes_within_stage(mesh)) {
+    if (name == "stage") {
+      fail<ShardingError>(
+          R"(shard_module: {} has an axis "stage", but no stages along it. Add stages="stage" )"
+          "to make it a pipeline, or rename the axis.",
+          mesh.to_string());
+    }
     if (name == "replica") {
       replica = {name};
     } else if (name == "expert") {

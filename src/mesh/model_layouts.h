@@ -59,8 +59,7 @@ ModelLayout fully_sharded(const ModelParameters& parameters, const Mesh& mesh,
 ModelLayout tensor_parallel(const ModelParameters& parameters, const Mesh& mesh,
                             const std::string& axis, const std::vector<std::string>& others);
 
-// The axes that a spec may name: all but that of a pipeline's stages. ShardingError if one of them
-// is called "stage", since a pipeline was then meant.
+// The axes that a spec may name: all but that of a pipeline's stages.
 std::vector<std::string> axes_within_stage(const Mesh& mesh);
 
 // What those axes are for, by their names. ShardingError for any other name.

@@ -85,6 +85,7 @@ void LoadedPipeline::follow_donors() {
 void LoadedPipeline::count_needed_bytes() {
   const Pipeline& pipeline = *pipeline_;
   std::vector<std::vector<int>> positions;
+  positions.reserve(stages_.size());
   for (const Mesh& stage : stages_) positions.push_back(local_positions(stage));
   std::vector<__int128> bytes;
   for (const Pipeline::Buffer& buffer : pipeline.buffers) {

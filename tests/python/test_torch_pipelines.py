@@ -209,7 +209,6 @@ def test_the_first_and_last_axes_are_those_of_a_stage(layout):
     ("mesh", "options", "message"),
     [
         (sw.Mesh({"stage": 2}), {}, 'Add stages="stage"'),
-        (sw.Mesh({"stage": 2}), {"layout": "fsdp"}, 'Add stages="stage"'),
         (sw.Mesh({"data": 2}), {"schedule": "1f1b"}, "a schedule is for a pipeline"),
         (pipeline(stage=2), {"schedule": "fast"}, 'no schedule "fast"'),
         (pipeline(stage=2), {"layout": "auto", "example": {}}, 'does not search .* Give "axes"'),

@@ -58,6 +58,7 @@ class HandMade {
 
   std::shared_ptr<const LoadedPipeline> load(Backend& backend) const {
     std::vector<std::shared_ptr<Executable>> tasks;
+    tasks.reserve(pipeline_.tasks.size());
     for (const Pipeline::Task& task : pipeline_.tasks) {
       tasks.push_back(backend.load(std::make_shared<const Program>(on_stage(pipeline_, task))));
     }
@@ -68,6 +69,7 @@ class HandMade {
   std::vector<ArrayPtr> inputs(Backend& backend, float first_of_long = 0) const {
     const std::vector<Floats> values = {{0}, {3, 5}, {0, 0}, counting({kLength}, first_of_long)};
     std::vector<ArrayPtr> arrays;
+    arrays.reserve(pipeline_.inputs.size());
     for (const Program::Port& port : pipeline_.inputs) {
       arrays.push_back(
           backend.upload(*source_of(values[arrays.size()], port.type.shape), port.layout));
