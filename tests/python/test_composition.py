@@ -7,12 +7,8 @@ from harness import ROUNDS
 from jobs import run_job
 
 
-@pytest.mark.parametrize("number", range(10 * ROUNDS))
-def test_in_one_process(number):
-    composed_programs.check(number)
-
-
-@pytest.mark.parametrize("processes", [2, 3])
-def test_in_a_job(processes):
-    first = 1000 * processes
-    run_job(composed_programs.check_range, first, first + 2 * ROUNDS, processes=processes)
+# Even one process is a new one, since the measured peak counts what other tests have left alive.
+@pytest.mark.parametrize(("processes", "draws"), [(1, 10), (2, 2), (3, 2)])
+def test_losses_are_those_of_one_device_and_the_peak_is_the_plans(processes, draws):
+    first = 100_000 * (processes - 1)
+    run_job(composed_programs.check_range, first, first + draws * ROUNDS, processes=processes)

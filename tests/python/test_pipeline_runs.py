@@ -49,7 +49,7 @@ def check_peaks_and_traffic():
 
 
 def test_a_steady_step_has_the_peak_and_traffic_of_its_plan_and_allocates_nothing():
-    check_peaks_and_traffic()
+    run_job(check_peaks_and_traffic, processes=1)  # where no other test has left a tensor
 
 
 def check_bad_index(mesh):
