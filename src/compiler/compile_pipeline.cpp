@@ -204,8 +204,7 @@ Pipeline compile_pipeline(const Request& request, const Target& target) {
   if (request.is_automatic) {
     fail<ShardingError>(
         "jit: `auto` searches the layouts of one stage's mesh, and {} has several stages. Search "
-        "on "
-        "a mesh without them, and give the layouts that it finds to the pipeline.",
+        "on a mesh without them, and give the layouts that it finds to the pipeline.",
         request.mesh.to_string());
   }
   const BodyCache cache;

@@ -39,7 +39,7 @@ bool is_overwritten(const Value& donor, const Contents& contents, const Sharding
                     bool is_spent);
 
 // Copies a virtual or resident value to new memory in `sharding`. If that leaves the stage open, it
-// is the first, provisionally.
+// is the one whose `turn` it is, provisionally.
 ResidentPtr resident_copy(const Contents& contents, const Sharding& sharding, int64_t turn = 0);
 
 // Puts `value`, which has these contents, in `sharding`, where it then stays.
