@@ -48,15 +48,10 @@ std::shared_ptr<T> once(std::shared_ptr<T>& slot, const Make& make) {
   return slot;
 }
 
-// The most that a task's stage holds apart from the task's Program, while that runs.
-int64_t bytes_beside(const Compiled& compiled, size_t task) {
-  return compiled.pipeline_memory.task_peaks[task] -
-         peak_bytes(*compiled.pipeline->tasks[task].program);
-}
-
 std::optional<int64_t> limit_of_task(const Compiled& compiled, size_t task) {
   if (!compiled.memory_limit) return std::nullopt;
-  return std::max<int64_t>(*compiled.memory_limit - bytes_beside(compiled, task), 1);
+  return std::max<int64_t>(
+      *compiled.memory_limit - bytes_beside(*compiled.pipeline, compiled.pipeline_memory, task), 1);
 }
 
 // The peak of a pipeline, with a plugin's figure in place of the plan's for each task that has one.
@@ -65,7 +60,9 @@ std::optional<int64_t> vendor_peak_of_tasks(const Compiled& compiled, const Peak
   std::optional<int64_t> most;
   for (size_t task = 0; task < compiled.pipeline->tasks.size(); ++task) {
     const std::optional<int64_t> own = peak_of(task);
-    if (own) most = std::max(most.value_or(0), saturating_add(*own, bytes_beside(compiled, task)));
+    if (!own) continue;
+    const int64_t beside = bytes_beside(*compiled.pipeline, compiled.pipeline_memory, task);
+    most = std::max(most.value_or(0), saturating_add(*own, beside));
   }
   return most;
 }

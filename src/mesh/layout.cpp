@@ -182,6 +182,18 @@ uint64_t Layout::hash() const {
   return hash;
 }
 
+Layout without_axes(Layout layout, const Shape& shape, AxisSet axes) {
+  for (size_t dim = 0; dim < shape.size(); ++dim) {
+    const Cuts& cuts = layout.dims[dim];
+    if ((cuts.axis_set() & axes) == 0) continue;
+    std::vector<int> kept = cuts.axes();
+    std::erase_if(kept, [&](int axis) { return (set_of({axis}) & axes) != 0; });
+    layout.dims[dim] =
+        kept.empty() ? Cuts::whole(shape[dim]) : Cuts::even(layout.mesh, kept, shape[dim]);
+  }
+  return layout;
+}
+
 bool covers(const Layout& outer, const Layout& inner) {
   bool is_plain = true;  // the common cases, whatever the number of devices
   for (size_t dim = 0; is_plain && dim < inner.dims.size(); ++dim) {

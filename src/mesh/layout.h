@@ -90,6 +90,10 @@ struct Layout {
 // same devices.
 bool covers(const Layout& outer, const Layout& inner);
 
+// The layout of a tensor of `shape` once it is gathered along `axes`. A dimension that loses an
+// axis is cut evenly by its others.
+Layout without_axes(Layout layout, const Shape& shape, AxisSet axes);
+
 // "<x, _, x*y(3,0,1,1)>": sizes are shown unless they are the even ones, and ranges, as in
 // "x(0:4,2:6)", if the parts do not tile the dimension.
 std::string to_string(const Layout& layout, const Shape& shape);

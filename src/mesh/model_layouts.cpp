@@ -93,13 +93,24 @@ Split split_of_hidden_units(const ModelParameter& parameter, const Mesh& mesh, c
   return {.axes = axis, .sizes = std::move(sizes)};
 }
 
+int64_t device_count(const Mesh& mesh, const Names& axes) {
+  int64_t count = 1;
+  for (const std::string& axis : axes) count *= mesh.shape()[mesh.axis_index(axis)].size;
+  return count;
+}
+
+// Split hidden units have each routed row gathered over "model", and its answer reduced. So beside
+// an "expert" axis, the devices of "model" rather take whole experts, if each gets equally many.
 Sharding layout_of_experts(const ModelParameter& parameter, const Mesh& mesh,
                            const AxisUses& uses) {
   Spec spec(parameter.shape.size());
   spec.at(0).axes = uses.expert;
   Names storing = uses.weights;
   std::erase(storing, "expert");
-  if (const std::optional<int> hidden = parameter.experts->hidden_dim) {
+  const int64_t parts = device_count(mesh, uses.expert);
+  if (parts > 1 && parameter.shape[0] % (parts * device_count(mesh, uses.model)) == 0) {
+    append(spec[0].axes, uses.model);
+  } else if (const std::optional<int> hidden = parameter.experts->hidden_dim) {
     spec.at(*hidden) = split_of_hidden_units(parameter, mesh, uses.model);
   } else if (spec.size() > 2) {
     append(storing, uses.model);
@@ -266,7 +277,7 @@ Sharding optimizer_state_layout(const Sharding& weight, bool stacks_experts) {
     if (shard_length(dim) > shard_length(longest)) longest = dim;
   }
   Split& split = spec[longest];
-  const int64_t replicas = weight.mesh().shape()[weight.mesh().axis_index(replica[0])].size;
+  const int64_t replicas = device_count(weight.mesh(), replica);
   Ints sizes;
   for (const int64_t size : weight.sizes(longest)) {
     const int64_t block = ceil_div(size, replicas);

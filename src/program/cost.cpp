@@ -176,35 +176,46 @@ double CostModel::Links::arrival_of(const LinkTimes& times, DType dtype, double 
                   pass(inter, inter_free_) + intra.latency);
 }
 
+double CostModel::Simulation::stall_at(const Instruction& wait) const {
+  if (model_.rates_.shares_cores()) return 0;
+  return std::max(arrivals_.at(wait.nodes[0]) - now_, 0.0);
+}
+
+Timeline::Step CostModel::Simulation::take_work(double seconds) {
+  const double beside = std::clamp(links_.busy_until() - now_, 0.0, seconds);
+  return {now_ += seconds + exchange_drag(model_.rates_) * beside};
+}
+
+Timeline::Step CostModel::Simulation::take(const Instruction& instruction) {
+  const bool shares_cores = model_.rates_.shares_cores();
+  if (instruction.kind == Kind::Repeat) {
+    const Timeline body = model_.simulate(*instruction.body);
+    const auto trips = static_cast<double>(trips_of(graph_, instruction));
+    return {now_ += trips * body.seconds, trips * body.exchange_seconds};
+  }
+  if (instruction.kind == Kind::ExchangeWait) {
+    const double stall = shares_cores ? model_.seconds(graph_, instruction) : stall_at(instruction);
+    return {now_ += stall, stall};
+  }
+  if (instruction.kind != Kind::ExchangeStart)
+    return take_work(model_.seconds(graph_, instruction));
+  if (!shares_cores) {
+    const ir::NodeId node = instruction.nodes[0];
+    arrivals_[node] =
+        links_.arrival_of(model_.link_times(slowest_exchange_of(graph_, graph_.node(node))),
+                          graph_.dtype(instruction.results[0]), now_);
+  }
+  return {now_};
+}
+
 Timeline CostModel::simulate(const Program& program) {
-  const ir::Graph& graph = program.graph;
   Timeline timeline;
   timeline.steps.reserve(program.instructions.size());
-  double& now = timeline.seconds;
-  Links links;
-  std::unordered_map<ir::NodeId, double> arrivals;
+  Simulation simulation(*this, program.graph);
   for (const Instruction& instruction : program.instructions) {
-    const ir::NodeId node = instruction.nodes[0];
-    double exchanging = 0;
-    if (instruction.kind == Kind::Repeat) {
-      const Timeline body = simulate(*instruction.body);
-      const auto trips = static_cast<double>(trips_of(graph, instruction));
-      exchanging = trips * body.exchange_seconds;
-      now += trips * body.seconds;
-    } else if (instruction.kind == Kind::ExchangeWait) {
-      exchanging =
-          rates_.shares_cores() ? seconds(graph, instruction) : std::max(arrivals[node] - now, 0.0);
-      now += exchanging;
-    } else if (instruction.kind != Kind::ExchangeStart) {
-      const double alone = seconds(graph, instruction);
-      const double beside = std::clamp(links.busy_until() - now, 0.0, alone);
-      now += alone + exchange_drag(rates_) * beside;
-    } else if (!rates_.shares_cores()) {
-      arrivals[node] = links.arrival_of(link_times(slowest_exchange_of(graph, graph.node(node))),
-                                        graph.dtype(instruction.results[0]), now);
-    }
-    timeline.steps.push_back({now, exchanging});
-    timeline.exchange_seconds += exchanging;
+    const Timeline::Step& step = timeline.steps.emplace_back(simulation.take(instruction));
+    timeline.seconds = step.end;
+    timeline.exchange_seconds += step.exchange;
   }
   return timeline;
 }

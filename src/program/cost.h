@@ -53,6 +53,8 @@ class CostModel {
   // its start and its wait, once the links that it needs are free, and slows that work a little.
   Timeline simulate(const Program& program);
 
+  class Simulation;
+
  private:
   // How long an exchange occupies the links within a host, or those between hosts.
   struct LinkTime {
@@ -86,6 +88,28 @@ class CostModel {
   Router router_;
   std::unordered_map<uint64_t, LinkTimes> link_times_;
   std::unordered_map<uint64_t, DeviceGroup> groups_;
+};
+
+// What `simulate` does, one instruction at a time.
+class CostModel::Simulation {
+ public:
+  Simulation(CostModel& model, const ir::Graph& graph) : model_(model), graph_(graph) {}
+
+  // How long that wait would hold the devices up now. It is zero where they share cores, since no
+  // later place would make it shorter.
+  double stall_at(const Instruction& wait) const;
+
+  Timeline::Step take(const Instruction& instruction);
+
+  // The same for work whose time by itself is known.
+  Timeline::Step take_work(double seconds);
+
+ private:
+  CostModel& model_;
+  const ir::Graph& graph_;
+  double now_ = 0;
+  Links links_;
+  std::unordered_map<ir::NodeId, double> arrivals_;
 };
 
 }  // namespace shardwise

@@ -44,7 +44,7 @@ struct Rates {
 
   double memory_bandwidth = 1e10;
   double intra_host = 1e10;  // received from devices of the same host
-  double inter_host = 1e10;  // received from other hosts
+  double inter_host = 1e10;  // received from other hosts; with shared cores, processes
   int64_t devices_per_host = INT32_MAX;
 
   // In seconds: what any instruction takes, and what each round of an exchange does.

@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "mesh/residence.h"
 #include "mesh/stages.h"
+#include "program/pipeline/follow_buffers.h"
 
 namespace shardwise {
 namespace {
@@ -90,36 +91,20 @@ void LoadedPipeline::count_needed_bytes() {
   std::vector<__int128> bytes;
   for (const Pipeline::Buffer& buffer : pipeline.buffers) {
     __int128& total = bytes.emplace_back();
-    for (const int position : positions[buffer.stage]) {
-      total += __int128{buffer.layout.element_count(position)} * size_of(buffer.type.dtype);
-    }
+    for (const int position : positions[buffer.stage]) total += bytes_at(buffer, position);
   }
-  BufferUses uses = uses_;
   __int128 live = 0;
+  __int128 inputs = 0;
   __int128 most = 0;
-  for (const Step* step : local_steps_) {
-    if (step->kind == Step::Kind::Run) {
-      const Pipeline::Task& task = pipeline.tasks[step->index];
-      const Program& program = *task.program;
-      __int128 arenas = 0;
-      for (const int position : positions[task.stage]) {
-        arenas += program.classes[program.class_of[position]].arena_bytes;
-      }
-      __int128 inherited = 0;
-      for (size_t i = 0; i < task.writes.size(); ++i) {
-        const std::optional<int>& donor = program.outputs[i].donor;
-        if (donor && task.reads[*donor] == task.writes[i]) continue;
-        (donor ? inherited : live) += bytes[task.writes[i]];
-      }
-      most = std::max(most, live + arenas);
-      live += inherited;
-    } else if (step->kind == Step::Kind::Send) {
-      for (const int buffer : pipeline.transfers[step->index].writes) live += bytes[buffer];
-      most = std::max(most, live);
-    }
-    for (const int buffer : uses.freed_by(*step)) live -= bytes[buffer];
-  }
-  needed_bytes_ = static_cast<int64_t>(std::min<__int128>(most, INT64_MAX));
+  follow_buffers(
+      pipeline, [&](int buffer, int sign) { live += sign * bytes[buffer]; },
+      [&](int64_t step, int stage, const Pipeline::Task* task) {
+        if (step < 0) inputs = live;
+        __int128 total = live;
+        for (const int position : positions[stage]) total += arena_bytes_at(task, position);
+        most = std::max(most, total);
+      });
+  needed_bytes_ = clamped(most - inputs);
 }
 
 void LoadedPipeline::take_steps(StageDevices& devices, const std::vector<ArrayPtr>& inputs,
@@ -133,7 +118,7 @@ void LoadedPipeline::take_steps(StageDevices& devices, const std::vector<ArrayPt
     if (buffer != Pipeline::kPacked) arrays[uses.instance(buffer, 0)] = inputs[i];
   }
   for (size_t i = 0; i < outputs.size(); ++i) arrays[origins_[i].instance] = outputs[i];
-  packed.resize(std::max<size_t>(packed.size(), pipeline.trip_offset + sizeof(int64_t)));
+  ensure(std::ssize(packed) >= pipeline.packed_bytes, "a launch lacks packed inputs");
 
   for (const Step* step : local_steps_) {
     const auto array_of = [&](int buffer) -> ArrayPtr& {

@@ -47,12 +47,13 @@ def random_spec(rng, mesh, shape):
     return [split(names) if names else None for names in axes]
 
 
-def check_random_layouts(seed, backend=None):
+def check_random_layouts(seed, backend=None, most_choices=3):
     rng = np.random.default_rng(seed)
     sizes = [(4,), (2, 3), (3, 2), (2, 2, 2), (1, 5)][rng.integers(5)]
     mesh = sw.Mesh(dict(zip("abc", sizes, strict=False)), backend=backend)
     tokens = [(1,), (7,), (400,), (3, 130), (2, 5, 41)][rng.integers(5)]
-    given, choices = case(tokens, int(rng.integers(1, 10)), int(rng.integers(1, 4)), seed)
+    experts, k = int(rng.integers(1, 10)), int(rng.integers(1, most_choices + 1))
+    given, choices = case(tokens, experts, k, seed)
     f = list(FUNCTIONS.values())[rng.integers(len(FUNCTIONS))]
     chosen = list(choices.values())[rng.integers(len(choices))]
     placed = sw.tree_map(
@@ -66,8 +67,28 @@ def test_any_layouts_give_one_answer(seed):
     check_random_layouts(seed)
 
 
-def test_one_program_serves_every_routing_within_its_peak():
-    given, choices = case((2000,))
+@pytest.mark.parametrize("seed", range(30, 50))
+def test_any_layouts_give_one_answer_with_many_choices(seed):
+    check_random_layouts(seed, most_choices=40)
+
+
+@pytest.mark.parametrize("name", ["mlp", "unit rows", "no params"])
+def test_tokens_with_many_choices_are_gathered_and_any_routing_holds(name):
+    mesh, f = sw.Mesh({"copy": 2, "x": 3}), FUNCTIONS[name]
+    given, choices = case((1001,), experts=7, k=24)
+    rows = ("copy", "x"), None
+    placed = by_rows(mesh, given[0]), *(sw.shard(a, mesh, rows) for a in given[1:])
+    step = with_gradients(sw.nn.experts, f)
+    for chosen in choices.values():
+        split = sw.shard(chosen, mesh, rows)
+        assert_alike(step(placed, split), with_gradients(dense, f)(given, chosen))
+    if name == "mlp":
+        assert "all_to_all" not in [c.kind for c in step.compile(placed, split).plan.collectives]
+
+
+@pytest.mark.parametrize("k", [2, 24])
+def test_one_program_serves_every_routing_within_its_peak(k):
+    given, choices = case((2000,), k=k)
     others = sw.metrics()["live_bytes"]
     given, choices = by_rows(line(4), (given, list(choices.values())))
     step = with_gradients(sw.nn.experts, MLP)
@@ -272,8 +293,8 @@ def linear_loss(matrices, batch):
     return sw.sum(sw.sin(sw.nn.experts(lambda w, rows: rows @ w, matrices, *batch)))
 
 
-def batch_on(mesh, *tokens):
-    widths = (2048, sw.bfloat16), (2, sw.int32), (2, sw.bfloat16)
+def batch_on(mesh, *tokens, k=2):
+    widths = (2048, sw.bfloat16), (k, sw.int32), (k, sw.bfloat16)
     return [held_on(mesh, [tuple(mesh.shape)], *tokens, n, dtype=dtype) for n, dtype in widths]
 
 
@@ -288,6 +309,34 @@ def test_microbatches_with_room_to_spare_gather_no_experts():
         for options in ({}, {"microbatches": 4, "memory_limit": "70GiB"})
     )
     assert parts.bytes_exchanged < 1.3 * whole.bytes_exchanged  # the other weight is gathered once
+
+
+@pytest.mark.parametrize(("devices", "k", "is_gathered"), [(8, 8, 0), (32, 8, 1), (32, 2, 0)])
+def test_a_token_crosses_to_a_host_once_if_that_is_faster(devices, k, is_gathered):
+    mesh = line(devices, backend=H100)
+    matrices, batch = held_on(mesh, ["x"], 64, 2048, 2048), batch_on(mesh, devices * 4096, k=k)
+    largest = max(sw.jit(linear_loss).compile(matrices, batch).plan.collectives, key=bytes_of)
+    assert (largest.kind != "all_to_all") == is_gathered
+    assert not is_gathered or largest.bytes == (devices - 1) * batch[0].nbytes  # in 16 bits
+
+
+def bytes_of(collective):
+    return collective.bytes
+
+
+@pytest.mark.parametrize("spec", [["x"], ["x", "copy"]])
+def test_microbatches_add_up_the_gradients_of_experts_before_copies_reduce_them(spec):
+    def loss(matrices, batch):
+        return linear_loss(sw.shard(sw.astype(matrices, sw.bfloat16), mesh, (*spec, None)), batch)
+
+    mesh, spec = sw.Mesh({"copy": 4, "x": 2}, backend=H100), [*spec, None][:2]
+    matrices = held_on(mesh, spec, 8, 2048, 2048, dtype=sw.float32)
+
+    def bytes_over_copies(**options):
+        plan = sw.jit(sw.grad(loss), **options).compile(matrices, batch_on(mesh, 2**16)).plan
+        return sum(c.bytes for c in plan.collectives if list(c.axes) == ["copy"])
+
+    assert bytes_over_copies(microbatches=4, memory_limit="70GiB") == bytes_over_copies()
 
 
 def test_microbatches_with_room_to_spare_gather_no_large_table():

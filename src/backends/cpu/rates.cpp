@@ -17,6 +17,7 @@ namespace {
 
 constexpr double kTypicalHertz = 2.5e9;
 constexpr double kFlopsPerLane = 3.5;                  // in one cycle: most of two multiply-adds
+constexpr double kTypicalLinkBandwidth = 2e9;          // between processes: one core's TCP
 constexpr int64_t kStreamedBytes = int64_t{64} << 20;  // more than most caches give to one core
 
 // The fastest run is the one that other processes disturbed least.
@@ -69,7 +70,7 @@ Rates core_rates(double flops, double memory_bandwidth) {
           .operations = by_dtype * (0.5 / kFlopsPerLane),  // one addition in two cycles
           .memory_bandwidth = memory_bandwidth,
           .intra_host = memory_bandwidth,
-          .inter_host = memory_bandwidth,
+          .inter_host = kTypicalLinkBandwidth,
           .step_latency = 3e-7,
           .intra_host_latency = 5e-7,
           // A kernel packs its operands before it multiplies them. A convolution reads, writes and
@@ -90,6 +91,8 @@ Rates measure() {
   const double flops = measure_flops(block);
   Rates rates = core_rates(flops, bandwidth);
   if (onednn::has_fast_bfloat16()) rates.flops[DType::BFloat16] *= 2;
+
+  if (core_share().link_bandwidth > 0) rates.inter_host = core_share().link_bandwidth;
 
   Rates::Cores& cores = rates.cores;
   cores.count = static_cast<int>(core_share().cores.size()) * process_count();

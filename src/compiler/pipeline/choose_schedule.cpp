@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "mesh/residence.h"
 #include "mesh/stages.h"
 
 namespace shardwise::compiler {
@@ -91,7 +92,10 @@ void check_order(const FlatGraph& flat, const Assignment& assignment) {
 }
 
 double link_rate(const Rates& rates, const Mesh& mesh) {
-  if (rates.shares_cores()) return rates.memory_bandwidth;
+  if (rates.shares_cores()) {
+    const bool crosses = processes_of(stage_of(mesh, 0)) != processes_of(mesh);
+    return crosses ? rates.inter_host : rates.memory_bandwidth;
+  }
   return mesh.size() > rates.devices_per_host ? rates.inter_host : rates.intra_host;
 }
 

@@ -7,6 +7,7 @@
 #include "compiler/debug.h"
 #include "compiler/pipeline/assemble.h"
 #include "compiler/pipeline/write_steps.h"
+#include "compiler/scheduling/overlap.h"
 #include "ir/verifier.h"
 
 namespace shardwise::compiler {
@@ -17,18 +18,9 @@ using Kind = Pipeline::Task::Kind;
 // A ladder's savings are estimates, so the exact peak is taken again after each descent.
 constexpr int kMostDescents = 6;
 
-bool has_exchanges(const Program& program) {
-  return std::ranges::any_of(program.instructions, [](const Instruction& instruction) {
-    return instruction.kind == Instruction::Kind::ExchangeStart ||
-           (instruction.body && has_exchanges(*instruction.body));
-  });
-}
-
 // What a task's Program may take, beside all else that its stage then holds.
 int64_t room_of(const FittedPipeline& fitted, size_t task, int64_t limit) {
-  const int64_t beside =
-      fitted.memory.task_peaks[task] - peak_bytes(*fitted.pipeline.tasks[task].program);
-  return std::max<int64_t>(limit - beside, 0);
+  return std::max<int64_t>(limit - bytes_beside(fitted.pipeline, fitted.memory, task), 0);
 }
 
 }  // namespace

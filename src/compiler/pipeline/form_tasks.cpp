@@ -78,12 +78,21 @@ class TaskFormer {
     return task;
   }
 
+  // As a tied weight's update does. The stage's other updates can go on while that travels.
+  bool reads_result_of_other_stage(NodeId id) const {
+    return std::ranges::any_of(graph_.node(id).operands, [&](ValueId x) {
+      const NodeId from = graph_.producer_id(base_of(graph_, x));
+      return flat_.nodes[from].role == Role::Result && !flat_.is_scalar(x) &&
+             assignment_.stage_of(from) != assignment_.stage_of(id);
+    });
+  }
+
   // Stages work side by side: a task has the nodes that are equally many transfers from the start.
   void visit_by_levels(const std::vector<NodeId>& nodes) {
     std::map<NodeId, int> levels;
     std::map<std::pair<int, int>, std::vector<NodeId>> visits;
     for (const NodeId id : nodes) {
-      int level = 0;
+      int level = reads_result_of_other_stage(id) ? 1 : 0;
       for (const NodeId from : before_[id]) {
         if (!levels.contains(from)) continue;  // it is of an earlier segment
         level = std::max(level, levels.at(from) + (place_of(from) != place_of(id) ? 1 : 0));

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "compiler/routing/stacks.h"
+#include "program/platform.h"
 
 namespace shardwise::compiler {
 
@@ -12,6 +13,6 @@ namespace shardwise::compiler {
 // The gradient writes the forward pass again, node for node. `simplify` merges the two, so that it
 // reads what the first round has kept. It computes only later rounds again.
 ir::Vals write_mixture(const ir::Node& node, const ir::Vals& operands, const Stacks& stacks,
-                       const std::vector<Layout>& layouts);
+                       const std::vector<Layout>& layouts, const Platform& platform);
 
 }  // namespace shardwise::compiler

@@ -116,14 +116,25 @@ Val running_sum(Val x) {
       {{"axis", x.rank() - 1}, {"reducer", Reducer::Sum}, {"reverse", int64_t{0}}});
 }
 
-Round::Round(const Routing& routing, const Vals& tables, Val number) : routing_(routing) {
-  if (routing.stacks_.destinations() == 1) {
+Round::Round(const Routing& routing, const Vals& tables, Val number)
+    : routing_(routing), first_(number * static_cast<double>(routing.capacity_)) {
+  if (!routing.has_rounds()) {
     incoming_.assign(3, tables[kCounts]);
     return;
   }
-  const Val first = number * static_cast<double>(routing.capacity_);
-  outgoing_ = segments_of(tables.data(), first, routing.capacity_);
-  incoming_ = segments_of(tables.data() + kTables, first, routing.capacity_);
+  if (!routing.stacks_.gathers_tokens()) {
+    outgoing_ = segments_of(tables.data(), first_, routing.capacity_);
+  }
+  incoming_ = segments_of(tables.data() + tables.size() - kTables, first_, routing.capacity_);
+}
+
+Val Round::items(Val order) const {
+  const Shape shape = {order.shape()[0], order.shape()[1], routing_.capacity_};
+  const Val rows = order.builder().indices(shape, 2);
+  const Val in_use = apply(ops::less, rows, unreduce(reduce(sizes(), {2}), shape, {2}));
+  const Stacks& stacks = routing_.stacks_;
+  const Val ranks = stacks.pin(rows + broadcast(first_, shape, {}));
+  return stacks.pin(select(in_use, take_rows(stacks.pin(order), ranks), -1));
 }
 
 Val Round::send(Val sorted, double filler) const {
@@ -148,8 +159,9 @@ Routing::Routing(const Stacks& stacks, Val places, int64_t buckets, int64_t most
     : stacks_(stacks), order_(places), capacity_(places.shape()[2]) {
   Builder& builder = places.builder();
   const int64_t parts = stacks.destinations();
-  const double busiest = static_cast<double>(most) * (parts > 1 ? busiest_share : 1);
-  load_ = {{"expected_rows", static_cast<double>(most) / static_cast<double>(parts)},
+  const double busiest = static_cast<double>(most) * (has_rounds() ? busiest_share : 1);
+  const int64_t sharers = has_rounds() ? stacks.parts() : 1;
+  load_ = {{"expected_rows", static_cast<double>(most) / static_cast<double>(sharers)},
            {"busiest_rows", busiest}};
   places = stacks.pin(places);
   order_ = stacks.pin(
@@ -157,16 +169,21 @@ Routing::Routing(const Stacks& stacks, Val places, int64_t buckets, int64_t most
   const Val counts = reshape(stacks.pin(add_rows(full_like(places, 1), places, parts * buckets)),
                              {stacks.copies(), stacks.parts(), parts, buckets});
   tables_ = {counts};
-  if (parts == 1) return;
+  if (!has_rounds()) return;
 
-  // A stack queues what it receives by bucket, and within a bucket by source.
   const Val starts = starts_of(counts);
-  const Val arrivals = from_other_end(stacks, side_by_side({counts, starts}));
-  const Val arriving = column_of(arrivals, kCounts);
-  const Ints by_bucket = {0, 1, 3, 2};
-  const Val queued = transpose(starts_of(transpose(arriving, by_bucket)), by_bucket);
-  append(tables_,
-         {starts, from_other_end(stacks, queued), arriving, column_of(arrivals, kSorted), queued});
+  Val arriving = counts;
+  if (stacks.gathers_tokens()) {
+    append(tables_, {starts, starts});
+  } else {
+    // A stack queues what it receives by bucket, and within a bucket by source.
+    const Val arrivals = from_other_end(stacks, side_by_side({counts, starts}));
+    arriving = column_of(arrivals, kCounts);
+    const Ints by_bucket = {0, 1, 3, 2};
+    const Val queued = transpose(starts_of(transpose(arriving, by_bucket)), by_bucket);
+    append(tables_, {starts, from_other_end(stacks, queued), arriving, column_of(arrivals, kSorted),
+                     queued});
+  }
   for (Val& table : tables_) table = stacks.pin(table);
 
   capacity_ = capacity_for(busiest, most);

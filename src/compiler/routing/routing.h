@@ -34,14 +34,21 @@ class Round {
   // (copies, parts, buckets): how many rows each bucket has in this round.
   ir::Val sizes() const;
 
+  // Where the stacks gather their tokens, nothing is sent. This is then (copies, parts, rows): the
+  // item of each row, or -1. `order` is the Routing's.
+  ir::Val items(ir::Val order) const;
+
  private:
   friend class Routing;
   Round(const Routing& routing, const ir::Vals& tables, ir::Val number);
 
   const Routing& routing_;
-  ir::Vals
-      outgoing_;  // for each segment: its start when sorted, its start in the round, its length
-  ir::Vals incoming_;  // the same, where the segments arrive
+  ir::Val first_;  // the place in a stack's queue at which it begins
+
+  // For each segment that leaves, and each that arrives: its start when sorted, its start in the
+  // round, and its length.
+  ir::Vals outgoing_;
+  ir::Vals incoming_;
 };
 
 // What a round makes: answers, which it has written over those it was given, and terms of sums.
@@ -72,6 +79,9 @@ class Routing {
 
  private:
   friend class Round;
+
+  // Whether a stack has items that others send, or picks some of theirs.
+  bool has_rounds() const { return stacks_.destinations() > 1 || stacks_.gathers_tokens(); }
 
   const Stacks& stacks_;
   ir::Val order_;

@@ -150,6 +150,28 @@ Val Stacks::pin(Val x) const { return constrained(x, layout_of(x.shape())); }
 
 Val Stacks::pin_rows(Val x) const { return constrained(x, sharding_of_rows(x.shape()).layout()); }
 
+Val Stacks::all_gather(Val stacked) const {
+  Shape shape = stacked.shape();
+  shape.erase(shape.begin() + 1);
+  shape[1] *= parts();
+  Layout layout = layout_of(shape);
+  const Val rows = constrained(reshape(pin(stacked), shape), layout);
+  layout.dims[1] = Cuts::whole(shape[1]);
+  return constrained(rows, layout);
+}
+
+Val Stacks::reduce_scatter(Val rows) const {
+  Shape shape = rows.shape();
+  shape[1] /= parts();
+  shape.insert(shape.begin() + 1, parts());
+  return pin(reshape(pin(rows), shape));
+}
+
+Layout Stacks::layout_of_terms(const Layout& layout, const Shape& shape) const {
+  return layout.mesh == arrangement_.mesh ? without_axes(layout, shape, set_of(copy_axes_))
+                                          : layout;
+}
+
 // Default cuts have full parts up to the last, so they add no node.
 Val Stacks::place_of(Val index) const {
   Val place = index;

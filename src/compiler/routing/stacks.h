@@ -23,6 +23,9 @@ struct Arrangement {
   // then its cuts, and no other axis cuts tokens. With `own_parts` each has a part to itself.
   std::optional<Cuts> entries;
   bool own_parts = false;
+
+  // Whether each stack sees all tokens of its copy and picks its own, so that none is sent alone.
+  bool gathers_tokens = false;
 };
 
 // Views tensors of shape (tokens..., width) as the stacks of ir/grouped.h, one for each device:
@@ -35,9 +38,11 @@ class Stacks {
 
   int64_t copies() const { return copies_; }
   int64_t parts() const { return std::ssize(part_starts_) - 1; }
-  int64_t destinations() const {
-    return arrangement_.own_parts ? 1 : parts();
-  }                                                          // of a stack's items
+  bool gathers_tokens() const { return arrangement_.gathers_tokens; }
+
+  // The parts to which the items of one stack may go.
+  int64_t destinations() const { return arrangement_.own_parts || gathers_tokens() ? 1 : parts(); }
+
   int64_t tokens() const { return element_count(blocks_); }  // of one stack, with padding
   int64_t all_tokens() const { return element_count(arrangement_.tokens); }
 
@@ -53,7 +58,17 @@ class Stacks {
   // `x`, with each stack whole on its device; and with its last dimension cut by the width axes.
   ir::Val pin(ir::Val x) const;
   ir::Val pin_rows(ir::Val x) const;
+  Layout layout_of(const Shape& shape) const;
   Sharding sharding_of_rows(const Shape& shape) const;
+
+  // (copies, parts * rows, ...), from stacks: each device has all rows of its copy.
+  ir::Val all_gather(ir::Val stacked) const;
+
+  // The way back, from a sum over the parts: each stack gets its own rows.
+  ir::Val reduce_scatter(ir::Val rows) const;
+
+  // The layout in which each copy holds its own term of a sum that is to lie as `layout` says.
+  Layout layout_of_terms(const Layout& layout, const Shape& shape) const;
 
   // An index's *place* is its part times the longest part's length, plus its offset in that part.
   ir::Val place_of(ir::Val index) const;
@@ -65,7 +80,6 @@ class Stacks {
   struct Forms;
 
   std::vector<int> axes_of_width(int64_t width) const;
-  Layout layout_of(const Shape& shape) const;
 
   Arrangement arrangement_;
   std::vector<int> copy_axes_;

@@ -79,12 +79,16 @@ void change_bodies(Program& program, const Change& change) {
   }
 }
 
-// Spends the allowance on loops that were made lean, where it counts for every trip. Even with
-// none, a body can hide the exchanges that lie away from its peak.
+bool has_exchanges_in_loops(const Program& program) {
+  return std::ranges::any_of(program.instructions, [](const Instruction& instruction) {
+    return instruction.body && has_exchanges(*instruction.body);
+  });
+}
+
+// Spends the allowance on loops, where it counts for every trip. Even with none, a body can hide
+// the exchanges that lie away from its peak.
 void overlap_bodies_within(Program& program, const Target& target, int64_t allowance) {
-  if (std::ranges::none_of(program.instructions,
-                           [](const auto& step) { return step.body != nullptr; }))
-    return;
+  if (!has_exchanges_in_loops(program)) return;
   const int64_t limit = peak_bytes(program) + allowance;
   const std::vector<Instruction> lean = program.instructions;
   for (const int64_t part : {allowance, int64_t{0}}) {
@@ -171,7 +175,10 @@ Program reorder(Unscheduled unscheduled, const Target& target, std::optional<int
     return reorder_around(std::move(unscheduled), target, limit, std::nullopt);
   }
   Program program = reorder_around(unscheduled, target, limit, std::nullopt);
-  if (peak_bytes(program) <= *limit) return program;
+  if (peak_bytes(program) <= *limit) {
+    overlap_bodies_within(program, target, *limit - peak_bytes(program));
+    return program;
+  }
   Program lean = reorder_around(std::move(unscheduled), target, limit, 0);
   if (peak_bytes(lean) <= *limit) {
     overlap_bodies_within(lean, target, *limit - peak_bytes(lean));

@@ -1,7 +1,9 @@
 #include "compiler/scheduling/overlap.h"
 
 #include <algorithm>
+#include <utility>
 
+#include "base/lists.h"
 #include "compiler/scheduling/donation.h"
 #include "compiler/scheduling/footprint.h"
 #include "program/cost.h"
@@ -14,26 +16,32 @@ using Kind = Instruction::Kind;
 // How many instructions a move may pass. It keeps the pass linear, and data near its use.
 constexpr size_t kReach = 32;
 
+// A wait that nothing urgent needs may pass more: about the backward pass of a layer and a half.
+constexpr size_t kSinkReach = 192;
+
+// The readers that sink with a wait may take this share of its stall.
+constexpr double kLightShare = 0.25;
+
 // One exchange in this many may be far larger than the rest, as those of a vocabulary are. Hiding
 // those few would cost the most memory, where the peak already is.
 constexpr int64_t kOutlierShare = 8;
 
 class Overlapper {
  public:
-  Overlapper(const Program& program, const Target& target, int64_t allowance) {
-    const Footprint footprint(program.graph);
-    const std::vector<int64_t> live = footprint.profile(program.instructions);
-    std::vector<bool> is_heir(program.graph.value_count());
-    for (const Donation& donation : donations_of(program)) is_heir[donation.heir] = true;
-    CostModel model(target.rates);
+  Overlapper(const Program& program, const Target& target, int64_t allowance)
+      : graph_(program.graph), footprint_(program.graph), model_(target.rates) {
+    const std::vector<int64_t> live = footprint_.profile(program.instructions);
+    ir::Values donor_of(program.graph.value_count(), ir::kNoValue);
+    for (const Donation& donation : donations_of(program)) donor_of[donation.heir] = donation.donor;
     for (size_t i = 0; i < live.size(); ++i) {
       const Instruction& instruction = program.instructions[i];
-      const bool overwrites_donor =
-          std::any_of(instruction.results.begin(), instruction.results.end(),
-                      [&](ir::ValueId result) { return is_heir[result]; });
-      slots_.push_back({&instruction, footprint.reads_of(instruction),
-                        model.seconds(program.graph, instruction), footprint.taken_by(instruction),
-                        live[i], overwrites_donor || instruction.kind == Kind::Repeat});
+      ir::Values donors;
+      for (const ir::ValueId result : instruction.results) {
+        if (donor_of[result] != ir::kNoValue) donors.push_back(donor_of[result]);
+      }
+      slots_.push_back({&instruction, footprint_.reads_of(instruction),
+                        model_.seconds(program.graph, instruction),
+                        footprint_.taken_by(instruction), live[i], std::move(donors)});
       peak_ = std::max(peak_, live[i]);
     }
     allowance_ = allowance;
@@ -42,10 +50,17 @@ class Overlapper {
   bool run() {
     for (size_t at = 1; at < slots_.size(); ++at) {
       if (slots_[at].instruction->kind != Kind::ExchangeWait) continue;
-      // Work that was moved in front of an earlier wait never comes between this wait and its
-      // start.
-      const double uncovered = start_early(at - 1);
-      at = fill(at, uncovered);
+      at = fill(at, start_early(at));
+    }
+    // Exchanges queue for their links, so only a simulation tells which waits still stall.
+    CostModel::Simulation simulation(model_, graph_);
+    for (size_t at = 0; at < slots_.size(); ++at) {
+      while (slots_[at].instruction->kind == Kind::ExchangeWait &&
+             std::exchange(slots_[at].may_sink, false)) {
+        sink(at, simulation.stall_at(*slots_[at].instruction));
+      }
+      const Slot& slot = slots_[at];
+      slot.computes() ? simulation.take_work(slot.seconds) : simulation.take(*slot.instruction);
     }
     return has_moved_;
   }
@@ -63,8 +78,9 @@ class Overlapper {
     ir::Values reads;
     double seconds = 0;
     int64_t taken = 0;
-    int64_t live = 0;  // at most, while it runs
-    bool is_fixed = false;
+    int64_t live = 0;   // at most, while it runs
+    ir::Values donors;  // that it overwrites
+    bool may_sink = true;
 
     bool computes() const {
       return instruction->kind != Kind::ExchangeStart && instruction->kind != Kind::ExchangeWait;
@@ -73,7 +89,8 @@ class Overlapper {
 
   bool can_pass(const Slot& moving, const Slot& passed) const {
     const ir::Values& written = passed.instruction->results;
-    return !moving.is_fixed && passed.live + moving.taken - peak_ <= allowance_ &&
+    return moving.donors.empty() && moving.instruction->kind != Kind::Repeat &&
+           passed.live + moving.taken - peak_ <= allowance_ &&
            std::none_of(written.begin(), written.end(),
                         [&](ir::ValueId value) { return contains(moving.reads, value); });
   }
@@ -86,8 +103,12 @@ class Overlapper {
   }
 
   // Moves the start of an exchange earlier, and returns the time that is still not covered.
-  double start_early(size_t start) {
-    double uncovered = slots_[start].seconds;
+  double start_early(size_t wait) {
+    double uncovered = slots_[wait].seconds;
+    size_t start = wait - 1;
+    for (; slots_[start].instruction->nodes != slots_[wait].instruction->nodes; --start) {
+      if (slots_[start].computes()) uncovered -= slots_[start].seconds;
+    }
     size_t best = start;
     for (size_t i = start; i-- > 0 && start - i <= kReach && uncovered > 0;) {
       if (!can_pass(slots_[start], slots_[i])) break;
@@ -114,6 +135,51 @@ class Overlapper {
     return wait;
   }
 
+  // Moves a wait, with the light work that reads it, behind later work and its exchanges. That
+  // hides the reduction of a weight's gradient, which only a sum or a norm is waiting for.
+  void sink(size_t wait, double uncovered) {
+    std::vector<Slot> sunk;
+    std::vector<Slot> passed;
+    ir::Values read;
+    ir::Values written;
+    int64_t held = 0;  // at most, what the sunk instructions would have freed
+    double light = kLightShare * uncovered;
+    size_t sunk_count = 0;
+    size_t passed_count = 0;
+    const size_t end = std::min(slots_.size(), wait + kSinkReach);
+    for (size_t i = wait; i < end && uncovered > 0; ++i) {
+      Slot slot = slots_[i];
+      const auto is_written = [&](ir::ValueId value) { return contains(written, value); };
+      const auto is_read = [&](ir::ValueId value) { return contains(read, value); };
+      if (i == wait || std::ranges::any_of(slot.reads, is_written) ||
+          std::ranges::any_of(slot.donors, is_read)) {
+        if (i > wait && (!slot.computes() || (light -= slot.seconds) < 0)) break;
+        for (const ir::ValueId value : slot.reads) held += footprint_.bytes(value);
+        append(read, slot.reads);
+        append(written, slot.instruction->results);
+        sunk.push_back(std::move(slot));
+        continue;
+      }
+      slot.live += held;
+      if (slot.live - peak_ > allowance_) break;
+      passed.push_back(slot);
+      if (!slot.computes()) continue;
+      uncovered -= slot.seconds;
+      sunk_count = sunk.size();
+      passed_count = passed.size();
+    }
+    if (passed_count == 0) return;
+    const auto rest = std::copy_n(passed.begin(), passed_count, slots_.begin() + wait);
+    for (size_t i = 0; i < sunk_count; ++i) {
+      sunk[i].live = passed[passed_count - 1].live + sunk[i].taken;
+      rest[i] = std::move(sunk[i]);
+    }
+    has_moved_ = true;
+  }
+
+  const ir::Graph& graph_;
+  const Footprint footprint_;
+  CostModel model_;
   std::vector<Slot> slots_;
   int64_t peak_ = 0;
   int64_t allowance_ = 0;
@@ -121,6 +187,13 @@ class Overlapper {
 };
 
 }  // namespace
+
+bool has_exchanges(const Program& program) {
+  return std::ranges::any_of(program.instructions, [](const Instruction& instruction) {
+    return instruction.kind == Instruction::Kind::ExchangeStart ||
+           (instruction.body && has_exchanges(*instruction.body));
+  });
+}
 
 bool overlap(Program& program, const Target& target, int64_t allowance) {
   const auto is_start = [](const Instruction& step) { return step.kind == Kind::ExchangeStart; };

@@ -7,9 +7,13 @@
 
 namespace shardwise::compiler {
 
+// In its own instructions, or in those of its loops.
+bool has_exchanges(const Program& program);
+
 // Hides the exchanges of a scheduled Program behind compute. Each starts earlier, and later work
 // that does not need it moves in front of its wait, until there is enough between the two to cover
-// its estimated time. No move takes the temporaries more than `allowance` bytes past their peak.
+// its estimated time. A wait that only light work reads also sinks past other exchanges and loops.
+// No move takes the temporaries more than `allowance` bytes past their peak.
 //
 //   dot; start w2; wait w2; dot   ->   start w2; dot; wait w2; dot
 //

@@ -366,7 +366,7 @@ class Deferrer {
   // A stack is otherwise better reduced row by row, since those exchanges overlap with the loop.
   Values visit_loop(const Node& node, Values operands) {
     const int64_t trips = node.attrs.integer("trips");
-    const bool may_run = trips > 0 || is_unbounded(node);
+    const bool may_run = trips > 0 || is_unbounded(node) || trips == kWhileOverflowing;
     std::vector<bool> may_stack;
     for (ValueId y : node.results) may_stack.push_back(may_run && is_accumulated_[y]);
     Deferrer inner(*node.attrs.get<Region>("body"), may_run ? node.results.size() : 0,

@@ -51,7 +51,7 @@ Graph lay_out(const Request& request, const Target& target, bool layouts_may_cha
       current = simplify(*expanded);
       continue;
     }
-    const std::optional<Graph> routed = layouts_may_change ? std::nullopt : route(current);
+    const std::optional<Graph> routed = layouts_may_change ? std::nullopt : route(current, target);
     if (!routed) return current;
     after_pass("route", *routed, ir::verify);
     current = legalized(*routed, target);

@@ -5,6 +5,7 @@
 #include "base/dtype.h"
 #include "base/lists.h"
 #include "ir/grouped.h"
+#include "ir/lookups.h"
 #include "ir/ops.h"
 
 namespace shardwise::compiler {
@@ -37,8 +38,10 @@ DType dtype_of_terms(const Graph& graph, ValueId sum, const Precedence& preceden
   const Node& node = graph.producer(sum);
   if (node.is(ops::gather)) return dtype;  // all terms but one are zero
   if (!is_half(dtype) || !platform.is_accelerator()) return accumulator_of(dtype);
-  if (node.is(ops::conv) || node.is(ops::conv_input_grad) || node.is(ops::grouped_dot))
+  if (node.is(ops::conv) || node.is(ops::conv_input_grad) || node.is(ops::grouped_dot) ||
+      is_in_stacks(node.attrs)) {
     return dtype;
+  }
   if (!node.is(ops::dot)) return accumulator_of(dtype);
 
   // No front end says which products are gradients. A weight's has no weight among its operands,

@@ -15,6 +15,7 @@
 #include "ir/grouped.h"
 #include "ir/local_builder.h"
 #include "ir/local_reshape.h"
+#include "ir/lookups.h"
 #include "program/route.h"
 
 namespace shardwise::compiler {
@@ -146,9 +147,17 @@ class Partitioner {
 
   // A gathered weight is freed after each use, or every weight would end up whole at once. But the
   // backward pass follows a recomputation closely, and so reads the copy that was made for that,
-  // whether through the recomputation's barrier or not.
+  // whether through the recomputation's barrier or not, and transposed or not.
   ValueId fetch_weight(ValueId x, const Layout& layout) {
     if (decisions_ != nullptr) return fetch(x, layout, false);
+    if (const Node& view = graph_.producer(x);
+        view.is(ops::transpose) && covering_copy(x, layout) == kNoValue) {
+      Layout own{layout.mesh};
+      for (const int64_t dim : inverse_of(view.attrs.ints("permutation")))
+        own.dims.push_back(layout.dims[dim]);
+      return builder_.emit(ops::transpose, {fetch_weight(view.operands[0], own)}, view.attrs,
+                           layout);
+    }
     ValueId weight = x;
     while (graph_.producer(weight).is(ops::barrier)) weight = graph_.producer(weight).operands[0];
     const auto left = recomputed_weights_.extract(weight);
@@ -291,6 +300,13 @@ class Partitioner {
   Placement choose(const Node& node, const FactorRule& rule) {
     if (node.is(ops::ragged_exchange)) return pinned(node, rule);
     const Placement blank(rule, graph_.layout(node.results[0]).mesh);
+    if (is_in_stacks(node.attrs)) {
+      Placement placement = blank;
+      const ValueId indices = node.operands[1];
+      placement.follow(rule.operands[1], graph_.shape(indices), graph_.layout(indices),
+                       Scope::Free);
+      return placement;
+    }
     const auto follow_results = [&](Placement placement) {
       for (size_t i = 0; i < node.results.size(); ++i) {
         const ValueId y = node.results[i];

@@ -4,6 +4,7 @@
 
 #include "base/lists.h"
 #include "compiler/rewrite.h"
+#include "compiler/routing/choose_gathering.h"
 #include "compiler/routing/mixture.h"
 #include "compiler/routing/split_table.h"
 #include "compiler/sharding/precedence.h"
@@ -50,9 +51,14 @@ bool has_uneven_entries(const Layout& tokens, const Shape& shape) {
          rows != Cuts::even(tokens.mesh, rows.axes(), shape[0]);
 }
 
-class Router {
+class RouteWriter {
  public:
-  explicit Router(const Graph& graph) : graph_(graph), precedence_(graph), builder_(result_) {}
+  RouteWriter(const Graph& graph, const Target& target)
+      : graph_(graph),
+        platform_(target.platform),
+        precedence_(graph),
+        costs_(target.rates),
+        builder_(result_) {}
 
   Graph run() {
     rewrite(graph_, result_, [&](const Node& node, const Values& operands) -> Values {
@@ -141,35 +147,44 @@ class Router {
     return arranged(tokens, shape, parts, inner & precedence_.tensor_axes() & ~of_batch, inner);
   }
 
-  Vals mixture(const Node& node, const Vals& operands) const {
-    const Stacks stacks(for_mixture(node));
+  Vals mixture(const Node& node, const Vals& operands) {
+    Arrangement arrangement = for_mixture(node);
+    arrangement.gathers_tokens = arrangement.width_axes.empty() &&
+                                 is_faster_gathered(graph_, node, Stacks(arrangement), costs_);
+    const Stacks stacks(std::move(arrangement));
 
-    // A gradient by weights is kept as leanly as they are, or as its users want it.
+    // A gradient by weights is kept as leanly as they are, or as its users want it. Over copies
+    // that have the whole weights, its users reduce it, so that microbatches add up their terms
+    // first.
     std::vector<Layout> layouts;
     for (ValueId y : node.results) {
       const int64_t like = operand_like(*node.op, node.attrs, layouts.size());
-      const Layout& own = graph_.layout(y);
+      const Layout own = like < kFirstParam
+                             ? graph_.layout(y)
+                             : stacks.layout_of_terms(graph_.layout(y), graph_.shape(y));
       const Layout& model = graph_.layout(node.operands[like]);
       layouts.push_back(like < kFirstParam || own.largest_box() < model.largest_box() ? own
                                                                                       : model);
     }
-    return write_mixture(node, operands, stacks, layouts);
+    return write_mixture(node, operands, stacks, layouts, platform_);
   }
 
   const Graph& graph_;
+  const Platform& platform_;
   const Precedence precedence_;
+  CostModel costs_;
   Graph result_;
   Builder builder_;
 };
 
 }  // namespace
 
-std::optional<Graph> route(const Graph& graph) {
+std::optional<Graph> route(const Graph& graph, const Target& target) {
   const auto is_routed = [&](const Node& node) {
-    return is_mixture(*node.op) || Router::for_lookup(graph, node);
+    return is_mixture(*node.op) || RouteWriter::for_lookup(graph, node);
   };
   if (std::ranges::none_of(graph.nodes(), is_routed)) return std::nullopt;
-  return Router(graph).run();
+  return RouteWriter(graph, target).run();
 }
 
 }  // namespace shardwise::compiler

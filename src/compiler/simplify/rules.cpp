@@ -5,6 +5,7 @@
 
 #include "compiler/simplify/counting_indices.h"
 #include "ir/grouped.h"
+#include "ir/lookups.h"
 #include "ir/reshape_groups.h"
 #include "program/program.h"
 
@@ -73,7 +74,10 @@ Result drop_choice_of_equals(const Candidate& node) {
 }
 
 Result widen_halves(const Candidate& node) {
-  if (!node.op.has(kAccumulates) || !is_half(node.operands[0].dtype())) return std::nullopt;
+  if (!node.op.has(kAccumulates) || !is_half(node.operands[0].dtype()) ||
+      is_in_stacks(node.attrs)) {
+    return std::nullopt;
+  }
   Vals wide = node.operands;
   for (Val& operand : wide) operand = convert(operand, accumulator_of(operand.dtype()));
   Vals results = node.builder.emit_all(node.op, wide, node.attrs);

@@ -78,6 +78,8 @@ Vals PartWriter::part_of(const Node& node, const NodeSplit& split) {
   for (size_t i = 0; i < node.operands.size(); ++i) {
     operands.push_back(get({node.operands[i], split.operands[i]}));
   }
+  // A term lies as its sum does, which may stay unreduced until the loop ends.
+  if (node.is(ops::constrain) && result.is_term()) return operands;
   if (split.body) return part_of_loop(node, split, std::move(operands));
   if (result.is_rows() && (node.is(ops::attention) || node.is(ops::attention_grad))) {
     const AttentionOperands at(graph_, node);

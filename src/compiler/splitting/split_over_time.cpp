@@ -15,21 +15,8 @@ namespace {
 
 using namespace ir;
 
-Layout without_axes(Layout layout, const Shape& shape, AxisSet axes) {
-  for (size_t dim = 0; dim < shape.size(); ++dim) {
-    const Cuts& cuts = layout.dims[dim];
-    if ((cuts.axis_set() & axes) == 0) continue;
-    std::vector<int> kept = cuts.axes();
-    std::erase_if(kept, [&](int axis) { return (set_of({axis}) & axes) != 0; });
-    layout.dims[dim] =
-        kept.empty() ? Cuts::whole(shape[dim]) : Cuts::even(layout.mesh, kept, shape[dim]);
-  }
-  return layout;
-}
-
-// By value, the axes over which it stays split even if weights are gathered once. Tokens travel to
-// a mixture's params along the axes of their experts. Each part reduces its gradient by them
-// anyway, since that is a sum over rounds.
+// By value, the axes over which it stays split even if weights are gathered once: tokens travel to
+// a mixture's params along the axes of their experts, and so its gradients are made there.
 std::vector<AxisSet> axes_kept_by_mixtures(const Graph& graph) {
   std::vector<AxisSet> kept(graph.value_count());
   for (NodeId id = graph.node_count(); id-- > 0;) {
@@ -51,7 +38,8 @@ std::vector<AxisSet> axes_kept_by_mixtures(const Graph& graph) {
                            : is_light(node) && std::ranges::any_of(node.operands, [&](ValueId x) {
                                return is_gradient[x];
                              });
-      if (is_gradient[y]) kept[y] = graph.layout(y).axis_set();
+      if (is_gradient[y])
+        kept[y] = graph.layout(y).dims.empty() ? 0 : graph.layout(y).dims[0].axis_set();
     }
   }
   return kept;

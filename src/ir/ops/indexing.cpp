@@ -9,12 +9,19 @@
 
 namespace shardwise::ir {
 
-bool has_parts(const Attrs& attrs) {
-  return std::ranges::any_of(
-      attrs.entries(), [](const Attrs::Entry& entry) { return entry.first == "part_starts"; });
+namespace {
+
+bool has_attribute(const Attrs& attrs, std::string_view name) {
+  return std::ranges::any_of(attrs.entries(),
+                             [&](const Attrs::Entry& entry) { return entry.first == name; });
 }
 
-// The table is one repeated element, so it takes no memory however long it is.
+}  // namespace
+
+bool has_parts(const Attrs& attrs) { return has_attribute(attrs, "part_starts"); }
+
+bool is_in_stacks(const Attrs& attrs) { return has_attribute(attrs, "in_stacks"); }
+
 Val checked_indices(Val indices, int64_t length) {
   Builder& builder = indices.builder();
   return indices * builder.emit(ops::gather, {builder.full({DType::Int64, {length}}, 1), indices},

@@ -7,15 +7,10 @@
 #include "base/hash.h"
 #include "base/saturating.h"
 #include "mesh/stages.h"
+#include "program/pipeline/follow_buffers.h"
 
 namespace shardwise {
 namespace {
-
-using StepKind = Pipeline::Step::Kind;
-
-int64_t clamped(__int128 bytes) {
-  return static_cast<int64_t>(std::min<__int128>(bytes, INT64_MAX));
-}
 
 // Positions are alike if they have equal arenas in all Programs, and equal shards of all buffers.
 // Gives each position the first that is like it.
@@ -45,123 +40,56 @@ std::vector<int> first_alike(const Pipeline& pipeline) {
   return result;
 }
 
-struct Bytes {
-  __int128 of_step = 0;
-  __int128 of_microbatches = 0;
-
-  void operator+=(const Bytes& other) {
-    of_step += other.of_step;
-    of_microbatches += other.of_microbatches;
-  }
-};
-
-// Follows the device at one position of every stage.
-class Tally {
- public:
-  Tally(const Pipeline& pipeline, int position)
-      : pipeline_(pipeline),
-        position_(position),
-        live_(stage_count(pipeline.mesh)),
-        peaks_(live_.size(), {.position = position}) {
-    for (const Pipeline::Buffer& buffer : pipeline.buffers) {
-      bytes_.push_back(__int128{buffer.layout.element_count(position)} *
-                       size_of(buffer.type.dtype));
-    }
-    for (const int buffer : pipeline.input_buffers) {
-      if (buffer != Pipeline::kPacked) add(live_[pipeline.buffers[buffer].stage], buffer, 1);
-    }
-    for (int stage = 0; stage < std::ssize(live_); ++stage) note(stage, -1, 0);
-    for (const Pipeline::Task& task : pipeline.tasks) add_task(task);
-  }
-
-  // Returns the bytes on the stage of a task that runs.
-  int64_t take(int64_t index, const std::vector<int>& freed) {
-    const Pipeline::Step& step = pipeline_.steps[index];
-    int64_t total = 0;
-    if (step.kind == StepKind::Run) {
-      const Pipeline::Task& task = pipeline_.tasks[step.index];
-      const Program& program = *task.program;
-      live_[task.stage] += written_[step.index];
-      total = note(task.stage, index, program.classes[program.class_of[position_]].arena_bytes);
-      live_[task.stage] += inherited_[step.index];
-    } else if (step.kind == StepKind::Send) {
-      const Pipeline::Transfer& transfer = pipeline_.transfers[step.index];
-      for (const int buffer : transfer.writes) add(live_[transfer.to_stage], buffer, 1);
-      note(transfer.to_stage, index, 0);
-    }
-    for (const int buffer : freed) add(live_[pipeline_.buffers[buffer].stage], buffer, -1);
-    return total;
-  }
-
-  const PipelineMemory::Stage& peak(int stage) const { return peaks_[stage]; }
-
- private:
-  void add(Bytes& to, int buffer, int sign) const {
-    const bool is_many = pipeline_.buffers[buffer].is_per_microbatch;
-    (is_many ? to.of_microbatches : to.of_step) += sign * bytes_[buffer];
-  }
-
-  // An heir counts from the moment at which its donor is freed.
-  void add_task(const Pipeline::Task& task) {
-    Bytes& written = written_.emplace_back();
-    Bytes& inherited = inherited_.emplace_back();
-    for (size_t i = 0; i < task.writes.size(); ++i) {
-      const std::optional<int>& donor = task.program->outputs[i].donor;
-      if (donor && task.reads[*donor] == task.writes[i]) continue;
-      add(donor ? inherited : written, task.writes[i], 1);
-    }
-  }
-
-  int64_t note(int stage, int64_t step, int64_t arena_bytes) {
-    const Bytes& live = live_[stage];
-    const int64_t total = clamped(live.of_step + live.of_microbatches + arena_bytes);
-    if (total > peaks_[stage].peak_bytes) {
-      peaks_[stage] = {
-          position_,  total, step, clamped(live.of_step), clamped(live.of_microbatches),
-          arena_bytes};
-    }
-    return total;
-  }
-
-  const Pipeline& pipeline_;
-  const int position_;
-  std::vector<__int128> bytes_;  // by buffer
-  std::vector<Bytes> written_;   // by task
-  std::vector<Bytes> inherited_;
-  std::vector<Bytes> live_;  // by stage
-  std::vector<PipelineMemory::Stage> peaks_;
-};
+// The peak of the device at one position of each stage. It raises `task_peaks` to what those hold.
+std::vector<PipelineMemory::Stage> peaks_at(const Pipeline& pipeline, int position,
+                                            std::vector<int64_t>& task_peaks) {
+  std::vector<__int128> bytes;
+  bytes.reserve(pipeline.buffers.size());
+  for (const Pipeline::Buffer& buffer : pipeline.buffers)
+    bytes.push_back(bytes_at(buffer, position));
+  std::vector<__int128> live(stage_count(pipeline.mesh));
+  std::vector<PipelineMemory::Stage> peaks(live.size());
+  follow_buffers(
+      pipeline,
+      [&](int buffer, int sign) { live[pipeline.buffers[buffer].stage] += sign * bytes[buffer]; },
+      [&](int64_t step, int stage, const Pipeline::Task* task) {
+        const int64_t arena = arena_bytes_at(task, position);
+        const int64_t total = clamped(live[stage] + arena);
+        if (total > peaks[stage].peak_bytes) peaks[stage] = {total, arena};
+        if (task == nullptr) return;
+        int64_t& most = task_peaks[pipeline.steps[step].index];
+        most = std::max(most, total);
+      });
+  return peaks;
+}
 
 }  // namespace
 
 PipelineMemory memory_of(const Pipeline& pipeline) {
+  const size_t stages = stage_count(pipeline.mesh);
+  PipelineMemory memory{std::vector<PipelineMemory::Stage>(stages),
+                        std::vector<std::vector<int64_t>>(stages),
+                        std::vector<int64_t>(pipeline.tasks.size())};
   const std::vector<int> firsts = first_alike(pipeline);
-  std::vector<Tally> tallies;
-  std::vector<size_t> tally_of;  // by position
   for (int position = 0; position < std::ssize(firsts); ++position) {
-    const bool is_first = firsts[position] == position;
-    tally_of.push_back(is_first ? tallies.size() : tally_of[firsts[position]]);
-    if (is_first) tallies.emplace_back(pipeline, position);
-  }
-
-  PipelineMemory memory{.task_peaks = std::vector<int64_t>(pipeline.tasks.size())};
-  BufferUses uses(pipeline);
-  for (int64_t index = 0; index < std::ssize(pipeline.steps); ++index) {
-    const Pipeline::Step& step = pipeline.steps[index];
-    const std::vector<int>& freed = uses.freed_by(step);
-    for (Tally& tally : tallies) {
-      const int64_t bytes = tally.take(index, freed);
-      if (step.kind != StepKind::Run) continue;
-      memory.task_peaks[step.index] = std::max(memory.task_peaks[step.index], bytes);
+    if (firsts[position] != position) {
+      for (std::vector<int64_t>& peaks : memory.device_peaks)
+        peaks.push_back(peaks[firsts[position]]);
+      continue;
+    }
+    const std::vector<PipelineMemory::Stage> peaks =
+        peaks_at(pipeline, position, memory.task_peaks);
+    for (size_t stage = 0; stage < stages; ++stage) {
+      memory.device_peaks[stage].push_back(peaks[stage].peak_bytes);
+      if (peaks[stage].peak_bytes > memory.stages[stage].peak_bytes)
+        memory.stages[stage] = peaks[stage];
     }
   }
-  for (int stage = 0; stage < stage_count(pipeline.mesh); ++stage) {
-    const auto peak_of = [&](const Tally& tally) { return tally.peak(stage).peak_bytes; };
-    memory.stages.push_back(std::ranges::max_element(tallies, {}, peak_of)->peak(stage));
-    std::vector<int64_t>& peaks = memory.device_peaks.emplace_back();
-    for (const size_t tally : tally_of) peaks.push_back(peak_of(tallies[tally]));
-  }
   return memory;
+}
+
+int64_t bytes_beside(const Pipeline& pipeline, const PipelineMemory& memory, size_t task) {
+  return memory.task_peaks[task] - peak_bytes(*pipeline.tasks[task].program);
 }
 
 std::vector<int64_t> stage_peak_bytes(const Pipeline& pipeline, const PipelineMemory& memory,

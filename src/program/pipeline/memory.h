@@ -13,14 +13,8 @@ namespace shardwise {
 struct PipelineMemory {
   // The fullest device of a stage, at its peak.
   struct Stage {
-    int position = 0;
     int64_t peak_bytes = 0;
-    int64_t step = -1;  // or -1, if the stage only holds inputs
-
-    // The parts of the peak: buffers of the whole step, those of microbatches, and the arena.
-    int64_t step_bytes = 0;
-    int64_t microbatch_bytes = 0;
-    int64_t arena_bytes = 0;
+    int64_t arena_bytes = 0;  // the part of that which a running task's temporaries take
   };
 
   std::vector<Stage> stages;
@@ -29,6 +23,9 @@ struct PipelineMemory {
 };
 
 PipelineMemory memory_of(const Pipeline& pipeline);
+
+// The most that a task's stage holds apart from the task's Program, while that runs.
+int64_t bytes_beside(const Pipeline& pipeline, const PipelineMemory& memory, size_t task);
 
 // The most that any device holds while the pipeline runs.
 int64_t peak_bytes(const Pipeline& pipeline, const PipelineMemory& memory, const HeldTensors& held);

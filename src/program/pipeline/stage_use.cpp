@@ -7,6 +7,7 @@
 #include "base/saturating.h"
 #include "mesh/stages.h"
 #include "program/pipeline/buffer_names.h"
+#include "program/pipeline/follow_buffers.h"
 
 namespace shardwise {
 namespace {
@@ -51,57 +52,24 @@ struct Level {
   const Pipeline::Task* task = nullptr;  // that is running
 };
 
-int64_t arena_bytes(const Pipeline::Task* task, int position) {
-  return task != nullptr ? task->program->classes[task->program->class_of[position]].arena_bytes
-                         : 0;
-}
-
-int64_t clamped(__int128 bytes) {
-  return static_cast<int64_t>(std::min<__int128>(bytes, INT64_MAX));
-}
-
-// Calls `visit` with the number of a step and the Level in it, first with -1, and then for every
-// step in which the device takes memory. It stops when that returns false.
+// Calls `visit` with the number of a step and the device's Level, wherever follow_buffers looks.
 template <class Visit>
 void follow(const Pipeline& pipeline, const std::vector<Owner>& owners, int stage, int position,
             const Visit& visit) {
   Level level{std::vector<int64_t>(pipeline.buffers.size())};
-  const auto add = [&](int index, int sign) {
-    const Pipeline::Buffer& buffer = pipeline.buffers[index];
-    if (buffer.stage != stage) return;
-    level.counts[index] += sign;
-    (owners[index].is_port() ? level.ports : level.temporaries) +=
-        __int128{buffer.layout.element_count(position)} * size_of(buffer.type.dtype) * sign;
-  };
-  const auto add_writes = [&](const Pipeline::Task& task, bool heirs) {
-    for (size_t i = 0; i < task.writes.size(); ++i) {
-      const std::optional<int>& donor = task.program->outputs[i].donor;
-      const bool accumulates = donor && task.reads[*donor] == task.writes[i];
-      if (!accumulates && donor.has_value() == heirs) add(task.writes[i], 1);
-    }
-  };
-  for (const int buffer : pipeline.input_buffers) {
-    if (buffer != Pipeline::kPacked) add(buffer, 1);
-  }
-  if (!visit(-1, level)) return;
-  BufferUses uses(pipeline);
-  for (int64_t index = 0; index < std::ssize(pipeline.steps); ++index) {
-    const Pipeline::Step& step = pipeline.steps[index];
-    if (step.kind == StepKind::Run && pipeline.tasks[step.index].stage == stage) {
-      level.task = &pipeline.tasks[step.index];
-      add_writes(*level.task, false);
-      if (!visit(index, level)) return;
-      add_writes(*std::exchange(level.task, nullptr), true);
-    } else if (step.kind == StepKind::Send && pipeline.transfers[step.index].to_stage == stage) {
-      for (const int buffer : pipeline.transfers[step.index].writes) add(buffer, 1);
-      if (!visit(index, level)) return;
-    } else if (step.kind != StepKind::Departure ||
-               pipeline.transfers[step.index].from_stage != stage) {
-      continue;
-    }
-    for (const int buffer : uses.freed_by(step)) add(buffer, -1);
-    if (!visit(index, level)) return;
-  }
+  follow_buffers(
+      pipeline,
+      [&](int index, int sign) {
+        const Pipeline::Buffer& buffer = pipeline.buffers[index];
+        if (buffer.stage != stage) return;
+        level.counts[index] += sign;
+        (owners[index].is_port() ? level.ports : level.temporaries) +=
+            sign * bytes_at(buffer, position);
+      },
+      [&](int64_t step, int where, const Pipeline::Task* task) {
+        level.task = task;
+        if (where == stage) visit(step, level);
+      });
 }
 
 LiveTensor describe(const Pipeline& pipeline, int index, int64_t count, int position) {
@@ -122,7 +90,7 @@ LiveTensor describe(const Pipeline& pipeline, int index, int64_t count, int posi
 void list_tensors(const Pipeline& pipeline, const std::vector<Owner>& owners,
                   const PortNames& names, const Level& level, int position, MemoryUse& use) {
   const BufferNames buffer_names(pipeline, names);
-  use.gap_bytes = arena_bytes(level.task, position);
+  use.gap_bytes = arena_bytes_at(level.task, position);
   use.arena_bytes = clamped(level.temporaries + use.gap_bytes);
   if (level.task != nullptr) {
     use.at_peak =
@@ -177,7 +145,7 @@ StageUse stage_use(const Pipeline& pipeline, const PipelineMemory& memory, const
   __int128 most = -1;
   int64_t peak_step = -1;
   follow(pipeline, owners, use.stage, position, [&](int64_t step, const Level& level) {
-    const __int128 temporaries = level.temporaries + arena_bytes(level.task, position);
+    const __int128 temporaries = level.temporaries + arena_bytes_at(level.task, position);
     if (level.task == nullptr) {
       over_time.back() = std::max(over_time.back(), clamped(temporaries));
     } else {
@@ -188,11 +156,11 @@ StageUse stage_use(const Pipeline& pipeline, const PipelineMemory& memory, const
       most = level.ports + temporaries;
       peak_step = step;
     }
-    return true;
   });
+  bool is_listed = false;
   follow(pipeline, owners, use.stage, position, [&](int64_t step, const Level& level) {
-    if (step == peak_step) list_tensors(pipeline, owners, names, level, position, use.memory);
-    return step != peak_step;
+    if (step != peak_step || std::exchange(is_listed, true)) return;
+    list_tensors(pipeline, owners, names, level, position, use.memory);
   });
   finish_with_held(pipeline.mesh, held, use.memory);
   return use;

@@ -32,13 +32,19 @@ double transfer_seconds(const Pipeline& pipeline, const Pipeline::Transfer& tran
     const Pipeline::Buffer& buffer = pipeline.buffers[index];
     bytes += static_cast<double>(buffer.layout.largest_box()) * size_of(buffer.type.dtype);
   }
+  const Mesh& from = stages[transfer.from_stage];
+  const Mesh& to = stages[transfer.to_stage];
   if (rates.shares_cores()) {
-    const double turns = static_cast<double>(pipeline.stage_mesh.size()) / rates.cores.count;
-    return copy_seconds(rates, bytes * turns);
+    // One thread of a process moves the messages of all its devices.
+    const std::vector<int> senders = processes_of(from);
+    const double all = bytes * pipeline.stage_mesh.size();
+    return senders == processes_of(to)
+               ? copy_seconds(rates, all / rates.cores.count)
+               : rates.inter_host_latency +
+                     all / static_cast<double>(senders.size()) / rates.inter_host;
   }
-  return are_on_other_hosts(rates, stages[transfer.from_stage], stages[transfer.to_stage])
-             ? rates.inter_host_latency + bytes / rates.inter_host
-             : rates.intra_host_latency + bytes / rates.intra_host;
+  return are_on_other_hosts(rates, from, to) ? rates.inter_host_latency + bytes / rates.inter_host
+                                             : rates.intra_host_latency + bytes / rates.intra_host;
 }
 
 // The part of a job's cores that so many of its processes have.
@@ -136,7 +142,6 @@ PipelineTimeline simulate(const Pipeline& pipeline, const PipelineCosts& costs) 
       const int stage = pipeline.tasks[step.index].stage;
       span = work(stage, costs.tasks[step.index]);
       timeline.busy[stage] += costs.tasks[step.index];
-      if (costs.exchanges.empty()) continue;
       timeline.exchange_seconds += clocks.share_of(stage) * costs.exchanges[step.index];
       continue;
     }
@@ -155,10 +160,6 @@ PipelineTimeline simulate(const Pipeline& pipeline, const PipelineCosts& costs) 
   }
   timeline.seconds = clocks.latest();
   return timeline;
-}
-
-PipelineTimeline simulate(const Pipeline& pipeline, const Rates& rates) {
-  return simulate(pipeline, costs_of(pipeline, rates));
 }
 
 }  // namespace shardwise

@@ -11,7 +11,7 @@ namespace shardwise {
 struct PipelineCosts {
   std::vector<double> tasks;
   std::vector<double> transfers;
-  std::vector<double> exchanges;  // by task: the part in which it only exchanges. It may be empty
+  std::vector<double> exchanges;  // by task: the part in which it only exchanges.
 
   // By stage, the processes whose cores it shares with their other stages. Those take turns, each
   // with all of the cores. It is empty if every device works by itself.
@@ -43,6 +43,5 @@ struct PipelineTimeline {
 };
 
 PipelineTimeline simulate(const Pipeline& pipeline, const PipelineCosts& costs);
-PipelineTimeline simulate(const Pipeline& pipeline, const Rates& rates);
 
 }  // namespace shardwise

@@ -229,6 +229,19 @@ TEST(Overlap, MovesIndependentWorkInFrontOfAWait) {
     arena of 256 bytes)"));
 }
 
+TEST(Overlap, AWaitThatOnlyLightWorkReadsSinksPastOtherExchanges) {
+  const char* given = R"(
+    %0 = parameter : float32[512,64] <_, x>
+    %1 = parameter : float32[64,64] <_, x>
+    %2 = parameter : float32[64,512] <_, _>
+    %3 = dot %0 %0 {lhs=[0,2] rhs=[1,2] result=[0,1] dtype=float32}
+    %4 = dot %1 %1 {lhs=[0,2] rhs=[1,2] result=[0,1] dtype=float32}
+    %5 = dot %4 %2 {lhs=[0,2] rhs=[2,1] result=[0,1] dtype=float32}
+    return %3 %5)";
+  const std::string text = compiled(request_of(given));
+  EXPECT_GT(text.find("wait all_reduce %3"), text.rfind("dot ")) << text;
+}
+
 TEST(Donation, AWriterWaitsForTheDonorsOtherReaders) {
   Request request = request_of(R"(
     %0 = parameter : float32[8,8]

@@ -186,7 +186,7 @@ TEST(ModelLayouts, ExpertAndContextSplitOtherWeightsLikeData) {
   EXPECT_EQ(axes_of(by_axis_names(model, mesh)[0]), "model,data*expert*context");
 }
 
-TEST(ModelLayouts, OnlyTheExpertAxisSplitsStackedExperts) {
+TEST(ModelLayouts, FullShardingLeavesTheExpertsOfAStackAlone) {
   const auto stacked = [](Shape shape, StackedExperts experts) {
     return ModelParameter{.names = {"w"}, .shape = std::move(shape), .experts = experts};
   };
@@ -203,6 +203,11 @@ TEST(ModelLayouts, OnlyTheExpertAxisSplitsStackedExperts) {
                                            "expert,data", "expert,data*model,"));
   EXPECT_THAT(layout[0]->sizes(2), ElementsAre(6, 4));
   EXPECT_THAT(layout[2]->sizes(1), ElementsAre(3, 2));
+
+  // Where the experts go round, "model" takes whole ones too, but not without an "expert" axis.
+  EXPECT_THAT(axes_in(by_axis_names(model, Mesh({{"data", 2}, {"expert", 2}, {"model", 2}}))),
+              testing::Each(testing::StartsWith("expert*model,")));
+  EXPECT_EQ(axes_in(by_axis_names(model, Mesh({{"model", 2}})))[0], ",,model");
   EXPECT_THAT(axes_in(fully_sharded(model, grid(), {"x"})),
               ElementsAre(",x,", ",x", ",,x", ",x", ",x,"));
   EXPECT_EQ(axes_of(optimizer_state_layout({cube(), Spec(2), {8, 12}}, true)), ",replica");

@@ -7,8 +7,8 @@
 namespace shardwise::cpu {
 namespace {
 
-// A waiting process sees that its partner is alive only when a message ends.
-constexpr int64_t kMessageBytes = int64_t{64} << 20;
+// A waiting process sees progress only when a message ends, and polls ever less often without.
+constexpr int64_t kMessageBytes = int64_t{1} << 20;
 
 }  // namespace
 

@@ -14,6 +14,7 @@
 #include "base/job.h"
 #include "base/shape.h"
 #include "runtime/machine.h"
+#include "runtime/processes/link_speed.h"
 #include "runtime/processes/rendezvous.h"
 #include "shardwise/mesh.h"
 
@@ -50,7 +51,8 @@ CoreShare settle() {
     std::istringstream(answer) >> request.cores_id >> request.cores >> request.quota_id >>
         request.quota >> lanes.emplace_back();
   }
-  return {share_of(cores, requests, process_index()), lanes.front()};
+  return {share_of(cores, requests, process_index()), lanes.front(),
+          process_count() > 1 ? measure_link_bandwidth() : 0};
 }
 
 [[maybe_unused]] const bool kSettledAtStart = (set_job_start([] { core_share(); }), true);

@@ -26,8 +26,9 @@ std::vector<Core> share_of(const std::vector<Core>& cores, const std::vector<Cor
                            int own);
 
 struct CoreShare {
-  std::vector<Core> cores;  // for this process's workers
-  int vector_lanes = 0;     // process 0's, so that all compile the same Programs
+  std::vector<Core> cores;    // for this process's workers
+  int vector_lanes = 0;       // process 0's, so that all compile the same Programs
+  double link_bandwidth = 0;  // between processes, if there are several
 };
 
 // In a job, the first call waits until every other process has made its own.

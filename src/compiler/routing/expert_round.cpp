@@ -1,0 +1,67 @@
+#include "compiler/routing/expert_round.h"
+
+#include <utility>
+
+#include "base/lists.h"
+#include "compiler/routing/grouped_body.h"
+#include "ir/autodiff.h"
+#include "ir/experts.h"
+#include "ir/region.h"
+
+namespace shardwise::compiler {
+namespace {
+
+using namespace ir;
+
+// The gradients are taken in a graph of their own, since the rows may depend on the same weights.
+Vals pulled_back(const ExpertRound& round, Val gates, Val dy, const Ints& wanted) {
+  const Val by_outputs =
+      round.stacks.pin(convert(gated(dy, gates), output_type(round.attrs).dtype));
+  const Vals operands = joined({round.rows, round.sizes, by_outputs}, round.weights);
+  Builder& outer = by_outputs.builder();
+  Graph graph;
+  Builder builder(graph);
+  builder.set_source(outer.source());
+  const Vals inputs = new_inputs(builder, outer.graph().types(ids_of(operands)));
+  const Val outputs = run_grouped(round.stacks, round.load, round.attrs, inputs[0], inputs[1],
+                                  {inputs.begin() + kFirstParam, inputs.end()});
+  Values by;
+  for (int64_t operand : wanted) by.push_back(inputs[operand].id());
+  Values gradients = pull_back(graph, {{outputs.id(), inputs[2].id()}}, by);
+  for (size_t i = 0; i < by.size(); ++i) {
+    if (gradients[i] == kNoValue) gradients[i] = builder.full(graph.type(by[i]), 0).id();
+  }
+  graph.set_outputs(std::move(gradients));
+  return inline_body(outer, graph, operands);
+}
+
+}  // namespace
+
+Val ExpertRound::outputs() const { return run_grouped(stacks, load, attrs, rows, sizes, weights); }
+
+Vals ExpertRound::gradients(Val gates, Val dy, const Ints& wanted,
+                            const std::vector<Layout>& layouts) const {
+  Vals found = pulled_back(*this, gates, dy, wanted);
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    if (wanted[i] >= kFirstParam) {
+      found[i] = constrained(found[i], stacks.layout_of_terms(layouts[i], found[i].shape()));
+    }
+    if (wanted[i] != kWeights) continue;
+    const DType wide = accumulator_of(gates.dtype());
+    const Val terms = convert(stacks.pin_rows(outputs()), wide) * convert(dy, wide);
+    found[i] = stacks.pin(reshape(convert(reduce(terms, {3}), gates.dtype()), gates.shape()));
+  }
+  return found;
+}
+
+const TensorType& output_type(const Attrs& attrs) {
+  const Graph& body = *attrs.get<Region>("body");
+  return body.type(body.outputs()[0]);
+}
+
+Val gated(Val rows, Val gates) {
+  const DType wide = accumulator_of(gates.dtype());
+  return convert(rows, wide) * broadcast(convert(gates, wide), rows.shape(), sequence(rows.rank()));
+}
+
+}  // namespace shardwise::compiler
