@@ -210,6 +210,10 @@ def prepare(workload, variant, size, rank, scratch):
         return gpu_job(workload, variant.removeprefix("gpu-"), size)
     if workload == "experts":
         return with_mixture.training_job(with_mixture.built(size, variant), size, fused=True)
+    if variant == "gpt2":
+        import with_gpt2  # only this needs transformers
+
+        return with_gpt2.training_job(with_gpt2.built(size), size, fused=True)
     if workload.startswith("attention"):
         return attention_job(workload, size)
     if variant in ("eager", "compile", "autocast", "checkpoint", "budget"):

@@ -32,6 +32,8 @@ CONTENDERS = {
         Contender("shardwise", "zigzag", "Shardwise, by sequence, one key head", 2),
         Contender("shardwise", "window", "Shardwise, by sequence, with a window", 2),
         Contender("mesh", "tp", 'torch on "mesh", tensor-parallel', 4.5),
+        Contender("gpt2", "tp", 'on "mesh", tensor-parallel', 4.5),
+        Contender("gpt2", "one", 'on "mesh", one device', 4.5),
         Contender("mixture", "spread", "Shardwise", 3.3),
         Contender("mixture", "dense", "Shardwise, dense, equal active flops", 2),
         Contender("mixture", "skewed", "Shardwise, all tokens to one device", 3.3),
@@ -48,6 +50,7 @@ CONTENDERS = {
         Contender("torch", "checkpoint", "torch eager, a checkpoint on each layer", 4.5),
         Contender("torch", "budget", "torch.compile, activation budget 0.1", 4.5),
         Contender("torch", "grouped_mm", "torch eager, grouped_mm", 3.3),
+        Contender("torch", "gpt2", "torch eager", 3.3),
         Contender("torch", "autocast", "torch eager, autocast", 3.3),
         Contender("torch", "dtensor", "DTensor, tensor-parallel", 4.5, processes=DEVICES),
         Contender("torch", "fsdp", "FSDP2", 8.5, processes=DEVICES),
@@ -95,6 +98,7 @@ WORKLOADS = {
     "step-llama": training(
         ", Llama", f"{SHARDED} torch-eager torch-compile jax-one floor-fma", work=None
     ),
+    "step-transformers": training(", Hugging Face's GPT-2", "gpt2-tp gpt2-one torch-gpt2"),
     "step-fitted": training(
         ", under a memory limit",
         "shardwise-one shardwise-half shardwise-layer torch-checkpoint torch-budget",

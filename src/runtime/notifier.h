@@ -26,16 +26,16 @@ class Notifier {
   // whole time slice, whereas a sleeper that is woken runs at once.
   template <class Condition>
   void wait(std::chrono::microseconds patience, Condition is_met) {
-    if (is_met()) return;
-    const auto deadline = std::chrono::steady_clock::now() + patience;
-    while (std::chrono::steady_clock::now() < deadline) {
-      for (int i = 0; i < kSpinsPerClockRead; ++i) {
-        if (is_met()) return;
-        relax();
-      }
-    }
+    if (spin(patience, is_met)) return;
     while (!sleep(is_met)) {
     }
+  }
+
+  // The same, but it sleeps for at most `limit`, and the condition may then be false.
+  template <class Condition>
+  void wait_at_most(std::chrono::microseconds patience, std::chrono::microseconds limit,
+                    Condition is_met) {
+    if (!spin(patience, is_met)) sleep(is_met, limit);
   }
 
   // Sleeps at once, for a caller's thread has no core of its own to spin on. Throws what
@@ -57,7 +57,20 @@ class Notifier {
   }
 
   template <class Condition>
-  bool sleep(Condition is_met, std::chrono::milliseconds limit = std::chrono::hours(1)) {
+  static bool spin(std::chrono::microseconds patience, Condition is_met) {
+    if (is_met()) return true;
+    const auto deadline = std::chrono::steady_clock::now() + patience;
+    while (std::chrono::steady_clock::now() < deadline) {
+      for (int i = 0; i < kSpinsPerClockRead; ++i) {
+        if (is_met()) return true;
+        relax();
+      }
+    }
+    return false;
+  }
+
+  template <class Condition>
+  bool sleep(Condition is_met, std::chrono::microseconds limit = std::chrono::hours(1)) {
     std::unique_lock lock(mutex_);
     ++sleepers_;
     const bool met = wake_.wait_for(lock, limit, is_met);

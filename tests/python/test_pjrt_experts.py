@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import shardwise as sw
+from mixtures import assert_alike, dense, routings, with_gradients
 from plugins import mesh_of
 from probes import ROWS, close
 from routed_rows import check_routings
@@ -16,6 +17,20 @@ def test_any_routing_to_experts_that_are_cut_unevenly():
 
 def test_any_routing_within_copies_of_the_experts():
     check_routings(mesh_of(x=2, y=3), ("y", "x"), ("x", "y", None), 901, 200, sw.bfloat16, 0.03)
+
+
+def test_any_routing_of_tokens_that_are_gathered():
+    def narrow(matrix, rows):
+        return sw.tanh(rows @ matrix)
+
+    rng, mesh = np.random.default_rng(0), mesh_of(x=3)
+    given = [rng.standard_normal(s, np.float32) / 4 for s in [(5, 64, 2), (403, 64), (403, 8)]]
+    placed = [sw.shard(a, mesh, ("x", *[None] * (a.ndim - 1))) for a in given]
+    step = with_gradients(sw.nn.experts, narrow)
+    for chosen in routings(rng, (403,), 5, 8).values():
+        split = sw.shard(chosen, mesh, ROWS)
+        assert_alike(step(placed, split), with_gradients(dense, narrow)(given, chosen))
+    assert "all_to_all" not in [each.kind for each in step.compile(placed, split).plan.collectives]
 
 
 @pytest.mark.parametrize("split", ["copies", "parts", "depth", "columns"])

@@ -212,7 +212,15 @@ void assign_buffers(Program& program, const Target& target) {
   store_inputs_and_constants(program);
   store_results(program, target);
   if (program.classes.empty()) classify_devices(program);
-  for (DeviceClass& devices : program.classes) plan_arena(program, devices, target.alignment);
+  for (DeviceClass& devices : program.classes) {
+    if (!program.platform.is_plugin() || &devices == program.classes.data()) {
+      plan_arena(program, devices, target.alignment);
+    } else {  // its shards are padded to the same sizes
+      const int position = devices.position;
+      devices = program.classes.front();
+      devices.position = position;
+    }
+  }
 }
 
 void drop_idle_copies(Program& program) {

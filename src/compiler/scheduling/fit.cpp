@@ -50,18 +50,22 @@ void arrange(Program& program, const Bodies& bodies, Target target, const Policy
 
 // The overlap pass does not see holes in the arena, so the exact peak has the last word.
 void overlap_within(Program& program, const Target& target, int64_t allowance) {
-  const int64_t lean_peak = peak_bytes(program);
-  const std::vector<Instruction> lean = program.instructions;
-  bool has_changed = false;
-  for (const int64_t part : {allowance, allowance / 2, int64_t{0}}) {
-    program.instructions = lean;
-    if (!overlap(program, target, part)) break;
-    has_changed = true;
-    assign_buffers(program, target);
-    if (peak_bytes(program) - lean_peak <= allowance) return;
-  }
-  program.instructions = lean;
-  if (has_changed) assign_buffers(program, target);
+  const int64_t limit = peak_bytes(program) + allowance;
+  const auto attempt = [&](const auto& move, int64_t room) {
+    const std::vector<Instruction> before = program.instructions;
+    bool has_changed = false;
+    for (const int64_t part : {room, room / 2, int64_t{0}}) {
+      if (!move(program, target, part)) break;
+      has_changed = true;
+      assign_buffers(program, target);
+      if (peak_bytes(program) <= limit) return;
+      program.instructions = before;
+    }
+    if (has_changed) assign_buffers(program, target);
+  };
+  attempt(overlap, allowance);
+  attempt(defer_work, limit - peak_bytes(program));
+  attempt(sink_waits, limit - peak_bytes(program));
 }
 
 template <class Change>

@@ -6,6 +6,7 @@
 #include "compiler/rewrite.h"
 #include "ir/grouped.h"
 #include "ir/local_builder.h"
+#include "ir/relabel.h"
 #include "ir/reshape_groups.h"
 #include "program/views.h"
 
@@ -22,6 +23,17 @@ bool merges_dims(const Shape& from, const Shape& to) {
   const std::vector<ReshapeGroup> groups = reshape_groups(from, to);
   return std::any_of(groups.begin(), groups.end(),
                      [](const ReshapeGroup& group) { return group.from.size() > 1; });
+}
+
+// Whether it is a large reduction in which each device has a single term, as before an all-reduce.
+bool only_takes_own_term(const Graph& graph, const Node& node) {
+  constexpr int64_t kLeastElements = 4096;
+  if (!node.is(ops::reduce) || graph.layout(node.results[0]).largest_box() < kLeastElements)
+    return false;
+  return std::ranges::all_of(node.attrs.ints("axes"), [&](int64_t dim) {
+    return std::ranges::all_of(graph.layout(node.operands[0]).dims[dim].parts(),
+                               [](const Range& part) { return part.size() == 1; });
+  });
 }
 
 class Lowering {
@@ -47,7 +59,21 @@ class Lowering {
     return depth;
   }
 
+  ValueId own_term(const Node& reduction, ValueId x) {
+    TensorType type = result_.type(x);
+    Layout layout = result_.layout(x);
+    for (const int64_t dim : reduction.attrs.ints("axes")) {
+      layout.dims[dim] = Cuts::whole(type.shape[dim] = 1);
+    }
+    const ValueId y = reduction.results[0];
+    return builder_.emit(ops::reshape, builder_.emit(ops::relabel, {x}, {}, {type}, {layout}),
+                         {{"shape", graph_.shape(y)}}, graph_.layout(y));
+  }
+
   Values lower_node(const Node& node, Values operands) {
+    if (only_takes_own_term(graph_, node) && is_dense(result_, operands[0])) {
+      return {own_term(node, operands[0])};
+    }
     const ValueId y = node.results[0];
     if (node.is(ops::scatter_sum)) {
       operands.insert(operands.begin(), builder_.full(graph_.type(y), 0, graph_.layout(y)));

@@ -26,6 +26,10 @@ constexpr double kLightShare = 0.25;
 // those few would cost the most memory, where the peak already is.
 constexpr int64_t kOutlierShare = 8;
 
+bool have_any_in_common(const ir::Values& some, const ir::Values& others) {
+  return std::ranges::find_first_of(some, others) != some.end();
+}
+
 class Overlapper {
  public:
   Overlapper(const Program& program, const Target& target, int64_t allowance)
@@ -47,22 +51,25 @@ class Overlapper {
     allowance_ = allowance;
   }
 
-  bool run() {
+  bool hoist_all() {
     for (size_t at = 1; at < slots_.size(); ++at) {
-      if (slots_[at].instruction->kind != Kind::ExchangeWait) continue;
-      at = fill(at, start_early(at));
-    }
-    // Exchanges queue for their links, so only a simulation tells which waits still stall.
-    CostModel::Simulation simulation(model_, graph_);
-    for (size_t at = 0; at < slots_.size(); ++at) {
-      while (slots_[at].instruction->kind == Kind::ExchangeWait &&
-             std::exchange(slots_[at].may_sink, false)) {
-        sink(at, simulation.stall_at(*slots_[at].instruction));
-      }
-      const Slot& slot = slots_[at];
-      slot.computes() ? simulation.take_work(slot.seconds) : simulation.take(*slot.instruction);
+      if (slots_[at].instruction->kind == Kind::ExchangeWait) at = fill(at, start_early(at));
     }
     return has_moved_;
+  }
+
+  // A stall may only pass to the next exchange on the same link, so the whole must gain.
+  bool sink_all() {
+    const double before = simulate(false);
+    return simulate(true) < before;
+  }
+
+  bool defer_all() {
+    const double before = simulate(false);
+    for (size_t at = 1; at < slots_.size(); ++at) {
+      if (slots_[at].instruction->kind == Kind::ExchangeWait) defer_into(at);
+    }
+    return simulate(false) < before;
   }
 
   std::vector<Instruction> instructions() const {
@@ -87,12 +94,27 @@ class Overlapper {
     }
   };
 
+  // Exchanges queue for their links, so only a simulation tells which waits still stall.
+  double simulate(bool sinks) {
+    CostModel::Simulation simulation(model_, graph_);
+    double end = 0;
+    for (size_t at = 0; at < slots_.size(); ++at) {
+      while (sinks && slots_[at].instruction->kind == Kind::ExchangeWait &&
+             std::exchange(slots_[at].may_sink, false)) {
+        sink(at, simulation.stall_at(*slots_[at].instruction));
+      }
+      const Slot& slot = slots_[at];
+      end = (slot.computes() ? simulation.take_work(slot.seconds)
+                             : simulation.take(*slot.instruction))
+                .end;
+    }
+    return end;
+  }
+
   bool can_pass(const Slot& moving, const Slot& passed) const {
-    const ir::Values& written = passed.instruction->results;
     return moving.donors.empty() && moving.instruction->kind != Kind::Repeat &&
            passed.live + moving.taken - peak_ <= allowance_ &&
-           std::none_of(written.begin(), written.end(),
-                        [&](ir::ValueId value) { return contains(moving.reads, value); });
+           !have_any_in_common(passed.instruction->results, moving.reads);
   }
 
   void hoist(size_t from, size_t to) {
@@ -102,13 +124,19 @@ class Overlapper {
     has_moved_ = true;
   }
 
-  // Moves the start of an exchange earlier, and returns the time that is still not covered.
-  double start_early(size_t wait) {
+  // The start of a wait's exchange, and the part of its time that no work between them covers.
+  std::pair<size_t, double> start_of(size_t wait) const {
     double uncovered = slots_[wait].seconds;
     size_t start = wait - 1;
     for (; slots_[start].instruction->nodes != slots_[wait].instruction->nodes; --start) {
       if (slots_[start].computes()) uncovered -= slots_[start].seconds;
     }
+    return {start, uncovered};
+  }
+
+  // Moves the start of an exchange earlier, and returns the time that is still not covered.
+  double start_early(size_t wait) {
+    auto [start, uncovered] = start_of(wait);
     size_t best = start;
     for (size_t i = start; i-- > 0 && start - i <= kReach && uncovered > 0;) {
       if (!can_pass(slots_[start], slots_[i])) break;
@@ -135,6 +163,32 @@ class Overlapper {
     return wait;
   }
 
+  // Moves earlier work that nothing reads yet, such as a weight's gradient, behind the start.
+  // Work before another wait may be covering that one, and stays.
+  void defer_into(size_t wait) {
+    auto [start, uncovered] = start_of(wait);
+    for (size_t i = start; i-- > 0 && start - i <= kReach && uncovered > 0;) {
+      const Slot& moving = slots_[i];
+      if (moving.instruction->kind == Kind::ExchangeWait &&
+          moving.seconds > kLightShare * uncovered)
+        break;
+      if (!moving.computes() || moving.instruction->kind == Kind::Repeat) continue;
+      int64_t held = 0;
+      for (const ir::ValueId value : moving.reads) held += footprint_.bytes(value);
+      const auto is_passable = [&](const Slot& passed) {
+        return passed.live + held - peak_ <= allowance_ &&
+               !have_any_in_common(passed.reads, moving.instruction->results) &&
+               !have_any_in_common(passed.donors, moving.reads);
+      };
+      const auto first = slots_.begin() + i;
+      if (!std::all_of(first + 1, slots_.begin() + start + 1, is_passable)) continue;
+      uncovered -= moving.seconds;
+      for (size_t j = i + 1; j <= start; ++j) slots_[j].live += held;
+      slots_[i].live = slots_[start].live;
+      std::rotate(first, first + 1, slots_.begin() + start-- + 1);
+    }
+  }
+
   // Moves a wait, with the light work that reads it, behind later work and its exchanges. That
   // hides the reduction of a weight's gradient, which only a sum or a norm is waiting for.
   void sink(size_t wait, double uncovered) {
@@ -149,10 +203,8 @@ class Overlapper {
     const size_t end = std::min(slots_.size(), wait + kSinkReach);
     for (size_t i = wait; i < end && uncovered > 0; ++i) {
       Slot slot = slots_[i];
-      const auto is_written = [&](ir::ValueId value) { return contains(written, value); };
-      const auto is_read = [&](ir::ValueId value) { return contains(read, value); };
-      if (i == wait || std::ranges::any_of(slot.reads, is_written) ||
-          std::ranges::any_of(slot.donors, is_read)) {
+      if (i == wait || have_any_in_common(slot.reads, written) ||
+          have_any_in_common(slot.donors, read)) {
         if (i > wait && (!slot.computes() || (light -= slot.seconds) < 0)) break;
         for (const ir::ValueId value : slot.reads) held += footprint_.bytes(value);
         append(read, slot.reads);
@@ -174,7 +226,6 @@ class Overlapper {
       sunk[i].live = passed[passed_count - 1].live + sunk[i].taken;
       rest[i] = std::move(sunk[i]);
     }
-    has_moved_ = true;
   }
 
   const ir::Graph& graph_;
@@ -186,6 +237,16 @@ class Overlapper {
   bool has_moved_ = false;
 };
 
+bool reordered(Program& program, const Target& target, int64_t allowance,
+               bool (Overlapper::*move)()) {
+  const auto is_start = [](const Instruction& step) { return step.kind == Kind::ExchangeStart; };
+  if (std::ranges::none_of(program.instructions, is_start)) return false;
+  Overlapper overlapper(program, target, allowance);
+  if (!(overlapper.*move)()) return false;
+  program.instructions = overlapper.instructions();
+  return true;
+}
+
 }  // namespace
 
 bool has_exchanges(const Program& program) {
@@ -196,13 +257,17 @@ bool has_exchanges(const Program& program) {
 }
 
 bool overlap(Program& program, const Target& target, int64_t allowance) {
-  const auto is_start = [](const Instruction& step) { return step.kind == Kind::ExchangeStart; };
-  if (std::none_of(program.instructions.begin(), program.instructions.end(), is_start))
-    return false;
-  Overlapper overlapper(program, target, allowance);
-  if (!overlapper.run()) return false;
-  program.instructions = overlapper.instructions();
-  return true;
+  return reordered(program, target, allowance, &Overlapper::hoist_all);
+}
+
+bool sink_waits(Program& program, const Target& target, int64_t allowance) {
+  return !target.rates.shares_cores() &&
+         reordered(program, target, allowance, &Overlapper::sink_all);
+}
+
+bool defer_work(Program& program, const Target& target, int64_t allowance) {
+  return !target.rates.shares_cores() &&
+         reordered(program, target, allowance, &Overlapper::defer_all);
 }
 
 int64_t default_allowance(const Program& program) {

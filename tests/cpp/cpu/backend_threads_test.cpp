@@ -1,9 +1,13 @@
 #include <gmock/gmock.h>
 
+#include <array>
+#include <functional>
 #include <stdexcept>
+#include <thread>
 
 #include "backends/cpu/threads/sync.h"
 #include "backends/cpu/threads/teams.h"
+#include "backends/cpu/threads/work_stealing.h"
 #include "backends/cpu/threads/workers.h"
 #include "shardwise/mesh.h"
 
@@ -83,9 +87,11 @@ TEST(ThreadPool, ThreadsSeeEachOthersWritesAfterABarrier) {
   pool.run([&](int core) {
     for (int round = 1; round <= 100; ++round) {
       rounds[core] = round;
-      barrier.arrive_and_wait(kThreads, [&] { ++completions; });
+      barrier.arrive_and_wait(
+          kThreads, [&] { ++completions; }, std::mem_fn(&Progress::wait_for));
       EXPECT_EQ(rounds[(core + 1) % kThreads], round);
-      barrier.arrive_and_wait(kThreads, [] {});
+      barrier.arrive_and_wait(
+          kThreads, [] {}, std::mem_fn(&Progress::wait_for));
     }
   });
   EXPECT_EQ(completions, 100);
@@ -100,6 +106,49 @@ TEST(ThreadPool, AWorkersExceptionReachesTheCallerOnce) {
   EXPECT_THROW(pool.run(work), std::out_of_range);
   pool.run(work);
   EXPECT_THAT(calls, Each(2));
+}
+
+TEST(WorkStealing, AWaitingThreadRunsPiecesWithItsOwnScratch) {
+  Offer offer;
+  Progress done;
+  std::byte owners{};
+  std::byte thiefs{};
+  std::thread thief;
+  std::atomic<int> stolen = 0;
+  offer.run(5, &owners, [&](int /*index*/, const std::byte* scratch) {
+    if (scratch == &thiefs) {
+      ++stolen;
+      return;
+    }
+    thief = std::thread([&] { steal_until(done, 1, std::array{&offer}, &thiefs); });
+    while (offer.has_pieces()) std::this_thread::yield();
+  });
+  EXPECT_EQ(stolen, 4);
+  done.set(1);
+  thief.join();
+}
+
+TEST(WorkStealing, EachPieceRunsOnceAndItsFailureReachesTheOwner) {
+  Offer offer;
+  std::atomic<bool> is_over = false;
+  std::thread thief([&] {
+    while (!is_over) offer.steal(nullptr);
+  });
+  for (int round = 0; round < 2000; ++round) {
+    std::vector<int> runs(1 + round % 7);
+    const auto piece = [&](int index, std::byte* /*scratch*/) {
+      ++runs[index];
+      if (round % 5 == 0 && index == std::ssize(runs) - 1) throw std::runtime_error("a piece");
+    };
+    if (round % 5 == 0) {
+      EXPECT_THROW(offer.run(std::ssize(runs), nullptr, piece), std::runtime_error);
+    } else {
+      offer.run(std::ssize(runs), nullptr, piece);
+    }
+    EXPECT_THAT(runs, Each(1));
+  }
+  is_over = true;
+  thief.join();
 }
 
 }  // namespace

@@ -21,7 +21,7 @@ TESTED = {
     "peft": "0.22",
     "pytorch_lightning": "2.6",
     "transformers": "5.27",
-    "trl": "1.20",
+    "trl": "1.21",
 }
 
 

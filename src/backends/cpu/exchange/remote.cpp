@@ -12,12 +12,13 @@
 namespace shardwise::cpu {
 namespace {
 
-constexpr int64_t kCopiedSlabBytes = int64_t{64} << 20;
+// A waiting process sees progress only when a slab ends, and polls ever less often without.
+constexpr int64_t kCopiedSlabBytes = int64_t{1} << 20;
+constexpr size_t kCopiesInFlight = 32;
 constexpr size_t kSlabsInFlight = 4;
 
-// Slabs up to this size are packed, into messages of the smallest block, this many at a time.
+// Slabs up to this size are packed, into messages of the smallest block.
 constexpr int64_t kParcelBytes = int64_t{8} << 10;
-constexpr size_t kPackedInFlight = 32;
 
 // The staging buffers, one for each process, add up to about kStagedBytes. Each stays within the
 // two bounds.
@@ -60,7 +61,7 @@ RemoteExchange::RemoteExchange(const Relay& relay, const Exchange& exchange, con
 void RemoteExchange::bind(Stage& stage, const Relay::Stage& plan, bool reduces) {
   const int64_t elements =
       (reduces ? Staging::block_bytes() : kCopiedSlabBytes) / size_of(to_.dtype());
-  const size_t window = reduces ? kSlabsInFlight : SIZE_MAX;
+  const size_t window = reduces ? kSlabsInFlight : kCopiesInFlight;
   stage.incoming.window = window;
   for (const Relay::Inbox& inbox : plan.inboxes) {
     for (Box& box : slabs_of(inbox.box, elements)) {
@@ -104,7 +105,6 @@ void RemoteExchange::pack_small_slabs(Lane& lane, bool is_incoming) const {
         if (row.parcels.empty()) row.parcels.push_back(parcel_of(row));
         row.parcels.push_back(parcel_of(slab));
         row.box = {Range{0, before + count}};
-        lane.window = kPackedInFlight;
         continue;
       }
     }

@@ -23,6 +23,8 @@ struct Binding {
   const ir::Node& node() const { return graph.node(instruction.nodes.back()); }
 };
 
+class Offer;
+
 // The threads of one device.
 class Team {
  public:
@@ -44,6 +46,7 @@ struct Call {
   Team& team;
   std::byte* scratch = nullptr;         // this thread's, aligned to 64 bytes
   std::byte* shared_scratch = nullptr;  // the team's, likewise
+  Offer* offer = nullptr;  // through which idle cores may take pieces of this thread's work
 
   template <class T>
   const T* operand(size_t i) const {

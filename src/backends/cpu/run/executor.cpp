@@ -1,5 +1,6 @@
 #include "backends/cpu/run/executor.h"
 
+#include <algorithm>
 #include <span>
 #include <utility>
 
@@ -8,6 +9,9 @@
 
 namespace shardwise::cpu {
 namespace {
+
+// A waiting core looks for work at so many of the next ones.
+constexpr size_t kMostVictims = 7;
 
 void reserve(HostBlock& block, int64_t bytes) {
   if (block.data() != nullptr && block.size() >= bytes) return;
@@ -38,7 +42,7 @@ void run_timed(const Task& task, Worker& worker) {
   constexpr int64_t kLongestDelay = 10'000'000;  // an interrupted profile lacks about this much
   const int64_t begin = now_in_nanoseconds();
   attempt(worker, [&] { task.run(worker); });
-  worker.barrier();
+  if (worker.threads > 1) worker.team->arrive_and_wait(&worker);
   if (worker.thread != 0) return;
   attempt(worker, [&] {
     worker.spans.push_back({task.activity, task.device, begin, now_in_nanoseconds()});
@@ -88,7 +92,7 @@ class Walk {
   void take(const BoundProgram::Step& step) {
     const std::vector<TaskPtr>& tasks = step.tasks[team_index_];
     if (tasks.empty()) return;
-    if (team_.size == 1 || step.is_shared || last_was_shared_) team_.arrive_and_wait();
+    if (team_.size == 1 || step.is_shared || last_was_shared_) team_.arrive_and_wait(&worker_);
     last_was_shared_ = step.is_shared;
     if (!step.is_shared && worker_.thread != 0) return;
     if (step.purpose.is_work() && team_.is_stopping) return;
@@ -163,6 +167,10 @@ void Executor::prepare(BoundProgram& bound, const Frame& frame,
     worker.team = &team;
     worker.thread = seats[core].thread;
     reserve(worker.scratch, bound.scratch_bytes);
+    worker.others.clear();
+    for (size_t i = 1; i < std::min(seats.size(), kMostVictims + 1); ++i) {
+      worker.others.push_back(&workers_[(core + i) % seats.size()].offer);
+    }
     if (worker.thread != 0) continue;
     reserve(worker.shared_scratch, bound.shared_scratch_bytes);
     team.shared_scratch = worker.shared_scratch.data();

@@ -55,7 +55,8 @@ class KernelTask final : public Task {
                   .thread = worker.thread,
                   .team = worker,
                   .scratch = worker.scratch.data(),
-                  .shared_scratch = shared_scratch});
+                  .shared_scratch = shared_scratch,
+                  .offer = worker.others.empty() ? nullptr : &worker.offer});
   }
 
  private:
@@ -69,9 +70,13 @@ class KernelTask final : public Task {
 
 }  // namespace
 
-void TeamState::arrive_and_wait() {
+void TeamState::arrive_and_wait(const Worker* thief) {
   const auto sample = [&] { is_stopping = stop_request->load(std::memory_order_relaxed); };
-  size == 1 ? sample() : barrier.arrive_and_wait(size, sample);
+  const auto wait = [&](Progress& rounds, int64_t value) {
+    thief != nullptr ? steal_until(rounds, value, thief->others, thief->scratch.data())
+                     : rounds.wait_for(value);
+  };
+  size == 1 ? sample() : barrier.arrive_and_wait(size, sample, wait);
 }
 
 void Worker::barrier() {
@@ -154,7 +159,7 @@ TaskPtr signal_task() {
 TaskPtr await_task(std::vector<Progress*> others, int64_t lag) {
   return task_of([others = std::move(others), lag](Worker& worker) {
     const int64_t count = worker.team->progress.value() - lag;
-    for (Progress* other : others) other->wait_for(count);
+    for (Progress* other : others) steal_until(*other, count, worker.others, worker.scratch.data());
   });
 }
 

@@ -10,10 +10,13 @@
 #include "backends/cpu/kernels/kernel.h"
 #include "backends/cpu/memory/frame.h"
 #include "backends/cpu/threads/sync.h"
+#include "backends/cpu/threads/work_stealing.h"
 #include "runtime/faults.h"
 #include "runtime/spans.h"
 
 namespace shardwise::cpu {
+
+class Worker;
 
 // What the threads of one team share while they run.
 struct TeamState {
@@ -26,7 +29,8 @@ struct TeamState {
   const std::atomic<bool>* stop_request = nullptr;
   bool is_stopping = false;
 
-  void arrive_and_wait();
+  // Between kernels, a `thief` steals work while it waits.
+  void arrive_and_wait(const Worker* thief = nullptr);
 };
 
 // What one core needs to run tasks. It outlives runs, so that they allocate nothing.
@@ -38,6 +42,9 @@ class alignas(kFalseSharingBytes) Worker final : public Team {
   int threads = 1;      // how many share the running task
   ir::NodeId node = 0;  // of the running kernel, or of the outermost loop that holds it
   const ir::Node* origin = nullptr;  // the running kernel's own node
+
+  Offer offer;
+  std::vector<Offer*> others;  // the offers from which it steals
 
   HostBlock scratch;
   HostBlock shared_scratch;  // used if this is the first worker of its team

@@ -23,6 +23,13 @@ class alignas(kFalseSharingBytes) Progress {
     changed_.wait(kPeerPatience, [&] { return value_ >= value; });
   }
 
+  // Spins for `patience` and sleeps for `limit` at most, and also returns once `has_other_work`.
+  template <class Condition>
+  void wait_briefly(int64_t value, std::chrono::microseconds patience,
+                    std::chrono::microseconds limit, const Condition& has_other_work) {
+    changed_.wait_at_most(patience, limit, [&] { return value_ >= value || has_other_work(); });
+  }
+
  private:
   std::atomic<int64_t> value_ = 0;
   Notifier changed_;
@@ -30,11 +37,12 @@ class alignas(kFalseSharingBytes) Progress {
 
 class Barrier {
  public:
-  // Returns once `threads` threads have called it. The last to come first calls `on_last`.
-  template <class Action>
-  void arrive_and_wait(int threads, Action on_last) {
+  // Returns once `threads` threads have called it. The last to come first calls `on_last`, and the
+  // others call `wait(progress, value)`.
+  template <class Action, class Wait>
+  void arrive_and_wait(int threads, Action on_last, Wait wait) {
     const int64_t next = rounds_.value() + 1;
-    if (++arrived_ < threads) return rounds_.wait_for(next);
+    if (++arrived_ < threads) return wait(rounds_, next);
     arrived_.store(0, std::memory_order_relaxed);
     on_last();
     rounds_.set(next);

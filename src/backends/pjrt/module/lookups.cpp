@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "backends/pjrt/module/ops.h"
 #include "base/lists.h"
@@ -194,6 +195,23 @@ Val scatter_in_fixed_order(const Val& table, const Lookup& lookup, const Val& up
   return scatter(table, distinct, is_last & compare(places, "GE", 0), combined, reducer);
 }
 
+// To hide an exchange, XLA would fill a large table with its first value long before the updates
+// exist, where the plan has no room for it. So that value waits for them behind a barrier.
+std::pair<Val, Val> table_and_updates(const Step& step) {
+  constexpr int64_t kLargeTable = int64_t{1} << 22;
+  const Val& table = step.operands[0];
+  const ir::Node& origin = step.graph.producer(step.node.operands[0]);
+  if (!step.platform.is_accelerator() || element_count(table.shape()) < kLargeTable ||
+      !origin.is(ir::ops::broadcast) || !step.graph.shape(origin.operands[0]).empty()) {
+    return {table, step.operands[1]};
+  }
+  const Val first =
+      slice(table, Ints(table.rank(), 0), Shape(table.rank(), 1), Ints(table.rank(), 1));
+  const Vals both = {reshape(first, {}), step.operands[1]};
+  const Vals late = step.writer.emit_all("stablehlo.optimization_barrier", both, types_of(both));
+  return {broadcast(late[0], table.shape()), late[1]};
+}
+
 }  // namespace
 
 Val write_gather(const Step& step) {
@@ -204,11 +222,11 @@ Val write_gather(const Step& step) {
 }
 
 Val write_scatter(const Step& step) {
-  const Val& table = step.operands[0];
+  const auto [table, given] = table_and_updates(step);
   if (element_count(step.operands[1].shape()) == 0) return table;
   const Lookup lookup(step, 2);
   if (element_count(table.shape()) == 0) return table;
-  const Val updates = transpose(step.operands[1], lookup.order);
+  const Val updates = transpose(given, lookup.order);
   const std::string& combiner = step.node.attrs.text("combiner");
   if (needs_fixed_order(step.platform, step.graph, step.node)) {
     return scatter_in_fixed_order(table, lookup, updates, reducer_named(combiner));

@@ -110,7 +110,7 @@ class DotKernel final : public Kernel {
     std::byte* c = staging ? call.shared_scratch + staging->offset : call.results[0];
     const bool needs_barrier = staging && threads_ > 1;
     try {
-      if (call.thread < shares_.size()) multiply(shares_[call.thread], a, b, c, call.scratch);
+      if (call.thread < shares_.size()) multiply(shares_[call.thread], a, b, c, call);
     } catch (...) {
       if (needs_barrier) call.team.barrier();  // or the others would wait for ever
       throw;
@@ -137,7 +137,8 @@ class DotKernel final : public Kernel {
   }
 
   void multiply(const Share& share, const std::byte* a, const std::byte* b, std::byte* c,
-                std::byte* scratch) const {
+                const Call& call) const {
+    std::byte* scratch = call.scratch;
     const int64_t size = size_of(plan_.product.dtype);
     const int64_t result_size = size_of(plan_.product.result_dtype);
     for (int64_t step = share.batches.begin; step < share.batches.end; ++step) {
@@ -146,9 +147,11 @@ class DotKernel final : public Kernel {
       if (share.native) {
         share.native->run(a + at[kA] * size, b + at[kB] * size, c + at[kC] * result_size, scratch);
       } else if (adds_) {
-        share.gemm.add(a + at[kA] * size, b + at[kB] * size, c + at[kC] * result_size, scratch);
+        share.gemm.add(a + at[kA] * size, b + at[kB] * size, c + at[kC] * result_size, scratch,
+                       call.offer);
       } else {
-        share.gemm.run(a + at[kA] * size, b + at[kB] * size, c + at[kC] * result_size, scratch);
+        share.gemm.run(a + at[kA] * size, b + at[kB] * size, c + at[kC] * result_size, scratch,
+                       call.offer);
       }
     }
   }

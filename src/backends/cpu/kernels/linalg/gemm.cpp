@@ -7,6 +7,7 @@
 #include "backends/cpu/kernels/linalg/onednn.h"
 #include "backends/cpu/kernels/linalg/panel.h"
 #include "backends/cpu/kernels/linalg/plain_product.h"
+#include "backends/cpu/threads/work_stealing.h"
 #include "base/dtype.h"
 #include "base/shape.h"
 
@@ -20,6 +21,9 @@ using Routine = Gemm::Routine;
 constexpr int64_t kColumnUnit = 48;
 
 constexpr int64_t kFewRows = 8;
+
+// A panel with fewer multiplications is done before another core could fetch its operands.
+constexpr int64_t kWorthStealing = int64_t{4} << 20;
 
 bool is_tiny(const Product& p) {
   const int64_t multiplies = p.b.column_stride == 1 ? 4096 : 1024;
@@ -115,12 +119,13 @@ int64_t Gemm::most_scratch_bytes(DType result_dtype) {
   return bytes(256) + bytes(192) + bytes(is_half(result_dtype) ? 1536 : 192);
 }
 
-void Gemm::run(const Product& part, const void* a, const void* b, void* c,
-               std::byte* scratch) const {
+void Gemm::run(const Product& part, const void* a, const void* b, void* c, std::byte* scratch,
+               Offer* offer) const {
   if (is_tiny_) return plain_product(part, a, b, c, false);
-  run_tiles(
-      transposes_ ? transposed(part) : part, static_cast<const std::byte*>(transposes_ ? b : a),
-      static_cast<const std::byte*>(transposes_ ? a : b), static_cast<std::byte*>(c), scratch);
+  run_tiles(transposes_ ? transposed(part) : part,
+            static_cast<const std::byte*>(transposes_ ? b : a),
+            static_cast<const std::byte*>(transposes_ ? a : b), static_cast<std::byte*>(c), scratch,
+            offer);
 }
 
 bool Gemm::can_add() const {
@@ -130,7 +135,7 @@ bool Gemm::can_add() const {
 }
 
 void Gemm::run_tiles(const Product& p, const std::byte* a, const std::byte* b, std::byte* c,
-                     std::byte* scratch, bool adds) const {
+                     std::byte* scratch, Offer* offer, bool adds) const {
   const int64_t result_size = size_of(p.result_dtype);
   for (int64_t row = 0; row < p.m(); row += blocking_.tile_rows) {
     for (int64_t column = 0; column < p.n(); column += blocking_.tile_columns) {
@@ -141,7 +146,7 @@ void Gemm::run_tiles(const Product& p, const std::byte* a, const std::byte* b, s
       std::byte* sums = c_bytes_ > 0 ? scratch + a_bytes_ + b_bytes_ : result;
       if (c_bytes_ > 0) tile.result_stride = padded_stride(tile.n(), compute_size_);
       run_tile(tile, a + p.a.offset(row, 0) * element_size_,
-               b + p.b.offset(0, column) * element_size_, sums, scratch, adds);
+               b + p.b.offset(0, column) * element_size_, sums, scratch, offer, adds);
       if (transposes_) {
         pack_panel(compute_dtype_, sums, tile.c().transposed(), result, p.result_stride);
       } else if (c_bytes_ > 0) {
@@ -154,7 +159,7 @@ void Gemm::run_tiles(const Product& p, const std::byte* a, const std::byte* b, s
 
 // Writes c in the compute dtype.
 void Gemm::run_tile(const Product& tile, const std::byte* a, const std::byte* b, std::byte* c,
-                    std::byte* scratch, bool adds) const {
+                    std::byte* scratch, Offer* offer, bool adds) const {
   const auto pack = [&](const std::byte* in, Matrix& matrix, std::byte* out) {
     const int64_t stride = padded_stride(matrix.columns, compute_size_);
     pack_panel(tile.dtype, in, matrix, out, stride);
@@ -171,11 +176,20 @@ void Gemm::run_tile(const Product& tile, const std::byte* a, const std::byte* b,
     block.a = tile.a.resized(tile.m(), std::min(blocking_.depth, tile.k() - k));
     const std::byte* block_a = a + tile.a.offset(0, k) * element_size_;
     if (blocking_.packs_a) block_a = pack(block_a, block.a, scratch);
-    for (int64_t column = 0; column < tile.n(); column += blocking_.width) {
-      block.b = tile.b.resized(block.k(), std::min(blocking_.width, tile.n() - column));
-      const std::byte* block_b = b + tile.b.offset(k, column) * element_size_;
-      if (blocking_.packs_b) block_b = pack(block_b, block.b, scratch + a_bytes_);
-      multiply(block, block_a, block_b, c + column * compute_size_, adds || k > 0);
+    const auto multiply_panel = [&](int index, std::byte* own_scratch) {
+      const int64_t column = index * blocking_.width;
+      Product panel = block;
+      panel.b = tile.b.resized(block.k(), std::min(blocking_.width, tile.n() - column));
+      const std::byte* panel_b = b + tile.b.offset(k, column) * element_size_;
+      if (blocking_.packs_b) panel_b = pack(panel_b, panel.b, own_scratch + a_bytes_);
+      multiply(panel, block_a, panel_b, c + column * compute_size_, adds || k > 0);
+    };
+    const auto panels = static_cast<int>(ceil_div(tile.n(), blocking_.width));
+    if (offer != nullptr && panels > 1 &&
+        block.m() * block.k() * blocking_.width >= kWorthStealing) {
+      offer->run(panels, scratch, multiply_panel);
+    } else {
+      for (int index = 0; index < panels; ++index) multiply_panel(index, scratch);
     }
   }
 }

@@ -7,6 +7,8 @@
 
 namespace shardwise::cpu {
 
+class Offer;
+
 // One matrix product on one thread, of any dtype and strides. It is cut into blocks that fit the
 // cache, and a block that lies badly for the routine that multiplies it is packed into scratch.
 class Gemm {
@@ -32,25 +34,29 @@ class Gemm {
   // The most scratch that a product with such a result takes, whatever its sizes and strides.
   static int64_t most_scratch_bytes(DType result_dtype);
 
-  void run(const void* a, const void* b, void* c, std::byte* scratch) const {
-    run(product_, a, b, c, scratch);
+  // With an `offer`, other threads may multiply some of the panels.
+  void run(const void* a, const void* b, void* c, std::byte* scratch,
+           Offer* offer = nullptr) const {
+    run(product_, a, b, c, scratch, offer);
   }
 
   // This one computes `part`, which is the product resized to something no larger.
-  void run(const Product& part, const void* a, const void* b, void* c, std::byte* scratch) const;
+  void run(const Product& part, const void* a, const void* b, void* c, std::byte* scratch,
+           Offer* offer = nullptr) const;
 
   // Adds the product to c. It can if each sum is finished before it meets c, so that this rounds
   // as a separate addition would.
   bool can_add() const;
-  void add(const std::byte* a, const std::byte* b, std::byte* c, std::byte* scratch) const {
-    run_tiles(product_, a, b, c, scratch, true);
+  void add(const std::byte* a, const std::byte* b, std::byte* c, std::byte* scratch,
+           Offer* offer = nullptr) const {
+    run_tiles(product_, a, b, c, scratch, offer, true);
   }
 
  private:
   void run_tiles(const Product& product, const std::byte* a, const std::byte* b, std::byte* c,
-                 std::byte* scratch, bool adds = false) const;
+                 std::byte* scratch, Offer* offer, bool adds = false) const;
   void run_tile(const Product& tile, const std::byte* a, const std::byte* b, std::byte* c,
-                std::byte* scratch, bool adds) const;
+                std::byte* scratch, Offer* offer, bool adds) const;
   void multiply(const Product& block, const void* a, const void* b, void* c, bool accumulate) const;
 
   Product product_;
