@@ -118,7 +118,7 @@ void LoadedPipeline::take_steps(StageDevices& devices, const std::vector<ArrayPt
     if (buffer != Pipeline::kPacked) arrays[uses.instance(buffer, 0)] = inputs[i];
   }
   for (size_t i = 0; i < outputs.size(); ++i) arrays[origins_[i].instance] = outputs[i];
-  ensure(std::ssize(packed) >= pipeline.packed_bytes, "a launch lacks packed inputs");
+  ensure(packed.size() >= pipeline.trip_offset + sizeof(int64_t), "a launch lacks packed inputs");
 
   for (const Step* step : local_steps_) {
     const auto array_of = [&](int buffer) -> ArrayPtr& {

@@ -96,6 +96,8 @@ def excess_of(name, is_gradient, round_):
     sw.sync(tensors)
     program = sw.jit(gradient_of(function, tensors) if is_gradient else function).compile(*tensors)
     planned = program.plan.peak_bytes - sum(x.nbytes for x in tensors)
+    if name == "nn.experts":  # oneDNN generates the code of its products once, at the first
+        sw.sync(sw.ones((256, 256)) @ sw.ones((256, 256)))
     Path("/proc/self/clear_refs").write_text("5")
     before = status("VmRSS")
     sw.sync(program(*tensors))

@@ -216,15 +216,16 @@ def test_weights_that_are_made_in_the_first_step_find_their_stages(trains):
         return loss([w + bias for w, bias in layers], x)
 
     mesh = pipeline(stage=3)
-    layers = [on(mesh, [sw.random.normal(i, (24, 24)) / 5, sw.zeros(24)]) for i in range(6)]
+    rows = np.ones((32, 512), np.float32)  # so wide that work outweighs transfers on any processor
+    layers = [on(mesh, [sw.random.normal(i, (512, 512)) / 25, sw.zeros(512)]) for i in range(6)]
     if trains:
-        weights, _ = descend([w for w, _ in layers], ROWS)
+        weights, _ = descend([w for w, _ in layers], rows)
         layers = [[w, bias] for w, (_, bias) in zip(weights, layers, strict=True)]
         sw.sync(layers)
     else:
-        sw.sync(biased(layers, ROWS))
+        sw.sync(biased(layers, rows))
     assert stages_of([w for w, _ in layers]) == [0, 0, 1, 1, 2, 2]
-    sw.sync(sw.jit(sw.grad(biased))(layers, ROWS))
+    sw.sync(sw.jit(sw.grad(biased))(layers, rows))
     assert stages_of([bias for _, bias in layers]) == [0, 0, 1, 1, 2, 2]
 
 

@@ -69,8 +69,12 @@ def test_more_memory_never_costs_more_work(pair):
     assert 0 < plans[9].recomputed_flops < 0.01 * free.flops
 
 
-def test_it_does_as_well_as_remat_by_hand_and_gathers_no_more(pair):
-    arguments = model(absent_on(pair), 8)
+def test_it_does_as_well_as_remat_by_hand_and_gathers_no_more():
+    # Whether a gather is dearer than a product depends on the machine, so this one is fixed.
+    machine = sw.Hardware(
+        flops=1e11, memory_bandwidth=1e10, devices_per_host=2, intra_host=1e9, inter_host=1e9
+    )
+    arguments = model(absent_on(sw.Mesh({"x": 2}, backend=machine)), 8)
     by_hand = plan_of(sw.grad(lambda *a: deep_loss(*a, sw.remat(layer))), *arguments)
     found = plan_of(sw.grad(deep_loss), *arguments, memory_limit=by_hand.peak_bytes)
     assert by_hand.recomputed_flops == 0 < found.recomputed_flops

@@ -242,6 +242,18 @@ TEST(Overlap, AWaitThatOnlyLightWorkReadsSinksPastOtherExchanges) {
   EXPECT_GT(text.find("wait all_reduce %3"), text.rfind("dot ")) << text;
 }
 
+TEST(Overlap, DefersWorkThatNothingReadsYetBehindAStart) {
+  const char* given = R"(
+    %0 = parameter : float32[64,64] <_, x>
+    %1 = parameter : float32[64,64] <_, _>
+    %2 = dot %1 %1 {lhs=[0,2] rhs=[2,1] result=[0,1] dtype=float32}
+    %3 = dot %0 %0 {lhs=[0,2] rhs=[1,2] result=[0,1] dtype=float32}
+    return %2 %3)";
+  const std::string text = compiled(request_of(given));
+  EXPECT_LT(text.find("start"), text.find("dot %1")) << text;
+  EXPECT_GT(text.find("wait"), text.find("dot %1")) << text;
+}
+
 TEST(Donation, AWriterWaitsForTheDonorsOtherReaders) {
   Request request = request_of(R"(
     %0 = parameter : float32[8,8]

@@ -13,6 +13,9 @@ using testing::ThrowsMessage;
 
 constexpr int64_t kLength = 1000;
 
+// The packed inputs of a pipeline that has none of its own.
+std::vector<std::byte> trip() { return std::vector<std::byte>(sizeof(int64_t)); }
+
 // Two stages of two devices, written by hand:
 //
 //   stage 0, for each microbatch:  term = zero + x, whose replicas each add their own element of x
@@ -107,7 +110,7 @@ TEST(Pipelines, EachReplicaIsSentToItsOwnPosition) {
     const HandMade made(50, kIncrement);
     const std::vector<ArrayPtr> inputs = made.inputs(*backend);
     reset_metrics();
-    const std::vector<ArrayPtr> outputs = backend->launch(made.load(*backend), inputs, {});
+    const std::vector<ArrayPtr> outputs = backend->launch(made.load(*backend), inputs, trip());
     EXPECT_EQ(outputs[0], inputs[HandMade::kSum]);
     EXPECT_TRUE(holds(*backend, outputs[0], {150, 250}));
     EXPECT_TRUE(holds(*backend, outputs[1], counting({kLength}, 1)));
@@ -120,7 +123,7 @@ TEST(Pipelines, AFailureReachesOnlyWhatDependsOnIt) {
   const auto backend = probe_backend(machine(2));
   const HandMade made(2, kIncrement);
   const std::vector<ArrayPtr> outputs =
-      backend->launch(made.load(*backend), made.inputs(*backend, -7), {});
+      backend->launch(made.load(*backend), made.inputs(*backend, -7), trip());
   EXPECT_TRUE(holds(*backend, outputs[0], {6, 10}));
   EXPECT_THAT([&] { outputs[1]->wait(); }, ThrowsMessage<IndexError>(HasSubstr("index -7")));
 }
@@ -130,7 +133,7 @@ TEST(Pipelines, ADonorThatNoOutputTakesIsFreedThoughTheCallerHoldsIt) {
   const HandMade made(2, kIncrement);
   std::vector<ArrayPtr> inputs = made.inputs(*backend);
   reset_metrics();
-  backend->launch(made.load(*backend), inputs, {})[0]->wait();
+  backend->launch(made.load(*backend), inputs, trip())[0]->wait();
   EXPECT_EQ(metrics().live_bytes, 8);
   EXPECT_EQ(metrics().peak_bytes, peak_bytes(made.pipeline(), memory_of(made.pipeline()), {}));
 }
@@ -138,7 +141,8 @@ TEST(Pipelines, ADonorThatNoOutputTakesIsFreedThoughTheCallerHoldsIt) {
 TEST(Pipelines, ALaunchOfManyStepsDoesNotWaitForThem) {
   const auto backend = probe_backend(machine(2));
   const HandMade made(4 * WorkQueue::kMaxOutstanding, kSleep);
-  std::vector<ArrayPtr> outputs = backend->launch(made.load(*backend), made.inputs(*backend), {});
+  std::vector<ArrayPtr> outputs =
+      backend->launch(made.load(*backend), made.inputs(*backend), trip());
   EXPECT_FALSE(outputs[0]->is_done());
   backend->drain();
 }
@@ -151,7 +155,7 @@ TEST(Pipelines, WhatDoesNotFitIsRefusedBeforeADonorIsTouched) {
   const std::vector<ArrayPtr> inputs = made.inputs(*backend);
   const auto loaded = made.load(*backend);
   EXPECT_THROW(backend->wait_for_turn(*loaded), MemoryLimitError);
-  EXPECT_THROW(backend->launch(loaded, inputs, {}), MemoryLimitError);
+  EXPECT_THROW(backend->launch(loaded, inputs, trip()), MemoryLimitError);
   EXPECT_TRUE(holds(*backend, inputs[HandMade::kLong], counting({kLength})));
 }
 
