@@ -86,8 +86,9 @@ struct PythonKey final : TraceCache::Key {
   nb::object value;
   nb::object traced;  // what Python keeps with the trace
 
-  // The structure of the result, which `traced` keeps alive. It is null unless all its leaves are
-  // tensors.
+  // The structures of the arguments and the result, which `traced` keeps alive. They are null
+  // unless all their leaves are tensors, and there are no keywords.
+  nb::handle arguments;
   nb::handle result;
 };
 
@@ -98,7 +99,10 @@ nb::any find_traced(TraceCache& cache, const Tensors& tensors, nb::handle value,
   key->value = nb::borrow(value);
   const TraceCache::Entry entry = (cache.*kFind)(tensors, key, [&] {
     key->traced = make_traced();
-    if (key->traced.attr("result_roles").is_none()) key->result = key->traced.attr("result");
+    if (nb::cast<bool>(key->traced.attr("has_only_tensors"))) {
+      key->arguments = key->traced.attr("structure");
+      key->result = key->traced.attr("result");
+    }
     return TraceCache::Traced{
         nb::cast<std::shared_ptr<Trace>>(key->traced.attr("trace")),
         nb::cast<std::vector<TraceCache::Argument>>(key->traced.attr("arguments"))};
@@ -113,14 +117,12 @@ nb::any call_again(const TraceCache& cache, nb::handle arguments) {
   nb::any declined = nb::borrow<nb::any>(Py_NotImplemented);
   if (cache.context()->fitting.memory_limit) return declined;
   Tensors tensors;
-  const std::optional<nb::object> structure = flatten_tensors(arguments, tensors);
-  if (!structure) return declined;
-  nb::list roles;
-  for (size_t i = 0; i < tensors.size(); ++i) roles.append(tensor_role());
-  PythonKey key;
-  key.value = nb::make_tuple(*structure, nb::tuple(roles), false);
-  const TraceCache::Entry entry = cache.find(tensors, &key);
-  if (!entry.trace || !PythonKey::of(*entry.key).result.is_valid()) return declined;
+  if (!gather_tensors(arguments, tensors)) return declined;
+  const TraceCache::Entry entry = cache.find(tensors, [&](const TraceCache::Entry& known) {
+    const nb::handle structure = PythonKey::of(*known.key).arguments;
+    return structure.is_valid() && has_structure(arguments, structure);
+  });
+  if (!entry.trace) return declined;
   Tensors results = [&] {
     const WithoutGil unlocked;
     return entry.trace->run(tensors);

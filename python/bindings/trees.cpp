@@ -1,9 +1,12 @@
 #include "trees.h"
 
+#include <algorithm>
+#include <span>
 #include <utility>
 
 #include "base/error.h"
 #include "base/job.h"
+#include "execution/evaluate.h"
 #include "gil.h"
 
 namespace shardwise::python {
@@ -22,36 +25,62 @@ bool is_tensor(nb::handle node) {
   return node.type().ptr() == type;
 }
 
-nb::object new_tuple(Py_ssize_t size) {
-  nb::object tuple = nb::steal(PyTuple_New(size));
-  if (!tuple.is_valid()) throw nb::python_error();
-  return tuple;
+bool is_sequence(nb::handle node) {
+  return PyTuple_CheckExact(node.ptr()) || PyList_CheckExact(node.ptr());
 }
 
-// Follows a tree. `Leaves` has `tensor(node)`, and `other(node, depth)`, which gives a structure or
-// an empty object to stop the walk.
-template <class Leaves>
-class Flattener {
- public:
-  explicit Flattener(Leaves& leaves) : leaves_(leaves) {}
+// The items of a tuple or a list. They are valid until Python code runs.
+std::span<PyObject*> items_of(nb::handle sequence) {
+  return {PySequence_Fast_ITEMS(sequence.ptr()),
+          static_cast<size_t>(PySequence_Fast_GET_SIZE(sequence.ptr()))};
+}
 
+// Whether `holds(key, child)` does for all items of a dict. It must run no Python code.
+bool all_items(nb::handle dict, const auto& holds) {
+  PyObject* key = nullptr;
+  PyObject* child = nullptr;
+  for (Py_ssize_t position = 0; PyDict_Next(dict.ptr(), &position, &key, &child) != 0;) {
+    if (!holds(key, child)) return false;
+  }
+  return true;
+}
+
+bool is_plain_dict(nb::handle node) {
+  return PyDict_CheckExact(node.ptr()) && all_items(node, [](PyObject* key, PyObject* /*child*/) {
+           return PyUnicode_CheckExact(key) || PyLong_CheckExact(key);
+         });
+}
+
+bool gather(nb::handle node, std::vector<Tensor>& tensors, int depth) {
+  if (is_tensor(node)) {
+    if (!nb::inst_ready(node)) return false;
+    tensors.push_back(*nb::inst_ptr<Tensor>(node));
+    return true;
+  }
+  if (node.is_none()) return true;
+  if (depth == kMaxDepth) return false;
+  const auto visit = [&](PyObject* child) { return gather(child, tensors, depth + 1); };
+  if (is_sequence(node)) return std::ranges::all_of(items_of(node), visit);
+  return is_plain_dict(node) &&
+         all_items(node, [&](PyObject* /*key*/, PyObject* child) { return visit(child); });
+}
+
+// Finds the leaves and the structure of any tree.
+struct Flattener {
   nb::object node(nb::handle node, int depth) {
-    if (is_tensor(node)) {
-      leaves_.tensor(node);
+    if (node.is_none()) return nb::none();
+    if (is_sequence(node)) return container(node.type(), nb::none(), nb::tuple(node), depth);
+    if (is_plain_dict(node)) {
+      const nb::tuple children(nb::borrow<nb::dict>(node).values());
+      return container(node.type(), nb::tuple(node), children, depth);
+    }
+    const nb::object parts = is_tensor(node) ? nb::object(nb::none()) : take_apart(node, is_leaf);
+    if (parts.is_none()) {
+      leaves.append(node);
       return nb::borrow(leaf_structure());
     }
-    if (node.is_none()) return nb::none();
-    if (PyTuple_CheckExact(node.ptr()) || PyList_CheckExact(node.ptr())) {
-      return container(node.type(), nb::none(), nb::tuple(node), depth);
-    }
-    if (!PyDict_CheckExact(node.ptr())) return leaves_.other(node, depth);
-    const nb::tuple keys(node);
-    for (const nb::handle key : keys) {
-      if (!PyUnicode_CheckExact(key.ptr()) && !PyLong_CheckExact(key.ptr())) {
-        return leaves_.other(node, depth);
-      }
-    }
-    return container(node.type(), keys, nb::tuple(nb::borrow<nb::dict>(node).values()), depth);
+    const nb::object children = parts[2];
+    return container(parts[0], parts[1], nb::tuple(children), depth);
   }
 
   nb::object container(nb::handle kind, nb::handle keys, const nb::tuple& children, int depth) {
@@ -59,43 +88,14 @@ class Flattener {
       fail<ShapeError>("a tree is nested more than {} deep, or contains itself. Make it flatter.",
                        kMaxDepth);
     }
-    const auto count = static_cast<Py_ssize_t>(children.size());
-    const nb::object structures = new_tuple(count);
-    for (Py_ssize_t i = 0; i < count; ++i) {
-      nb::object structure = node(PyTuple_GET_ITEM(children.ptr(), i), depth + 1);
-      if (!structure.is_valid()) return structure;
-      PyTuple_SET_ITEM(structures.ptr(), i, structure.release().ptr());
-    }
-    return nb::make_tuple(kind, keys, structures);
-  }
-
- private:
-  Leaves& leaves_;
-};
-
-struct OnlyTensors {
-  void tensor(nb::handle node) const { found.push_back(nb::cast<const Tensor&>(node)); }
-  static nb::object other(nb::handle /*node*/, int /*depth*/) { return {}; }
-
-  std::vector<Tensor>& found;
-};
-
-struct AnyLeaves {
-  void tensor(nb::handle node) { found.append(node); }
-
-  nb::object other(nb::handle node, int depth) {
-    const nb::object parts = take_apart(node, is_leaf);
-    if (parts.is_none()) {
-      found.append(node);
-      return nb::borrow(leaf_structure());
-    }
-    const nb::object children = parts[2];
-    return Flattener(*this).container(parts[0], parts[1], nb::tuple(children), depth);
+    nb::list structures;
+    for (const nb::handle child : children) structures.append(node(child, depth + 1));
+    return nb::make_tuple(kind, keys, nb::tuple(structures));
   }
 
   nb::handle take_apart;
   nb::handle is_leaf;
-  nb::list found;
+  nb::list leaves;
 };
 
 template <class Next>
@@ -114,10 +114,24 @@ nb::object unflatten(nb::handle structure, const Next& next) {
 
 }  // namespace
 
-std::optional<nb::object> flatten_tensors(nb::handle tree, std::vector<Tensor>& tensors) {
-  OnlyTensors leaves{tensors};
-  nb::object structure = Flattener(leaves).node(tree, 0);
-  return structure.is_valid() ? std::optional(std::move(structure)) : std::nullopt;
+bool gather_tensors(nb::handle tree, std::vector<Tensor>& tensors) {
+  return gather(tree, tensors, 0);
+}
+
+bool has_structure(nb::handle tree, nb::handle structure) {
+  if (is_tensor(tree)) return structure.is(leaf_structure());
+  if (tree.is_none() || !PyTuple_CheckExact(structure.ptr())) return tree.is(structure);
+  const std::span<PyObject*> parts = items_of(structure);
+  if (parts[0] != tree.type().ptr()) return false;
+  const std::span<PyObject*> children = items_of(parts[2]);
+  if (is_sequence(tree)) return std::ranges::equal(items_of(tree), children, has_structure);
+  if (!PyTuple_CheckExact(parts[1]) || PyDict_Size(tree.ptr()) != std::ssize(children))
+    return false;
+  size_t i = 0;
+  return all_items(tree, [&](PyObject* key, PyObject* child) {
+    return PyObject_RichCompareBool(key, items_of(parts[1])[i], Py_EQ) == 1 &&
+           has_structure(child, children[i++]);
+  });
 }
 
 nb::object unflatten_tensors(nb::handle structure, std::vector<Tensor> tensors) {
@@ -125,21 +139,15 @@ nb::object unflatten_tensors(nb::handle structure, std::vector<Tensor> tensors) 
   return unflatten(structure, [&] { return nb::cast(std::move(tensors.at(next++))); });
 }
 
-nb::handle tensor_role() {
-  static PyObject* const role = PyUnicode_InternFromString("tensor");
-  return role;
-}
-
 void bind_trees(nb::module_& module) {
   module.attr("MAX_TREE_DEPTH") = kMaxDepth;
   module.attr("LEAF") = leaf_structure();
-  module.attr("TENSOR_ROLE") = tensor_role();
   module.def(
       "flatten",
       [](nb::handle tree, nb::handle take_apart, nb::handle is_leaf) {
-        AnyLeaves leaves{take_apart, is_leaf};
-        const nb::object structure = Flattener(leaves).node(tree, 0);
-        return nb::make_tuple(leaves.found, structure);
+        Flattener flattener{take_apart, is_leaf};
+        const nb::object structure = flattener.node(tree, 0);
+        return nb::make_tuple(flattener.leaves, structure);
       },
       nb::arg("tree").none(), nb::arg("take_apart"), nb::arg("is_leaf").none(),
       nb::sig("def flatten(tree: object, take_apart: object, is_leaf: object) -> "
@@ -156,7 +164,8 @@ void bind_trees(nb::module_& module) {
       [](nb::handle tree, bool wait) {
         std::vector<Tensor> tensors;
         const bool is_alone = launcher() == Launcher::Unsupported || !is_in_job();
-        if (!is_alone || !flatten_tensors(tree, tensors)) return false;
+        if (!is_alone || !gather_tensors(tree, tensors)) return false;
+        if (execution::are_finished(tensors)) return true;
         const WithoutGil unlocked;
         shardwise::sync(tensors, wait);
         return true;

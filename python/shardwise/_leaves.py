@@ -12,7 +12,7 @@ from shardwise._trees import Structure, flatten, paths_of, unflatten
 
 # The role of a leaf in a trace is one of these two run-time inputs, or a static value. The role of
 # a static value is a Static or, where comparing the value is enough, the pair (type, value).
-TENSOR, FLOAT = _core.TENSOR_ROLE, "float"
+TENSOR, FLOAT = "tensor", "float"
 FLOAT64 = np.dtype(np.float64)
 
 

@@ -59,6 +59,12 @@ class Traced(NamedTuple):
     def names(self) -> list[str]:
         return [argument.name for argument in self.arguments]
 
+    @property
+    def has_only_tensors(self) -> bool:
+        """Whether a call with this structure has nothing else that is static, nor keywords."""
+        is_all = all(role is TENSOR for role in self.roles)
+        return is_all and self.result_roles is None and not self.has_keywords
+
     def result_from(self, tensors: list[Tensor]) -> Any:
         if self.result_roles is None:
             return unflatten(self.result, tensors)

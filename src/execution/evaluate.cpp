@@ -24,6 +24,7 @@
 #include "lazy/placeholder.h"
 #include "mesh/hardware.h"
 #include "mesh/stages.h"
+#include "runtime/processes/process.h"
 
 namespace shardwise {
 namespace execution {
@@ -338,6 +339,17 @@ std::vector<Contents> foresee(const Values& values) {
     contents[i] = {.resident = absent_memory(*values[i]->type, layout->second)};
   }
   return contents;
+}
+
+bool are_finished(const std::vector<Tensor>& tensors) {
+  if (devices_lost_in_fork()) return false;
+  const auto lock = lock_graph();
+  return std::ranges::all_of(tensors, [](const Tensor& tensor) {
+    const Value& value = *resolve(tensor.impl()->binding.value);
+    if (value.is_donated || value.lineage.trace || value.lineage.is_placeholder) return false;
+    const ResidentPtr& resident = value.contents.resident;
+    return resident && resident->array->is_done() && !resident->array->has_failed();
+  });
 }
 
 void flush_if_due() {

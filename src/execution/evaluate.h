@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "lazy/value.h"
+#include "shardwise/tensor.h"
 
 // Turns recorded nodes into launches. Nothing here waits for a result. Errors start with `name`.
 namespace shardwise::execution {
@@ -44,6 +45,9 @@ void mark_refused(const ValuePtr& value);
 // compiles only to learn a layout on a mesh. What is on no mesh, and may go anywhere, stays as it
 // is.
 std::vector<Contents> foresee(const Values& values);
+
+// Whether `sync` would have nothing to launch, wait for or raise.
+bool are_finished(const std::vector<Tensor>& tensors);
 
 // Launches all that is pending, if a graph has grown to kFlushCount, and whatever holds much memory
 // only by being pending. What cannot run is left for whoever reads it to hear about.

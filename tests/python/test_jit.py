@@ -60,6 +60,23 @@ def test_what_causes_a_trace(pair):
             assert bool(traces) == is_new, args
 
 
+def test_a_call_never_takes_the_trace_of_a_tree_with_the_same_tensors():
+    x, y = sw.asarray(np.float32(2)), sw.asarray(np.float32(3))
+    trees = [(x, y), [x, y], (x, y, None), (None, x, y), ((x,), y), (x, (y,)), (x, (), y)]
+    trees += [{"a": x, "b": y}, {"a": x, "c": y}, {0: x, 1: y}, {"0": x, "1": y}, (x, y, 1)]
+    trees += [{"a": x, "b": y, "c": None}, collections.OrderedDict(a=x, b=y), (x, y, {})]
+    f, traces = counting(lambda tree: sw.tree_map(lambda leaf: leaf * 2, tree))
+
+    def described(tree):
+        return repr(sw.tree_map(float, tree))
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for tree in trees * 2:
+            assert described(f(tree)) == described(sw.tree_map(lambda leaf: leaf * 2, tree))
+    assert len(traces) == len(trees)
+
+
 def test_the_order_of_keys_changes_neither_values_nor_the_program():
     f, a, b = sw.jit(lambda p: p["a"] - p["b"]), np.float32([5, 6, 7]), np.float32([1, 1, 1])
     same(f({"a": a, "b": b}), a - b)

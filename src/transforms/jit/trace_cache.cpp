@@ -37,24 +37,24 @@ TraceCache::TraceCache(std::string name, JitContext context,
       warn_(std::move(warn)),
       entries_(std::make_shared<const Entries>()) {}
 
-TraceCache::Entry TraceCache::find(const std::vector<Tensor>& tensors, const Key* key) const {
+TraceCache::Entry TraceCache::find(const std::vector<Tensor>& tensors,
+                                   const std::function<bool(const Entry&)>& has_key) const {
   if (must_inline(tensors)) return {};
-  const uint64_t hash = key != nullptr ? key->hash() : 0;
   const Digest signature = signature_of(tensors);
   const std::shared_ptr<const Entries> known = entries();
   for (const Entry& entry : *known) {
-    if (entry.hash == hash && entry.signature == signature &&
-        (key == nullptr || key->equals(*entry.key))) {
-      return entry;
-    }
+    if (entry.signature == signature && has_key(entry)) return entry;
   }
   return {};
 }
 
 TraceCache::Entry TraceCache::for_call(const std::vector<Tensor>& tensors, KeyPtr key,
                                        const MakeTrace& make_trace) {
-  if (Entry known = find(tensors, key.get()); known.trace || must_inline(tensors)) return known;
   const uint64_t hash = key ? key->hash() : 0;
+  const auto has_key = [&](const Entry& entry) {
+    return entry.hash == hash && (!key || key->equals(*entry.key));
+  };
+  if (Entry known = find(tensors, has_key); known.trace || must_inline(tensors)) return known;
   const Digest signature = signature_of(tensors);
   Traced traced = make_trace();
   if (traced.trace->is_taped()) return {};

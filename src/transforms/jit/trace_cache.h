@@ -66,11 +66,12 @@ class TraceCache {
   // function must be called as a plain one, to become part of an enclosing jit or grad.
   Entry for_call(const std::vector<Tensor>& tensors, KeyPtr key, const MakeTrace& make_trace);
 
-  // The same, but it also has no trace if none has been made.
-  Entry find(const std::vector<Tensor>& tensors, const Key* key) const;
-
   // The same for compiling ahead of a call, where having no trace is a StateError.
   Entry for_compile(const std::vector<Tensor>& tensors, KeyPtr key, const MakeTrace& make_trace);
+
+  // The entry for such tensors that `has_key` accepts. It also has no trace if none has been made.
+  Entry find(const std::vector<Tensor>& tensors,
+             const std::function<bool(const Entry&)>& has_key) const;
 
   // A snapshot, oldest first. A garbage collector finds the keys in it.
   std::shared_ptr<const Entries> entries() const;
