@@ -2,10 +2,12 @@
 # Usage: check_install.sh PYTHON REQUIREMENT [FLAGS OF THE DEMO]
 #
 # Installs a wheel, or a URL such as git+file://$PWD, into a clean virtual environment outside the
-# checkout, and uses it there. torch and jax are then borrowed from PYTHON's environment.
+# checkout, and uses it there. torch, jax and Hugging Face's libraries are then borrowed from
+# PYTHON's environment.
 set -euo pipefail
 
-tests=$(realpath "$(dirname "$0")/../tests/installed")
+root=$(realpath "$(dirname "$0")/..")
+tests=$root/tests/installed
 lender=$(realpath --no-symlinks "$(command -v "$1")")
 requirement=$2
 if [[ -f $requirement ]]; then requirement=$(realpath "$requirement"); fi
@@ -52,4 +54,9 @@ for order in "shardwise torch jax" "shardwise jax torch" "torch shardwise jax" \
   "torch jax shardwise" "jax shardwise torch" "jax torch shardwise"; do
   venv/bin/python "$tests/beside.py" $order
 done
+
+echo "== the Trainer example, which downloads its model"
+cp "$root"/examples/{finetune_trainer,finetuning}.py "$root/LICENSE" .
+venv/bin/python finetune_trainer.py LICENSE --steps 3 --context 32 --out adapter
+test -s adapter/adapter_model.safetensors
 echo "check_install: all passed"

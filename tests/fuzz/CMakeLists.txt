@@ -1,5 +1,6 @@
 # A libFuzzer program for each parser. Other builds only tell clang-tidy how to read them.
-guide_fuzzers_by(mesh_layer ir_layer solver_layer tensor_layer importers_layer formats_layer)
+guide_fuzzers_by(
+  mesh_layer ir_layer solver_layer pjrt_layer tensor_layer importers_layer formats_layer)
 file(GLOB targets CONFIGURE_DEPENDS *_fuzzer.cpp)
 add_library(fuzz_support STATIC EXCLUDE_FROM_ALL support.cpp)
 target_link_libraries(fuzz_support PUBLIC formats_layer importers_layer)

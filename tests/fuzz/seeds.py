@@ -76,4 +76,16 @@ def phrases():
     return [b"16GiB", b" 1.5e3 kB", b"ij,jk->ik\0\2\3\0\3\1", b"...ii, ...j\0\2\3\3\0\1\2"]
 
 
-SEEDS = {f.__name__: f for f in (stablehlo, checkpoint, weights, npy, contest, phrases)}
+def names():
+    parameters = b"\0h.0.up.weight\0h.12.mlp.0.bias"
+    yield from (b"hardware\0h100", b"schedule\0zero-bubble", b"microbatches\0auto")
+    yield from (pattern + parameters for pattern in (b"h.*.weight", b"[^a][!b]?up", b"up"))
+
+
+def cache():
+    return [b"12345", b"SWEXEC\1\0" + bytes(16)]
+
+
+SEEDS = {
+    f.__name__: f for f in (stablehlo, checkpoint, weights, npy, contest, phrases, names, cache)
+}
