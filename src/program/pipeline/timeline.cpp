@@ -148,14 +148,20 @@ PipelineTimeline simulate(const Pipeline& pipeline, const PipelineCosts& costs) 
     const int from = pipeline.transfers[step.index].from_stage;
     const int to = pipeline.transfers[step.index].to_stage;
     double& arrival = arrivals[step.index * each + step.microbatch + 1];
-    if (step.kind != StepKind::Send) {
-      span = clocks.advance(step.kind == StepKind::Arrival ? to : from, arrival);
-    } else if (clocks.take_turns(from, to)) {
-      span = work(to, costs.transfers[step.index]);
+    const double seconds = costs.transfers[step.index];
+    const bool is_apart = !clocks.take_turns(from, to);
+    const double copying = is_apart && !costs.processes.empty() ? seconds : 0;
+    if (step.kind == StepKind::Arrival) {
+      span = clocks.advance(to, std::max(arrival, clocks.now(to) + copying));
+    } else if (step.kind != StepKind::Send) {
+      span = clocks.advance(from, arrival);
+    } else if (!is_apart) {
+      span = work(to, seconds);
     } else {
       double& free = link_free[{from, to}];
       span.begin = std::max({clocks.now(from), clocks.now(to), free});
-      span.end = arrival = free = span.begin + costs.transfers[step.index];
+      span.end = arrival = free = span.begin + seconds;
+      clocks.advance(from, clocks.now(from) + copying);
     }
   }
   timeline.seconds = clocks.latest();

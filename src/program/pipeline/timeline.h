@@ -21,7 +21,8 @@ struct PipelineCosts {
 PipelineCosts costs_of(const Pipeline& pipeline, const Rates& rates);
 
 // When the steps of a pipeline run. A stage takes its steps in order. A transfer begins once both
-// its stages have come to it and its link is free, and goes on beside their work.
+// its stages have come to it and its link is free, and goes on beside their work. Between
+// processes whose cores do the copying, it also holds each end up for as long as it takes.
 struct PipelineTimeline {
   struct Span {
     double begin = 0;
