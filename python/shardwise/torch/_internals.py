@@ -146,6 +146,13 @@ def composite_kernel(op: Op) -> Callable[..., Any] | None:
     return _kernel(op, "CompositeImplicitAutograd")
 
 
+def plain_kernel(op: Op) -> Callable[..., Any]:
+    """`composite_kernel`, for an op that is known to have one."""
+    kernel = composite_kernel(op)
+    assert kernel is not None
+    return kernel
+
+
 def generic_kernel(op: Op) -> Callable[..., Any] | None:
     """The kernel that PyTorch offers to every backend, which calls other ops."""
     if torch.Tag.view_copy in op.tags:

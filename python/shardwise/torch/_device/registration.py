@@ -28,8 +28,7 @@ def _kernel(op: _internals.Op, *args: Any, **kwargs: Any) -> Any:
 def _meta_takes_data_of(tensor: torch.Tensor, other: torch.Tensor) -> Any:
     if isinstance(other, MeshTensor):
         return takes_data_of(tensor, other)
-    plain = _internals.composite_kernel(aten._has_compatible_shallow_copy_type.default)
-    assert plain is not None
+    plain = _internals.plain_kernel(aten._has_compatible_shallow_copy_type.default)
     return plain(tensor, other)
 
 

@@ -11,14 +11,8 @@ from shardwise.torch._device.generator import next_seed
 from shardwise.torch._device.masks import Structure, structure_of
 from shardwise.torch._device.registration import define_above_autograd
 from shardwise.torch._device.tensor import MeshTensor, read, tensor_of
-from shardwise.torch._handlers.composites import (
-    Composite,
-    are_floats_here,
-    plain_kernel,
-    shaped_like,
-    whole,
-)
-from shardwise.torch._internals import whole_in_graphs
+from shardwise.torch._handlers.composites import Composite, are_floats_here, shaped_like, whole
+from shardwise.torch._internals import plain_kernel, whole_in_graphs
 from shardwise.torch._lowerings.operands import aten, cast, constant, masked, wide, widened
 from shardwise.torch._lowerings.refusals import checked
 

@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 
-from shardwise.torch import _internals
 from shardwise.torch._device.registration import define_above_autograd
 from shardwise.torch._device.tensor import MeshTensor, read, tensor_of
-from shardwise.torch._handlers.composites import plain_kernel
+from shardwise.torch._internals import Op, plain_kernel
 from shardwise.torch._lowerings.operands import aten
 from shardwise.torch._lowerings.refusals import within
 
@@ -22,7 +21,7 @@ def _one_hot(labels: torch.Tensor, classes: int = -1) -> Any:
     return plain_kernel(aten.one_hot.default)(labels, classes)
 
 
-def _quantile_of(op: _internals.Op) -> Callable[..., Any]:
+def _quantile_of(op: Op) -> Callable[..., Any]:
     def quantile(x: torch.Tensor, q: Any, *args: Any, **options: Any) -> Any:
         if isinstance(q, MeshTensor) and q.is_floating_point():
             value = read(q)

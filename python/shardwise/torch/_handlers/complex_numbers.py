@@ -71,7 +71,7 @@ def _conjugated_view(z: MeshTensor) -> MeshTensor:
     return view
 
 
-def _copy(target: Any, source: Any, non_blocking: bool = False) -> Any:
+def _copy(target: Any, source: Any) -> Any:
     if not isinstance(target, MeshTensor):
         return target.copy_(download(source))
     if not target.is_complex():

@@ -17,9 +17,8 @@ from shardwise.torch._device.geometry import DTYPES, Geometry, Shape
 from shardwise.torch._device.registration import define_above_autograd
 from shardwise.torch._device.replay import replayed
 from shardwise.torch._device.tensor import MeshTensor, read, splits_of, tensor_of, view_of
+from shardwise.torch._internals import plain_kernel
 from shardwise.torch._lowerings.operands import aten, cast, constant, masked, wide
-
-Tensors = list[torch.Tensor]
 
 
 def _wide(x: torch.Tensor, shape: Any = None) -> sw.Tensor:
@@ -94,13 +93,6 @@ def whole(composite: Composite, plain: Callable[..., Any], *args: Any) -> torch.
         return replayed(composite.forward, args, {})[0]  # type: ignore[no-any-return]
     result: torch.Tensor = _Whole.apply(composite, plain, *args)
     return result
-
-
-def plain_kernel(op: _internals.Op) -> Callable[..., Any]:
-    """PyTorch's own definition of the op, in terms of other ops."""
-    kernel = _internals.composite_kernel(op)
-    assert kernel is not None
-    return kernel
 
 
 def are_floats_here(*tensors: torch.Tensor | None) -> bool:
