@@ -43,6 +43,11 @@ def ignores_padding(model: Any) -> bool:
     )
 
 
+def is_labelled_tokens(batch: Any) -> bool:
+    """Whether the batch has tokens and labels, and nothing else but a mask."""
+    return isinstance(batch, Mapping) and {"input_ids", "labels"} <= set(batch) <= set(PADDING)
+
+
 def has_one_length(dataset: Any) -> bool:
     """Only data that is stored is sampled, since reading any other may draw random numbers."""
     is_stored = isinstance(dataset, (list, tuple)) or (
@@ -64,9 +69,7 @@ class BucketingCollator:
 
     def __call__(self, examples: Any) -> Any:
         batch = self.collator(examples)
-        if not isinstance(batch, Mapping) or not {"input_ids", "labels"} <= set(batch) <= {
-            *PADDING
-        }:
+        if not is_labelled_tokens(batch):
             return batch
         shape, *others = {getattr(tensor, "shape", None) for tensor in batch.values()}
         if others or shape is None or len(shape) != 2:

@@ -8,7 +8,7 @@ mask, so that batches with and without it share a Program.
 import collections
 import contextlib
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ import torch
 import shardwise as sw
 from shardwise.torch._api import unwrap
 from shardwise.torch._device.tensor import MeshTensor
-from shardwise.torch._integrations.bucketing import PADDING
+from shardwise.torch._integrations.bucketing import PADDING, is_labelled_tokens
 from shardwise.torch._integrations.patching import overriding
 
 STEPS_QUEUED = 2  # at most, so that the progress bar stays true
@@ -35,7 +35,7 @@ def is_causal_batch() -> bool:
 
 def needs_no_mask(batch: Any) -> bool:
     """Whether all padding is on the right and has no labels, so that no loss depends on it."""
-    if not isinstance(batch, Mapping) or not {"input_ids", "labels"} <= set(batch) <= {*PADDING}:
+    if not is_labelled_tokens(batch):
         return False
     if (mask := batch.get("attention_mask")) is None:
         return True
