@@ -11,6 +11,7 @@ from shardwise import _core
 from shardwise._core import Mesh, Tensor
 from shardwise._errors import DTypeError, MemoryLimitError, ShapeError, check_callable
 from shardwise._leaves import FLOAT, TENSOR, encodable, input_paths, rebuild, sort_leaves
+from shardwise._plan import Plan
 from shardwise._program import Program, Traced
 from shardwise._static import Caching, Static
 from shardwise._trees import Structure, flatten, paths_of
@@ -194,6 +195,16 @@ class Jitted(Caching, Generic[R]):
                     f"value ({error}). Use dicts, lists, tuples and dataclasses, or a hashable "
                     "object."
                 ) from None
+
+
+def plan_or_leanest(jitted: Jitted[Any], /, *args: Any, **kwargs: Any) -> Plan:
+    """The plan for these arguments or, if none meets the limit, the leanest that was found."""
+    try:
+        return jitted.compile(*args, **kwargs).plan
+    except MemoryLimitError as error:
+        if error.plan is None:
+            raise
+        return error.plan
 
 
 @overload

@@ -9,7 +9,7 @@ import shardwise as sw
 from shardwise import _core
 from shardwise._cli.plan_meshes import shapes_for
 from shardwise._cli.plan_report import Answer
-from shardwise._jit import Jitted
+from shardwise._jit import Jitted, plan_or_leanest
 from shardwise._mlir import BYTECODE_MAGIC
 from shardwise._stablehlo import read_module
 
@@ -71,12 +71,7 @@ def _answer(program: _core.Imported, mesh: sw.Mesh, flags: argparse.Namespace) -
         None if flags.microbatches in (1, "auto") and not has_batch else flags.microbatches,
         may_recompute=flags.recompute != "none",
     )
-    try:
-        plan = step.compile(**dict(zip(names, arguments, strict=True))).plan
-    except sw.MemoryLimitError as error:
-        if error.plan is None:
-            raise
-        plan = error.plan
+    plan = plan_or_leanest(step, **dict(zip(names, arguments, strict=True)))
     how = "laid out by the search" if searches else "with its own shardings"
     description = f"{flags.model} on {flags.hardware.name}, {how}."
     name = Path(flags.model).name

@@ -9,7 +9,7 @@ import torch
 
 import shardwise as sw
 from shardwise import _core
-from shardwise._jit import Jitted
+from shardwise._jit import Jitted, plan_or_leanest
 from shardwise.torch._models import arguments as _arguments
 from shardwise.torch._models import auto as _auto
 from shardwise.torch._models import layouts as _layouts
@@ -128,9 +128,4 @@ def _plan_of(step: Step, recipe: Recipe) -> sw.Plan:
     jitted = Jitted(
         step.function, step.donated, recipe.memory_limit, None, may_recompute=may_recompute
     )
-    try:
-        return jitted.compile(*step.arguments()).plan
-    except sw.MemoryLimitError as error:
-        if error.plan is None:
-            raise
-        return error.plan
+    return plan_or_leanest(jitted, *step.arguments())
