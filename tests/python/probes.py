@@ -27,6 +27,10 @@ def cost_of(action):
     return sw.metrics()
 
 
+def plan_of(f, *arguments, **options):
+    return sw.jit(f, **options).compile(*arguments).plan
+
+
 def same(tensor, expected):
     np.testing.assert_array_equal(tensor.numpy(), expected, strict=True)
 

@@ -47,10 +47,10 @@ def random_spec(rng, mesh, shape):
     return [split(names) if names else None for names in axes]
 
 
-def check_random_layouts(seed, backend=None, most_choices=3):
+def check_random_layouts(seed, most_choices=3):
     rng = np.random.default_rng(seed)
     sizes = [(4,), (2, 3), (3, 2), (2, 2, 2), (1, 5)][rng.integers(5)]
-    mesh = sw.Mesh(dict(zip("abc", sizes, strict=False)), backend=backend)
+    mesh = sw.Mesh(dict(zip("abc", sizes, strict=False)))
     tokens = [(1,), (7,), (400,), (3, 130), (2, 5, 41)][rng.integers(5)]
     experts, k = int(rng.integers(1, 10)), int(rng.integers(1, most_choices + 1))
     given, choices = case(tokens, experts, k, seed)

@@ -11,15 +11,12 @@ import shardwise as sw
 from harness import ROUNDS, Draw
 from pipelined_programs import SCHEDULES, stage_of
 from probes import close, cost_of
+from staged import pipeline
 
 H100 = sw.Hardware.named("h100")
 RNG = np.random.default_rng(0)
 LAYERS = [RNG.standard_normal((24, 24), np.float32) / 5 for _ in range(6)]
 ROWS = RNG.standard_normal((7, 24), np.float32)
-
-
-def pipeline(backend=None, **axes):
-    return sw.Mesh(axes, backend=backend, stages="stage")
 
 
 def stages_of(tensors):

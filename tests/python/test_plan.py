@@ -13,7 +13,7 @@ import pytest
 
 import shardwise as sw
 from harness import ROUNDS, Draw
-from probes import CLUSTER, COLUMNS, ROWS, uploaded
+from probes import CLUSTER, COLUMNS, ROWS, plan_of, uploaded
 from random_programs import random_program
 from summaries import assert_summarises
 
@@ -22,10 +22,6 @@ LLAMA = Path(__file__).parents[2] / "examples" / "plan_llama.py"
 
 def given(shape, mesh=None, spec=(), dtype=sw.float32):
     return sw.placeholder(shape, dtype, mesh, spec) if mesh else sw.placeholder(shape, dtype)
-
-
-def plan_of(f, *arguments, **options):
-    return sw.jit(f, **options).compile(*arguments).plan
 
 
 def check_against_a_run(f, make_arguments, **options):

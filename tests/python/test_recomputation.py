@@ -9,7 +9,7 @@ import pytest
 import shardwise as sw
 from harness import ROUNDS, Draw
 from limited_programs import check_random_program, check_wide_product, leanest_plan
-from probes import ROWS, close
+from probes import ROWS, close, plan_of
 
 WIDTH = 32
 
@@ -44,10 +44,6 @@ def present_on(mesh):
         return sw.shard(array, mesh, ("x", *[None] * (array.ndim - 1)))
 
     return make
-
-
-def plan_of(f, *arguments, **options):
-    return sw.jit(f, **options).compile(*arguments).plan
 
 
 def assert_agree(actual, expected):

@@ -7,7 +7,7 @@ import shardwise as sw
 from harness import bytes_exchanged
 from stablehlo_support import GRID, assert_same, check, imported, jax, module
 
-lax, jnp = jax.lax, jax.numpy
+lax = jax.lax
 
 
 @pytest.mark.parametrize("algorithm", list(lax.RandomAlgorithm), ids=lambda a: a.name)

@@ -11,7 +11,7 @@ import shardwise as sw
 import test_scan
 from harness import ROUNDS, Draw, as_list, assert_matches, boxes, bytes_exchanged
 from op_table import ROWS as OPS
-from probes import COLUMNS, ROWS, close, same, shard_shapes, uploaded
+from probes import COLUMNS, ROWS, close, plan_of, same, shard_shapes, uploaded
 from test_scan import all_close, total
 
 
@@ -32,10 +32,6 @@ def looped(f, in_axes=0):
 
 def halvings(x, loop=sw.while_loop):
     return loop(lambda c: sw.max(c[0]) > 1, lambda c: (c[0] / 2, c[1] + 1), (x, sw.asarray(0)))
-
-
-def plan_of(f, *arguments):
-    return sw.jit(f).compile(*arguments).plan
 
 
 # ---- vmap
