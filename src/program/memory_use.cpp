@@ -105,7 +105,6 @@ MemoryUse memory_use(const Program& program, const PortNames& names, const HeldT
     const DeviceClass& devices = program.classes[program.class_of[*position]];
     use.arena_bytes = devices.arena_bytes;
     use.temporary_bytes = temporary_bytes(program, devices);
-    use.peak_instruction = first_largest(use.temporary_bytes);
 
     add_temporaries(program, names.inputs, *position, use.at_peak);
     use.gap_bytes = use.arena_bytes;

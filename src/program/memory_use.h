@@ -31,9 +31,8 @@ struct MemoryUse {
 
   std::vector<int64_t> temporary_bytes;  // in use, by instruction
 
-  // The first instruction at which most memory is in use, and the tensors that are live then,
-  // largest first. They leave `gap_bytes` of the arena unused.
-  int peak_instruction = 0;
+  // The tensors that are live when most memory is first in use, largest first. They leave
+  // `gap_bytes` of the arena unused.
   std::vector<LiveTensor> at_peak;
   int64_t gap_bytes = 0;
 };

@@ -25,7 +25,6 @@ struct Assignment {
   std::vector<bool> is_heir;  // by output: whether it must be on its donor's stage
 
   int stage_of(ir::NodeId id) const { return stages[chunks[id]]; }
-  bool operator==(const Assignment&) const = default;
 };
 
 // Work runs where its weights are. The units are balanced over the stages, and every other node

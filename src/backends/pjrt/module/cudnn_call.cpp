@@ -150,11 +150,12 @@ class Bias {
   Val shifted_;
 };
 
-}  // namespace
-
+// The width that the call pads heads to.
 int64_t cudnn_width(int64_t key_width, int64_t value_width) {
   return rounded_up(std::max(key_width, value_width), kWidthMultiple);
 }
+
+}  // namespace
 
 bool cudnn_takes(const Platform& platform, const ir::Graph& graph, const ir::Node& node) {
   const int64_t width =

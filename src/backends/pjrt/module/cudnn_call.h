@@ -7,9 +7,6 @@
 // One of the custom calls that XLA's CUDA plugin hands to cuDNN.
 namespace shardwise::pjrt {
 
-// The width that the call pads heads to.
-int64_t cudnn_width(int64_t key_width, int64_t value_width);
-
 // Whether cuDNN takes this node's dtype, widths and attributes on that platform.
 bool cudnn_takes(const Platform& platform, const ir::Graph& graph, const ir::Node& node);
 

@@ -15,12 +15,12 @@ void agree(Range& a, Range& b) { a = b = intersect(a, b); }
 
 Range between(int64_t begin, int64_t end) { return {begin, std::max(begin, end)}; }
 
-}  // namespace
-
 Pass pass_of(const ir::Node& node) {
   if (node.is(ir::ops::conv)) return Pass::Forward;
   return node.is(ir::ops::conv_input_grad) ? Pass::InputGrad : Pass::WeightGrad;
 }
+
+}  // namespace
 
 ConvRoles roles_of(Pass pass) {
   if (pass == Pass::Forward) return {.x = 0, .w = 1, .y = 2};

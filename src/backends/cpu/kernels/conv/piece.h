@@ -34,8 +34,6 @@ struct ConvRoles {
 
 ConvRoles roles_of(onednn::Convolution::Pass pass);
 
-onednn::Convolution::Pass pass_of(const ir::Node& node);
-
 // A box of each operand, and then one of the result.
 using ConvBoxes = std::array<Box, 3>;
 
