@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "ir/backward.h"
+#include "ir/region.h"
 #include "ir/while_loop.h"
 
 namespace shardwise::ir {
@@ -130,6 +131,23 @@ Values differentiate(Graph& graph, ValueId output, const Values& inputs) {
     if (gradients[i] == kNoValue) gradients[i] = builder.full(graph.type(inputs[i]), 0).id();
   }
   return gradients;
+}
+
+Vals pull_back_apart(Builder& builder, const Vals& operands, size_t seed, const Ints& wanted,
+                     const std::function<Val(Builder&, const Vals&)>& forward) {
+  Graph graph;
+  Builder inner(graph);
+  inner.set_source(builder.source());
+  const Vals inputs = new_inputs(inner, builder.graph().types(ids_of(operands)));
+  const Val y = forward(inner, inputs);
+  Values by;
+  for (int64_t operand : wanted) by.push_back(inputs[operand].id());
+  Values gradients = pull_back(graph, {{y.id(), inputs[seed].id()}}, by);
+  for (size_t i = 0; i < by.size(); ++i) {
+    if (gradients[i] == kNoValue) gradients[i] = inner.full(graph.type(by[i]), 0).id();
+  }
+  graph.set_outputs(std::move(gradients));
+  return inline_body(builder, graph, operands);
 }
 
 Val zeros_laid_out_like(Val model) { return apply(ops::shard_like, full_like(model, 0), model); }

@@ -1,12 +1,9 @@
 #include "compiler/routing/expert_round.h"
 
-#include <utility>
-
 #include "base/lists.h"
 #include "compiler/routing/grouped_body.h"
 #include "ir/autodiff.h"
 #include "ir/experts.h"
-#include "ir/region.h"
 
 namespace shardwise::compiler {
 namespace {
@@ -18,21 +15,11 @@ Vals pulled_back(const ExpertRound& round, Val gates, Val dy, const Ints& wanted
   const Val by_outputs =
       round.stacks.pin(convert(gated(dy, gates), output_type(round.attrs).dtype));
   const Vals operands = joined({round.rows, round.sizes, by_outputs}, round.weights);
-  Builder& outer = by_outputs.builder();
-  Graph graph;
-  Builder builder(graph);
-  builder.set_source(outer.source());
-  const Vals inputs = new_inputs(builder, outer.graph().types(ids_of(operands)));
-  const Val outputs = run_grouped(round.stacks, round.load, round.attrs, inputs[0], inputs[1],
-                                  {inputs.begin() + kFirstParam, inputs.end()});
-  Values by;
-  for (int64_t operand : wanted) by.push_back(inputs[operand].id());
-  Values gradients = pull_back(graph, {{outputs.id(), inputs[2].id()}}, by);
-  for (size_t i = 0; i < by.size(); ++i) {
-    if (gradients[i] == kNoValue) gradients[i] = builder.full(graph.type(by[i]), 0).id();
-  }
-  graph.set_outputs(std::move(gradients));
-  return inline_body(outer, graph, operands);
+  const auto forward = [&](Builder& /*inner*/, const Vals& inputs) {
+    return run_grouped(round.stacks, round.load, round.attrs, inputs[0], inputs[1],
+                       {inputs.begin() + kFirstParam, inputs.end()});
+  };
+  return pull_back_apart(by_outputs.builder(), operands, /*seed=*/2, wanted, forward);
 }
 
 }  // namespace

@@ -214,19 +214,10 @@ Val dense_mixture(Builder& builder, const Vals& operands, const Attrs& attrs) {
 
 // One tensor may be given twice, so the gradient is taken in a graph of its own.
 Vals dense_gradients(Builder& builder, const Vals& operands, const Attrs& attrs) {
-  Graph graph;
-  Builder inner(graph);
-  inner.set_source(builder.source());
-  const Vals inputs = new_inputs(inner, builder.graph().types(ids_of(operands)));
-  const Val y = dense_mixture(inner, {inputs.begin(), inputs.end() - 1}, attrs);
-  Values by;
-  for (int64_t operand : attrs.ints("wanted")) by.push_back(inputs[operand].id());
-  Values gradients = pull_back(graph, {{y.id(), inputs.back().id()}}, by);
-  for (size_t i = 0; i < by.size(); ++i) {
-    if (gradients[i] == kNoValue) gradients[i] = inner.full(graph.type(by[i]), 0).id();
-  }
-  graph.set_outputs(std::move(gradients));
-  return inline_body(builder, graph, operands);
+  const auto forward = [&](Builder& inner, const Vals& inputs) {
+    return dense_mixture(inner, {inputs.begin(), inputs.end() - 1}, attrs);
+  };
+  return pull_back_apart(builder, operands, operands.size() - 1, attrs.ints("wanted"), forward);
 }
 
 }  // namespace
