@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "base/saturating.h"
 #include "ir/grouped.h"
 #include "ir/op.h"
 #include "program/ragged.h"
@@ -44,7 +45,7 @@ int64_t peak_bytes(const Program& program, const DeviceClass& devices) {
     for (const Program::Port& port : *ports) {
       if (port.packed_offset || port.donor) continue;
       const int64_t bytes = port.layout.element_count(devices.position) * size_of(port.type.dtype);
-      if (__builtin_add_overflow(total, bytes, &total)) return INT64_MAX;
+      total = saturating_add(total, bytes);
     }
   }
   return total;

@@ -19,8 +19,6 @@ using namespace ir;
 using Role = FlatGraph::Role;
 using Stored = TaskGraph::Stored;
 
-constexpr int kNoTask = -1;
-
 // How far back from a result the buffer that it updates is looked for.
 constexpr int kLongestUpdate = 8;
 

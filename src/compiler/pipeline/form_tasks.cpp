@@ -15,8 +15,6 @@ using namespace ir;
 using Role = FlatGraph::Role;
 using Kind = Pipeline::Task::Kind;
 
-constexpr int kNoTask = -1;
-
 // A task outside the loops sends its results first, if its other work is this many times longer.
 constexpr double kWorthSendingFirst = 4;
 

@@ -7,6 +7,8 @@
 
 namespace shardwise::compiler {
 
+constexpr int kNoTask = -1;
+
 // The Placed nodes that one stage runs together.
 struct TaskOutline {
   Pipeline::Task::Kind kind = Pipeline::Task::Kind::Other;

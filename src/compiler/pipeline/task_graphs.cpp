@@ -28,9 +28,9 @@ class GraphCollector {
       : flat_(flat),
         tasks_(tasks),
         is_dropped_(is_dropped),
-        task_of_(flat.nodes.size(), -1),
-        made_in_(flat.nodes.size(), -1),
-        read_in_(flat.graph.value_count(), -1) {
+        task_of_(flat.nodes.size(), kNoTask),
+        made_in_(flat.nodes.size(), kNoTask),
+        read_in_(flat.graph.value_count(), kNoTask) {
     for (int task = 0; task < std::ssize(tasks); ++task) {
       for (const NodeId id : tasks[task].nodes) {
         if (flat.nodes[id].role == Role::Placed) task_of_[id] = task;

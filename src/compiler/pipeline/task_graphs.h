@@ -11,7 +11,7 @@ struct TaskGraph {
   // A value in memory: as its own task made it or, with a `task`, as that one has.
   struct Stored {
     ir::ValueId value = ir::kNoValue;
-    int task = -1;
+    int task = kNoTask;
     auto operator<=>(const Stored&) const = default;
   };
 

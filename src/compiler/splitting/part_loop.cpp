@@ -23,10 +23,6 @@ Val identity_of(Builder& builder, Reducer reducer, const TensorType& type) {
   return broadcast(reduce(builder.full({type.dtype, {0}}, 0), {0}, reducer), type.shape, {});
 }
 
-Val constrained(Val x, const Sharding& sharding) {
-  return x.builder().emit(ops::constrain, {x}, {{"sharding", sharding}});
-}
-
 class LoopWriter {
  public:
   LoopWriter(Builder& outer, const Graph& graph, const PartLoop& loop, const LoopLayouts& layouts)
@@ -117,7 +113,7 @@ class LoopWriter {
 
   Val as_sum(ValueId value, Val sum) const {
     const auto layout = layouts_.sums.find(value);
-    return layout == layouts_.sums.end() ? sum : constrained(sum, Sharding(layout->second));
+    return layout == layouts_.sums.end() ? sum : constrained_to(sum, Sharding(layout->second));
   }
 
  private:
@@ -125,8 +121,8 @@ class LoopWriter {
     const auto layout = layouts_.rows.find(need.value);
     if (layout == layouts_.rows.end() || !layout->second.dims[need.share.dim].is_split())
       return part;
-    return constrained(part,
-                       run.sharding_of(only_along(layout->second, need.share.dim), need.share));
+    return constrained_to(part,
+                          run.sharding_of(only_along(layout->second, need.share.dim), need.share));
   }
 
   Builder& outer_;
@@ -158,7 +154,8 @@ Vals emit_loops(Builder& builder, const Graph& graph, const PartLoop& loop,
     const Val whole = PartRun::join(runs, tables[results.size()], share);
     const auto layout = layouts.rows.find(value);
     const bool is_cut = layout != layouts.rows.end() && layout->second.dims[share.dim].is_split();
-    results.push_back(is_cut ? constrained(whole, only_along(layout->second, share.dim)) : whole);
+    results.push_back(is_cut ? constrained_to(whole, only_along(layout->second, share.dim))
+                             : whole);
   }
   return results;
 }

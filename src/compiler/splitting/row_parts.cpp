@@ -131,7 +131,7 @@ Val PartRun::cut_as(Val x, int64_t dim, const Ints& shares) const {
   Layout layout = Layout::replicated(mesh_, x.shape());
   const int64_t each = x.shape()[dim] / std::reduce(shares.begin(), shares.end());
   layout.dims[dim] = Cuts::of_sizes(cuts_.axes(), scaled(shares, each));
-  return x.builder().emit(ops::constrain, {x}, {{"sharding", only_along(layout, dim)}});
+  return constrained_to(x, only_along(layout, dim));
 }
 
 Val PartRun::on_own_devices(Val x, int64_t dim, const Stretch& stretch) const {
@@ -209,6 +209,10 @@ Val PartRun::join(const std::vector<PartRun>& runs, const std::vector<Vals>& tab
   }
   const Val sets = concatenated(stretches, rows.dim + 1);
   return merged(runs[0].cut_as(sets, rows.dim + 1, runs[0].cuts_.sizes()), rows.dim);
+}
+
+Val constrained_to(Val x, const Sharding& sharding) {
+  return x.builder().emit(ops::constrain, {x}, {{"sharding", sharding}});
 }
 
 Sharding only_along(const Layout& layout, int64_t dim) {

@@ -64,6 +64,8 @@ class PartRun {
   std::vector<Stretch> stretches_;  // those that have any rows in these parts
 };
 
+ir::Val constrained_to(ir::Val x, const Sharding& sharding);
+
 // That dimension is cut as in `layout`, and the others are left open.
 Sharding only_along(const Layout& layout, int64_t dim);
 

@@ -158,10 +158,7 @@ class TimeSplitter {
         builder_.set_source(graph_.producer(value).source);
         const Sharding gathered(without_axes(layout, graph_.shape(value), axes));
         // The first constraint has a cast made before the gather, and not after it.
-        inputs[i] = builder_.emit(
-            ops::constrain,
-            {builder_.emit(ops::constrain, {inputs[i]}, {{"sharding", Sharding(layout)}})},
-            {{"sharding", gathered}});
+        inputs[i] = constrained_to(constrained_to(inputs[i], Sharding(layout)), gathered);
       }
     }
     for (const auto& [value, share] : loop.results) {
@@ -179,10 +176,8 @@ class TimeSplitter {
       const auto sum = layouts_.sums.find(value);
       const bool moves = sum != layouts_.sums.end() && sum->second != graph_.layout(value);
       builder_.set_source(graph_.producer(value).source);
-      now_[value] = (moves ? builder_.emit(ops::constrain, {results[i]},
-                                           {{"sharding", Sharding(graph_.layout(value))}})
-                           : results[i])
-                        .id();
+      now_[value] =
+          (moves ? constrained_to(results[i], Sharding(graph_.layout(value))) : results[i]).id();
     }
   }
 
