@@ -69,6 +69,21 @@ def test_a_loop_stays_within_its_limit_wherever_it_reads_the_loss(finish):
         assert peak <= 2 * share * limit
 
 
+def test_a_deep_copy_ends_its_steps_as_the_original_does():
+    def launches(model):
+        swt.sync(wait=True)
+        sw.reset_metrics()
+        loss = model(rows().to("mesh")).square().mean()
+        loss.backward()
+        loss.item()
+        swt.sync(wait=True)
+        return sw.metrics()["executions"]
+
+    model = swt.shard_module(mlp(1), MESH, microbatches=2)
+    twin = copy.deepcopy(model)
+    assert launches(twin) == launches(model)
+
+
 def test_microbatches_hold_under_torch_compile():
     whole = train(swt.shard_module(mlp(), MESH))
     model = swt.shard_module(mlp(), MESH, microbatches=8)

@@ -80,6 +80,16 @@ class Marker:
         self.fitting: Fitting | None = None
         self.fitted: int | None = None  # the key of the model that was given the fitting
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Marker":
+        """A copy of the model has steps of its own. A key is an id, so `memo` has that copy."""
+        twin = memo[id(self)] = copy.copy(self)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        if isinstance(model := memo.get(self.key), torch.nn.Module):
+            twin.key = batches.watch(model)
+            if self.fitted is not None:
+                twin.fitted = id(memo.get(self.fitted, model))
+        return twin
+
     def __call__(
         self, model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
