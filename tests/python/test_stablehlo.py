@@ -518,6 +518,7 @@ def test_the_command_lays_out_a_module_that_has_none(plan):
     status, said = plan(text, "--mesh x=8 --memory 100MiB --hardware cpu")
     assert (status, "laid out by the search" in said) == (0, True)
     assert "--batch is for a Hugging Face model" in plan(text, "--mesh x=8 --batch 4")[1]
+    assert "--layout is for a Hugging Face model" in plan(text, "--mesh x=8 --layout fsdp")[1]
     assert "empty.mlir, line 1, column 1" in plan("", "--mesh x=8", "empty.mlir")[1]
 
 

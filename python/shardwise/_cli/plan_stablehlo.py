@@ -32,7 +32,7 @@ def checked_layout(flags: argparse.Namespace) -> str:
     """It is "auto" for a search, and "own" for the module's shardings."""
     given = [name for name in MODEL_FLAGS if getattr(flags, name)]
     given += ["recompute full"] * (flags.recompute == "full")
-    given += ["layout"] * (flags.layout not in (None, "fsdp", "auto"))
+    given += ["layout"] * (flags.layout not in (None, "auto"))
     if given:
         raise sw.ShapeError(
             f"--{given[0]} is for a Hugging Face model. A StableHLO program has its own shapes, "
