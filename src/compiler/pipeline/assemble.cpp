@@ -5,6 +5,7 @@
 #include <set>
 #include <tuple>
 #include <unordered_map>
+#include <unordered_set>
 #include <utility>
 
 #include "compiler/rewrite.h"
@@ -268,7 +269,22 @@ class Assembler {
         nodes.insert(nodes.begin() + end, id);
       }
     }
-    return nodes;
+    return needed_among(nodes, ports_[task]);
+  }
+
+  // A task need not compute a value that only later ones read, if those compute it again.
+  std::vector<NodeId> needed_among(const std::vector<NodeId>& nodes, const Ports& ports) const {
+    std::unordered_set<NodeId> wanted;
+    for (const Ports::Output& output : ports.outputs)
+      wanted.insert(graph_.producer_id(output.value));
+    std::vector<NodeId> needed;
+    for (auto id = nodes.rbegin(); id != nodes.rend(); ++id) {
+      if (!wanted.contains(*id)) continue;
+      needed.push_back(*id);
+      for (const ValueId x : graph_.node(*id).operands) wanted.insert(graph_.producer_id(x));
+    }
+    std::ranges::reverse(needed);
+    return needed;
   }
 
   // A digest of all that program_of reads.
