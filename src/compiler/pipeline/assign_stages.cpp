@@ -104,7 +104,7 @@ void StageAssigner::add_edges(const std::vector<Input>& inputs) {
     std::vector<int>& members = readers[value];
     members.push_back(vertices_[graph.producer_id(value)]);
     std::ranges::sort(members);
-    members.erase(std::ranges::unique(members).begin(), members.end());
+    members.erase(std::unique(members.begin(), members.end()), members.end());
     if (members.size() < 2) continue;
     for (const int member : members) is_connected_[member] = true;
     cuts_.add_edge(members, times(flat_.bytes_of(value), flat_.runs_of(graph.producer_id(value))));

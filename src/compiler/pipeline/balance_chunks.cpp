@@ -162,7 +162,7 @@ std::vector<int> going_round(const std::vector<int>& cycle, int rounds) {
 std::pair<bool, double> rank_of(std::vector<int> stages, const std::vector<UnitCost>& units) {
   std::vector<double> seconds(std::ranges::max(stages) + 1);
   for (size_t unit = 0; unit < units.size(); ++unit) seconds[stages[unit]] += units[unit].seconds;
-  stages.erase(std::ranges::unique(stages).begin(), stages.end());
+  stages.erase(std::unique(stages.begin(), stages.end()), stages.end());
   return {!period_of(stages), std::ranges::max(seconds)};
 }
 
@@ -198,7 +198,7 @@ std::vector<int> stages_of_units(const std::vector<UnitCost>& units, const Chunk
         best = std::move(other);
       }
     }
-    std::ranges::rotate(cycle, std::ranges::find(cycle, first));
+    std::rotate(cycle.begin(), std::ranges::find(cycle, first), cycle.end());
   }
   return best;
 }
