@@ -4,7 +4,7 @@ import numpy as np
 
 import op_arguments
 import shardwise as sw
-from harness import Case
+from harness import TOLERANCES, Case
 from op_arguments import call
 from op_table import BY_NAME
 
@@ -46,12 +46,14 @@ class Program:
     def __init__(self, draw, has_control_flow):
         self.draw, self.mesh, self.has_control_flow = draw, draw.mesh(), has_control_flow
         self.inputs, self.steps, self.values = [], [], []
+        self.rounded = []  # the values again, after an error of a few float32 ulps in each step
         self.input(draw.shape(1, 4, least=2))
 
     def input(self, shape):
         self.inputs.append(self.draw.array(shape, -1, 1))
         self.steps.append(None)
         self.values.append(self.inputs[-1].astype(np.float64))
+        self.rounded.append(self.values[-1])
         return Value(len(self.values) - 1, shape)
 
     def recent(self):
@@ -64,12 +66,16 @@ class Program:
         return self.draw.pick(*known) if known and self.draw.chance(0.7) else self.input(shape)
 
     def add(self, name, arguments):
-        """Drops a step whose result is too large, so that the tolerances keep their meaning."""
+        """Drops a step that is too large or ill-conditioned for the tolerances to mean anything."""
         with np.errstate(all="ignore"):
             value = np.asarray(_run(name, arguments, self.values, use_numpy=True))
-        if 0 < value.size <= 4000 and value.ndim <= 5 and np.abs(value).max() < 8:
+            if not (0 < value.size <= 4000 and value.ndim <= 5 and np.abs(value).max() < 8):
+                return
+            rounded = np.asarray(_run(name, arguments, self.rounded, use_numpy=True) * (1 + 4e-7))
+        if np.abs(rounded - value).max() < TOLERANCES[sw.float32] * np.abs(value).max(initial=1):
             self.steps.append((name, arguments))
             self.values.append(value)
+            self.rounded.append(rounded)
 
     def case(self):
         outputs = sorted({len(self.values) - 1, self.recent().index, self.recent().index})

@@ -1,6 +1,7 @@
 """`shard_module`'s memory limit and microbatches, which hold for a plain training loop."""
 
 import copy
+import pickle
 
 import pytest
 
@@ -69,7 +70,7 @@ def test_a_loop_stays_within_its_limit_wherever_it_reads_the_loss(finish):
         assert peak <= 2 * share * limit
 
 
-def test_a_deep_copy_ends_its_steps_as_the_original_does():
+def test_a_copy_ends_its_steps_as_the_original_does():
     def launches(model):
         swt.sync(wait=True)
         sw.reset_metrics()
@@ -81,7 +82,8 @@ def test_a_deep_copy_ends_its_steps_as_the_original_does():
 
     model = swt.shard_module(mlp(1), MESH, microbatches=2)
     twin = copy.deepcopy(model)
-    assert launches(twin) == launches(model)
+    unpickled = swt.shard_module(pickle.loads(pickle.dumps(model)), MESH, microbatches=2)
+    assert launches(twin) == launches(unpickled) == launches(model)
 
 
 def test_microbatches_hold_under_torch_compile():

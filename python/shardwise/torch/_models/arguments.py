@@ -199,6 +199,9 @@ def _markers_for(model: torch.nn.Module) -> list[Marker]:
         if marker is None:
             marker = Marker(module)
             module.register_forward_pre_hook(marker, with_kwargs=True)
+        elif steps.models.get(marker.key) is not module:  # it has been pickled
+            marker.key = batches.watch(module)
+            marker.fitted = marker.fitted and id(model)
         markers.append(marker)
     return markers
 
