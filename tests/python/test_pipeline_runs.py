@@ -151,7 +151,9 @@ def run_in_three_processes():
     for mesh in meshes[:2]:
         check_bad_index(mesh)
     plan, _ = settled_step(pipeline(stage=3), microbatches=4, schedule="1f1b")
-    assert 0.1 < plan.idle_share < 0.7
+    busy = np.mean([stage["busy_seconds"] for stage in json.loads(plan.to_json())["stages"]])
+    assert plan.idle_share == pytest.approx(1 - busy / plan.estimated_seconds)
+    assert plan.idle_share > 0.1
 
 
 def test_stages_run_in_processes_however_these_hold_them():

@@ -94,7 +94,7 @@ class Clocks {
 }  // namespace
 
 PipelineCosts costs_of(const Pipeline& pipeline, const Rates& rates) {
-  PipelineCosts costs;
+  PipelineCosts costs{.latency = rates.inter_host_latency};
   std::vector<Mesh> stages;
   for (int stage = 0; stage < stage_count(pipeline.mesh); ++stage) {
     stages.push_back(stage_of(pipeline.mesh, stage));
@@ -150,7 +150,7 @@ PipelineTimeline simulate(const Pipeline& pipeline, const PipelineCosts& costs) 
     double& arrival = arrivals[step.index * each + step.microbatch + 1];
     const double seconds = costs.transfers[step.index];
     const bool is_apart = !clocks.take_turns(from, to);
-    const double copying = is_apart && !costs.processes.empty() ? seconds : 0;
+    const double copying = is_apart && !costs.processes.empty() ? seconds - costs.latency : 0;
     if (step.kind == StepKind::Arrival) {
       span = clocks.advance(to, std::max(arrival, clocks.now(to) + copying));
     } else if (step.kind != StepKind::Send) {

@@ -16,13 +16,14 @@ struct PipelineCosts {
   // By stage, the processes whose cores it shares with their other stages. Those take turns, each
   // with all of the cores. It is empty if every device works by itself.
   std::vector<std::vector<int>> processes;
+  double latency = 0;  // the part of a transfer between those processes in which no core copies
 };
 
 PipelineCosts costs_of(const Pipeline& pipeline, const Rates& rates);
 
 // When the steps of a pipeline run. A stage takes its steps in order. A transfer begins once both
 // its stages have come to it and its link is free, and goes on beside their work. Between
-// processes whose cores do the copying, it also holds each end up for as long as it takes.
+// processes whose cores do the copying, it also holds each end up while they copy.
 struct PipelineTimeline {
   struct Span {
     double begin = 0;

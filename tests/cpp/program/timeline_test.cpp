@@ -17,7 +17,8 @@ PipelineTimeline send_beside_work(std::vector<std::vector<int>> processes) {
   return simulate(pipeline, {.tasks = {5, 5, 1},
                              .transfers = {2},
                              .exchanges = {0, 0, 0},
-                             .processes = std::move(processes)});
+                             .processes = std::move(processes),
+                             .latency = 0.5});
 }
 
 TEST(Timeline, AnAcceleratorsTransferHidesBehindWork) {
@@ -28,9 +29,9 @@ TEST(Timeline, AnAcceleratorsTransferHidesBehindWork) {
 
 TEST(Timeline, ATransferBetweenProcessesTakesTheCoresOfBoth) {
   const PipelineTimeline timeline = send_beside_work({{0}, {1}});
-  EXPECT_DOUBLE_EQ(timeline.steps[1].begin, 2);
-  EXPECT_DOUBLE_EQ(timeline.seconds, 8);
-  EXPECT_DOUBLE_EQ(timeline.idle_share(), 1 - 5.5 / 8);
+  EXPECT_DOUBLE_EQ(timeline.steps[1].begin, 1.5);
+  EXPECT_DOUBLE_EQ(timeline.seconds, 7.5);
+  EXPECT_DOUBLE_EQ(timeline.idle_share(), 1 - 5.5 / 7.5);
 }
 
 TEST(Timeline, StagesOfOneProcessTakeTurnsAndAreNeverIdle) {
