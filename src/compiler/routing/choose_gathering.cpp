@@ -43,8 +43,8 @@ bool is_faster_gathered(const Graph& graph, const Node& node, const Stacks& stac
 
   // The terms begin as zeros, and scattering rows into them takes a pass more than unsorting does.
   const int64_t bytes_of_tokens = stacks.tokens() * output.shape.back() * size_of(summed);
-  const double local =
-      copy_seconds(costs.rates(), static_cast<double>(bytes_of_tokens * (parts / 2 + choices)));
+  const int64_t copied_bytes = bytes_of_tokens * (parts / 2 + choices);
+  const double local = copy_seconds(costs.rates(), static_cast<double>(copied_bytes));
   const double gathered = costs.seconds(layouts_of(x), x.dtype) + local +
                           costs.seconds({back.to, back.from, back.from.dims[1].axis_set()}, summed);
   return gathered < all_to_all(x) + all_to_all(output);
