@@ -50,11 +50,12 @@ TraceCache::Entry TraceCache::find(const std::vector<Tensor>& tensors,
 
 TraceCache::Entry TraceCache::for_call(const std::vector<Tensor>& tensors, KeyPtr key,
                                        const MakeTrace& make_trace) {
+  if (must_inline(tensors)) return {};  // before the key is hashed, which may run the user's code
   const uint64_t hash = key ? key->hash() : 0;
   const auto has_key = [&](const Entry& entry) {
     return entry.hash == hash && (!key || key->equals(*entry.key));
   };
-  if (Entry known = find(tensors, has_key); known.trace || must_inline(tensors)) return known;
+  if (Entry known = find(tensors, has_key); known.trace) return known;
   const Digest signature = signature_of(tensors);
   Traced traced = make_trace();
   if (traced.trace->is_taped()) return {};
