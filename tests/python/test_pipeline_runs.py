@@ -154,6 +154,10 @@ def run_in_three_processes():
     busy = np.mean([stage["busy_seconds"] for stage in json.loads(plan.to_json())["stages"]])
     assert plan.idle_share == pytest.approx(1 - busy / plan.estimated_seconds)
     assert plan.idle_share > 0.1
+    # That step is mostly transfers, at a measured rate. In this one the work outweighs them.
+    mesh, step = pipeline(stage=3), sw.jit(sgd, donate=0, microbatches=4, schedule="1f1b")
+    plan = step.compile(weights(mesh, width=1024), 0.01, tokens(rows=512)).plan
+    assert 0.1 < plan.idle_share < 0.7
 
 
 def test_stages_run_in_processes_however_these_hold_them():
